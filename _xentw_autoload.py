@@ -1,0 +1,1 @@
+"""Loads the xentw plugin right after fairseq is imported."""

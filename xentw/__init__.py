@@ -1,0 +1,1 @@
+"""Label-smoothed cross entropy with class weights."""
