@@ -1,0 +1,1 @@
+"""The `xentw` command: one module for each subcommand, with a `main(argv) -> int`."""
