@@ -1,0 +1,98 @@
+import collections
+import shutil
+
+import pytest
+import torch
+from fairseq.data import Dictionary
+
+from tests.support.classification import write_classification
+from tests.support.commands import run
+from tests.support.training import binarise
+from xentw.cli.main import main
+from xentw.weights import Vocabulary, class_weights
+
+
+def weights_command(data, output, *flags):
+    return main(["weights", str(data), "--scheme", "inverse", "-o", str(output), *map(str, flags)])
+
+
+def assert_inverse_counts(output, dictionary_file, *text_files):
+    """The oracle counts the text, not the binarised data."""
+    dictionary = Dictionary.load(str(dictionary_file))
+    words = [word for file in text_files for word in file.read_text().replace("\n", " </s> ").split()]
+    counts = collections.Counter(map(dictionary.index, words))
+    expected = [len(words) / len(counts) / counts[index] if counts[index] else 1 for index in range(len(dictionary))]
+    weights = class_weights(Vocabulary.from_dictionary(dictionary), file=output)
+    torch.testing.assert_close(weights, torch.tensor(expected, dtype=torch.float64), rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".csv", ".npy"])
+def test_what_it_writes_reads_back(text, data, tmp_path, capsys, suffix):
+    assert weights_command(data, tmp_path / f"weights{suffix}") == 0
+    assert_inverse_counts(tmp_path / f"weights{suffix}", data / "dict.tgt.txt", text / "train.tgt")
+    heaviest, lightest = (table.splitlines()[1].split() for table in capsys.readouterr().out.split("\n\n")[1:3])
+    assert heaviest[1] == "1"
+    assert lightest[2] in ("t0", "</s>")
+
+
+def test_shards_and_parts_are_all_counted(text, data, tmp_path):
+    shard = shutil.copytree(data, tmp_path / "shard")
+    for extension in ("bin", "idx"):
+        shutil.copy(data / f"valid.src-tgt.tgt.{extension}", shard / f"train1.src-tgt.tgt.{extension}")
+    assert weights_command(f"{data}:{shard}", tmp_path / "weights") == 0
+    texts = (text / "train.tgt", text / "train.tgt", text / "valid.tgt")
+    assert_inverse_counts(tmp_path / "weights", data / "dict.tgt.txt", *texts)
+
+
+@pytest.mark.parametrize("implementation", ["raw", "lazy"])
+def test_other_storage_the_other_language_and_a_joined_dictionary(text, tmp_path, implementation):
+    data = binarise(text, tmp_path / "data", "--joined-dictionary", "--dataset-impl", implementation)
+    assert weights_command(data, tmp_path / "weights", "--target-lang", "src") == 0
+    assert_inverse_counts(tmp_path / "weights", data / "dict.src.txt", text / "train.src")
+
+
+def test_language_model_data_with_dummy_counts_and_unknown_words(text, tmp_path):
+    (tmp_path / "pieces").write_text("".join(f"t{index} 1\n" for index in range(12)))
+    flags = ["--only-source", "--trainpref", text / "train.tgt", "--srcdict", tmp_path / "pieces"]
+    run("fairseq-preprocess", *flags, "--destdir", tmp_path / "data")
+    assert weights_command(tmp_path / "data", tmp_path / "weights") == 0
+    assert_inverse_counts(tmp_path / "weights", tmp_path / "pieces", text / "train.tgt")
+
+
+def test_classification_data(tmp_path):
+    assert weights_command(write_classification(tmp_path / "data"), tmp_path / "weights") == 0
+    weights = class_weights(Vocabulary(("ham", "spam"), (0, 0)), file=tmp_path / "weights")
+    assert weights.tolist() == pytest.approx([0.5 / 0.95, 0.5 / 0.05])
+
+
+def test_plot(data, tmp_path):
+    assert weights_command(data, tmp_path / "weights.txt", "--plot") == 0
+    assert (tmp_path / "weights.png").read_bytes().startswith(b"\x89PNG")
+    assert weights_command(data, tmp_path / "other.txt", "--plot", tmp_path / "plot.svg") == 0
+    assert "count in the training targets" in (tmp_path / "plot.svg").read_text()
+
+
+def test_edits_are_not_overwritten(data, tmp_path, capsys):
+    output = tmp_path / "weights"
+    output.write_text("t0 5\n")
+    assert weights_command(data, output) == 1
+    assert "--force" in capsys.readouterr().err
+    assert output.read_text() == "t0 5\n"
+    assert weights_command(data, output, "--force") == 0
+    assert output.read_text().startswith("<s> 1.0\n")
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags", "message"),
+    [
+        ("missing", [], "no such folder"),
+        ("text", [], "found no binarised data"),
+        ("data", ["-t", "de"], "found train.src-tgt.src, train.src-tgt.tgt"),
+        ("data", ["--param", "2"], "takes no parameter"),
+        ("data", ["--plot", "plot.doc"], "'doc' is not supported"),
+    ],
+)
+def test_bad_input_writes_nothing(text, data, tmp_path, capsys, folder, flags, message):
+    assert weights_command({"text": text, "data": data}.get(folder, folder), tmp_path / "weights", *flags) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,202 @@
+import csv
+import io
+import logging
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.fuzzing import damaged
+from xentw.weights import Vocabulary, class_weights
+from xentw.weights.class_file import LARGEST_FILE_BYTES, class_file_bytes
+
+LISTED = {",": 2.5, "#": 0.25, '"': 3, "=": 4, "nan": 5, ";": 6, "1,000": 7, "'s": 8, "The": 9, "weight": 0, "猫": 1e-8}
+TOKENS = ("<pad>", "</s>", *LISTED, "the", "token", "word", "Class", "1", "'=", "-", "@@", '"the"')
+VOCABULARY = Vocabulary(TOKENS, (1,) * len(TOKENS), pad=0, reserved=frozenset({0, 1}))
+EXPECTED = [LISTED.get(token, 1) for token in TOKENS]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(contents, name="weights.txt", vocabulary=VOCABULARY):
+        (tmp_path / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return class_weights(vocabulary, file=str(tmp_path / name)).tolist()
+
+    return read
+
+
+def typed(separator=" ", line_end="\n"):
+    return "".join(f"{token}{separator}{weight}{line_end}" for token, weight in LISTED.items())
+
+
+def saved(delimiter, mark=".", above=(), row=lambda token, weight: [token, weight], **options):
+    table = io.StringIO()
+    rows = [row(token, str(weight).replace(".", mark)) for token, weight in LISTED.items()]
+    csv.writer(table, delimiter=delimiter, **options).writerows([*above, *rows])
+    return table.getvalue()
+
+
+def vector(values, **options):
+    file = io.BytesIO()
+    np.save(file, values, **options)
+    return file.getvalue()
+
+
+FORMS = {
+    "spaces": typed(),
+    "tabs": typed("\t"),
+    "aligned": typed(" \t\t ", "  \n"),
+    "wide space": typed("\u3000"),
+    "no final line break": typed().rstrip(),
+    "bom and crlf": "\ufeff" + typed(line_end="\r\n"),
+    "cr": typed(line_end="\r"),
+    "blank lines": "\n \n" + typed(line_end="\n\t\n"),
+    "decimal commas": typed().replace(".", ","),
+    "header": "token weight\n" + typed(),
+    "header in capitals": "WORD\tClass Weight\n" + typed("\t"),
+    "title": "Class weights\n" + typed(),
+    "title like an entry": "Run 7\n\nword weight\n" + typed(),
+    "long title": "# weights for run 7\n" + typed(),
+    "joined files": 2 * ("token weight\n" + typed()),
+    "unquoted commas": typed(","),
+    "commas": saved(","),
+    "commas and spaces": "".join('"{}", {}\n'.format(t.replace('"', '""'), w) for t, w in LISTED.items()),
+    "quoted decimal commas": saved(",", mark=","),
+    "semicolons": saved(";"),
+    "semicolons and decimal commas": saved(";", mark=",", above=[["sep=;"], ["Wort", "Gewicht"]]),
+    "bars": saved("|"),
+    "tabs from a spreadsheet": saved("\t"),
+    "all quoted": "\ufeff" + saved(",", quoting=csv.QUOTE_ALL, above=[["Token", "Weight"]]),
+    "title and empty rows": saved(",", above=[["My weights, second try", ""], ["", ""], ["token", "weight"], ["", ""]]),
+    "empty columns": saved(";", row=lambda token, weight: ["", token, weight, ""]),
+    "more columns": saved(",", above=[["", "weight", "count", "token"]], row=lambda *cells: [3, cells[1], 8, cells[0]]),
+}
+
+
+@pytest.mark.parametrize("name", ["weights.txt", "WEIGHTS.CSV"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_weights(read, form, name, caplog):
+    assert read(FORMS[form], name) == EXPECTED
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("token", TOKENS[2:])
+def test_any_token_may_come_first_and_alone(read, token):
+    assert read(f"{token} 2\n") == [2 if other == token else 1 for other in TOKENS]
+
+
+def test_vectors(read):
+    assert read(vector(np.array(EXPECTED)), "weights.npy") == EXPECTED
+    assert read(vector(np.arange(len(TOKENS), dtype=">i2")[:, None]), "weights.npy") == list(range(len(TOKENS)))
+
+
+def test_unknown_tokens_are_reported_and_case_is_kept(read, caplog):
+    assert read("THE 3\nthe 2\nthe 2.0\n") == [2 if token == "the" else 1 for token in TOKENS]
+    assert "1 of 2 tokens are not in the dictionary, and are left out: 'THE' (line 1)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "weight"), [("the 1.250", 1.25), ("the;1,250", 1.25), ("the 1,250\n# 0,5", 1.25), ("the 0,125", 0.125)]
+)
+def test_three_decimals_where_the_mark_is_clear(read, text, weight):
+    assert read(text)[TOKENS.index("the")] == weight
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("", "the file is empty"),
+        ("token weight\n", "found none; line 1 is 'token weight'"),
+        ("the -1\n", "line 1: .* negative, got '-1'"),
+        ("# 1\n\nthe nan\n", "line 3: .* finite .* 'nan'"),
+        ("the Inf\n", "line 1: .* finite .* 'Inf'"),
+        ("the 1e39\n", "line 1: .* finite .* '1e39'"),
+        ("the heavy\n# 1\n", "line 1: .*'heavy' is not a number"),
+        ("the 1_0\n# 1\n", "line 1: .*'1_0' is not a number"),
+        ("the\n# 1\n", "line 1: expected a token and a weight, got 'the'"),
+        ("the 1 2\n# 1\n", "line 1: expected a token and a weight, got 'the 1 2'"),
+        ("# 1\nthe\n", "line 2: expected a token and a weight, got 'the'"),
+        ("token,weight\nthe,\n#,1\n", "line 2: expected a token and a weight"),
+        ("#,1\nthe,1,5\n", "line 2: .*quote a weight that has a decimal comma"),
+        ('the,"1,250"\n', "line 1: .*'1,250' is ambiguous .* 1.2500 or 1250"),
+        ("#;0,5\nthe;1.250\n", "line 2: .*'1.250' is ambiguous"),
+        ("the 2\n# 1\nthe 3\n", "line 3: 'the' is listed twice.* 3.0 here and 2.0 on line 1"),
+        ("chat 2\nchien 3\n", "none of its 2 tokens is in the dictionary: 'chat' .line 1."),
+        ("".join(f"{token} 0\n" for token in TOKENS[2:]), "all weights are zero"),
+        ("the 1\ncafé 2\n".encode("latin-1"), "line 2: not UTF-8"),
+        ("the 1\n".encode("utf-16"), "line 1: not UTF-8"),
+    ],
+)
+def test_bad_tables(read, contents, message):
+    with pytest.raises(ValueError, match=rf"weights\.txt.*{message}"):
+        read(contents)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (vector(np.ones(3)), rf"a vector of {len(TOKENS)} numbers.*\(3,\)"),
+        (vector(np.array(TOKENS)), "a vector of .* numbers"),
+        (vector(np.array([1, -2, *EXPECTED[2:]])), r"index 1 \('</s>'\): .* negative, got -2"),
+        (vector(np.array([{}] * len(TOKENS)), allow_pickle=True), "not a NumPy file of numbers"),
+        (b"the 2\n", "not a NumPy file of numbers"),
+    ],
+    ids=["length", "strings", "negative", "pickle", "text"],
+)
+def test_bad_vectors(read, contents, message):
+    with pytest.raises(ValueError, match=rf"weights\.npy.*{message}"):
+        read(contents, "weights.npy")
+
+
+def test_missing_and_huge_files(tmp_path):
+    path = tmp_path / "weights.txt"
+    with pytest.raises(FileNotFoundError, match=r"weights\.txt: no such"):
+        class_weights(VOCABULARY, file=path)
+    with pytest.raises(ValueError, match="got a folder"):
+        class_weights(VOCABULARY, file=tmp_path)
+    with path.open("wb") as file:
+        file.truncate(LARGEST_FILE_BYTES + 1)
+    with pytest.raises(ValueError, match=f"may have {LARGEST_FILE_BYTES}"):
+        class_weights(VOCABULARY, file=path)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".csv", ".npy"])
+def test_written_files_read_back_exactly_whatever_the_tokens(read, suffix):
+    generator = random.Random(0)
+    for _ in range(150):
+        pieces = [*",;|\"'=+-@#1.a", "weight", "token"]
+        tokens = list({"".join(generator.choices(pieces, k=generator.randint(1, 3))): None for _ in range(20)})
+        vocabulary = Vocabulary(tokens, (1,) * len(tokens))
+        weights = [round(generator.expovariate(0.1), generator.choice([3, 20])) for _ in tokens]
+        contents = class_file_bytes(vocabulary, np.array(weights), suffix)
+        assert read(contents, f"weights{suffix}", vocabulary) == weights
+
+
+def test_a_written_csv_has_no_formulas():
+    tokens = ("=1+1", "+a", "-", "@@", "'=", "a;=1", "'s")
+    contents = class_file_bytes(Vocabulary(tokens, (1,) * 7), np.ones(7), ".csv").decode("utf-8-sig")
+    cells = [row[0] for row in csv.reader(contents.splitlines())]
+    assert cells == ["token", "'=1+1", "'+a", "'-", "'@@", "''=", "a;=1", "'s"]
+    assert '"a;=1"' in contents
+
+
+@pytest.mark.parametrize(
+    ("name", "original"),
+    [
+        ("weights.txt", FORMS["header"].encode()),
+        ("weights.csv", FORMS["quoted decimal commas"].encode()),
+        ("weights.csv", FORMS["more columns"].encode()),
+        ("weights.npy", vector(np.array(EXPECTED))),
+    ],
+    ids=["text", "csv", "columns", "npy"],
+)
+@pytest.mark.filterwarnings("ignore")  # NumPy and Python warn about some damaged headers before they refuse them
+def test_fuzzing_finds_only_clear_errors(read, tmp_path, name, original):
+    messages = []
+    for contents in damaged(original, 1000):
+        try:
+            assert all(0 <= weight < 1e39 for weight in read(contents, name))
+        except ValueError as error:
+            messages.append(str(error))
+    assert 0 < len(messages) < 1000
+    assert [text for text in messages if not text.startswith(str(tmp_path / name)) or len(text) > 900] == []
