@@ -3,13 +3,12 @@
 A repair is a module of this package, named in `REPAIRS`, with:
 
 - a docstring, whose first line `xentw doctor` prints;
-- `TARGET`, the name of the fairseq or fairseq_cli module that must be imported before it can act;
+- `TARGET`, the name of the module (of fairseq, fairseq_cli or torch_xla) that must be imported before it can act;
 - `install(module) -> bool`, which patches, or returns False where the fault is absent.
 
 It imports fairseq only inside functions. If it changes a training run's numbers, it asks `training.applies` first.
 """
 
-import contextlib
 import functools
 import importlib
 import warnings
@@ -24,6 +23,21 @@ REPAIRS = (
     "last_batch",
     "old_numpy",
     "stock_resume",
+    "atomic_checkpoints",
+    "weights_digest",
+    "dummy_batch",
+    "cpu_ddp",
+    "unused_parameters",
+    "cpu_torchrun",
+    "resume_broadcast",
+    "xla_names",
+    "xla_launch",
+    "xla_loader",
+    "xla_tied_weights",
+    "hydra_base_layers",
+    "hydra_job_state",
+    "hydra_paths",
+    "hydra_score",
 )
 
 _states: dict[str, str] = {}
@@ -43,8 +57,10 @@ def describe() -> dict[str, tuple[str, str]]:
     """Import every target, and return each repair's state ("active", "not needed", ...) and summary."""
     apply()
     for name in REPAIRS:
-        with contextlib.suppress(ImportError):
+        try:
             importlib.import_module(_repair(name).TARGET)
+        except ModuleNotFoundError:
+            _states[name] = "not needed"
     return {name: (_states[name], (_repair(name).__doc__ or "").partition("\n")[0]) for name in REPAIRS}
 
 

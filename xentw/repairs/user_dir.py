@@ -4,6 +4,7 @@ fairseq looks for a bare name only beside itself and in the working directory, a
 globally unique" unless the path is spelled exactly as it was imported.
 """
 
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +19,11 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 def install(utils: ModuleType) -> bool:
     @around(utils, "import_user_module")
-    def skip_xentw(original: Callable[[Any], None], args: Any) -> None:
+    def recognise_xentw(original: Callable[[Any], None], args: Any) -> None:
         folder = getattr(args, "user_dir", None)
-        if folder is None or not (Path(folder) == Path("xentw") or Path(folder).resolve() == _PACKAGE):
+        if folder is not None and (Path(folder) == Path("xentw") or Path(folder).resolve() == _PACKAGE):
+            importlib.import_module("xentw.plugin")  # Asked for by name, so a failure is an error and not a warning.
+        else:
             original(args)
 
     return True
