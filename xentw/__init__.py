@@ -1,1 +1,29 @@
-"""Label-smoothed cross entropy with class weights."""
+"""Fast label-smoothed cross entropy with class weights: a PyTorch library and a fairseq plugin.
+
+The public names are those in `__all__`, here and in `xentw.utils`. Every other module may change.
+"""
+
+import sys
+
+from xentw import utils
+from xentw.losses.functional import (
+    cross_entropy,
+    label_smoothed_nll_loss,
+    linear_cross_entropy,
+    spatial_softmax_with_loss,
+)
+from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss
+
+__version__ = "0.1.0"
+__all__ = [
+    "CrossEntropyLoss",
+    "LinearCrossEntropyLoss",
+    "cross_entropy",
+    "label_smoothed_nll_loss",
+    "linear_cross_entropy",
+    "spatial_softmax_with_loss",
+    "utils",
+]
+
+if "fairseq" in sys.modules:  # as under `--user-dir xentw`; otherwise the start-up hook loads the plugin after fairseq
+    import xentw.plugin  # noqa: F401

@@ -1,0 +1,67 @@
+"""The CPU backend: Numba kernels, on a pool of our own threads."""
+
+import platform
+
+import llvmlite.binding
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from xentw.kernels.cpu import planes, rows
+from xentw.kernels.cpu.lanes import LANES, LARGEST_INDEX
+from xentw.kernels.cpu.threads import run_shared
+from xentw.kernels.interface import Coefficients, Rows, Statistics, empty_statistics, is_planar
+
+# Numba has no 16-bit floats, so they travel as integers, whose sign tells `lanes.load` which kind they are.
+_CARRIERS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_NO_MASS = np.empty(0, np.float32)
+_TASK_ELEMENTS = 1 << 15
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"it runs on the CPU, and the input is on {device}"
+    if dtype == torch.float16 and platform.machine().lower() in ("x86_64", "amd64"):
+        features = numba.config.CPU_FEATURES
+        if "+f16c" not in (llvmlite.binding.get_host_cpu_features().flatten() if features is None else features):
+            return "float16 needs a processor with F16C"
+    return None
+
+
+def statistics(call: Rows, find_best: bool) -> Statistics:
+    result = empty_statistics(call.target, find_best)
+    _launch("statistics", call, *(vector.numpy() for vector in result))
+    return result
+
+
+def gradient(call: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients, out: Tensor) -> None:
+    _launch("gradient", call, *(vector.numpy() for vector in (maximum, log_sum, *coefficients)), _memory(out))
+
+
+def _launch(kernel: str, call: Rows, *arrays: np.ndarray) -> None:
+    scores = call.scores
+    groups, positions, classes = scores.shape
+    if classes >= LARGEST_INDEX:
+        raise ValueError(
+            f"the CPU kernels take under {LARGEST_INDEX} classes, not {classes}: use the reference backend"
+        )
+    if scores.numel() == 0:
+        return
+    if is_planar(scores):
+        module, stride = planes, scores.stride(2)
+        span = max(4, _TASK_ELEMENTS // classes // LANES) * LANES  # its second pass should find the task in the cache
+    else:
+        scores = scores if scores.stride(2) == 1 else scores.contiguous()
+        module, stride = rows, scores.stride(1)
+        span = max(1, 4 * _TASK_ELEMENTS // classes)
+    layout = (groups, positions, classes, scores.stride(0), stride, span)
+    mass = _NO_MASS if call.mass is None else call.mass.numpy()
+    arguments = (_memory(scores), layout, call.target.numpy(), mass, float(call.scale), call.normalize, *arrays)
+    run_shared(getattr(module, kernel), arguments, scores.numel())
+
+
+def _memory(tensor: Tensor) -> np.ndarray:
+    """The stretch of memory from a tensor's first element to its last, as a flat array."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((length if tensor.numel() else 0,), (1,)).view(_CARRIERS[tensor.dtype]).numpy()

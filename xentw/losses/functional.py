@@ -1,0 +1,182 @@
+"""The public loss functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xentw.kernels.interface import arithmetic_dtype
+from xentw.losses.chunks import Projection
+from xentw.losses.options import BackendName, Convention, InputKind, LossOptions, Reduction, check_number
+from xentw.losses.projection import evaluate_projection
+from xentw.losses.scores import evaluate_scores
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    position_weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: Reduction = "mean",
+    denominator: float | Tensor | None = None,
+    label_smoothing: float = 0.0,
+    convention: Convention = "nonpad",
+    smoothing_prior: Tensor | None = None,
+    temperature: float = 1.0,
+    focal_gamma: float = 0.0,
+    z_loss: float = 0.0,
+    dim: int | None = None,
+    input_kind: InputKind = "logits",
+    backend: BackendName = "auto",
+) -> Tensor:
+    """Label-smoothed cross entropy with class weights, in nats.
+
+    With `nll = -log_softmax(input / temperature)`, smoothing `e` and target `y`, a position's loss is by default
+    `weight[y] * ((1 - e) * nll[y] + e * mean of nll over the classes other than ignore_index)`.
+
+    Args:
+        input: scores, with the classes on axis `dim`.
+        target: integers in `input`'s shape less the class axis, or floating-point distributions in `input`'s shape.
+        weight: one weight a class.
+        position_weight: multiplies each position's loss; it broadcasts to the positions.
+        ignore_index: the target whose positions give no loss and no gradient. None ignores nothing.
+        reduction: "mean" divides by the sum of `position_weight * weight[y]`, and gives 0 when that is 0.
+        denominator: replaces that divisor, so that the means of a batch's shards add up to the batch's mean.
+        label_smoothing: `e`, in [0, 1].
+        convention: how smoothing and weights combine. "fairseq" and "torch" are those libraries' forms.
+        smoothing_prior: weights for the mean over classes, such as unigram counts; for "nonpad" only.
+        temperature: divides the logits.
+        focal_gamma: multiplies the loss by `(1 - p[y]) ** focal_gamma`.
+        z_loss: adds `z_loss * logsumexp ** 2`; for logits only.
+        dim: the class axis, required when `input` has more than two.
+        input_kind: what `input` holds.
+        backend: "auto" takes the fastest that can serve the call.
+
+    Returns:
+        A float32 tensor, or float64 for float64 input.
+
+    >>> logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log()
+    >>> cross_entropy(logits, torch.tensor([3]), ignore_index=1, label_smoothing=0.2)
+    tensor(1.0279)
+    """
+    options = LossOptions(
+        weight=weight,
+        position_weight=position_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        denominator=denominator,
+        label_smoothing=label_smoothing,
+        convention=convention,
+        smoothing_prior=smoothing_prior,
+        temperature=temperature,
+        focal_gamma=focal_gamma,
+        z_loss=z_loss,
+        input_kind=input_kind,
+        backend=backend,
+    )
+    return evaluate_scores(input, target, dim, options).loss
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    position_weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: Reduction = "mean",
+    denominator: float | Tensor | None = None,
+    label_smoothing: float = 0.0,
+    convention: Convention = "nonpad",
+    smoothing_prior: Tensor | None = None,
+    temperature: float = 1.0,
+    focal_gamma: float = 0.0,
+    z_loss: float = 0.0,
+    backend: BackendName = "auto",
+) -> Tensor:
+    """`cross_entropy(F.linear(hidden, linear_weight, linear_bias), target, dim=-1, ...)`, a chunk of logits at a time.
+
+    `hidden` is (..., width), `linear_weight` is (classes, width), and the options are those of `cross_entropy`.
+    "sum" and "mean" make the gradients during the forward pass, so evaluate under `torch.no_grad()`.
+
+    >>> linear_cross_entropy(torch.zeros(5, 8), torch.ones(4, 8), torch.tensor([0, 1, 2, 3, 0]))
+    tensor(1.3863)
+    """
+    options = LossOptions(
+        weight=weight,
+        position_weight=position_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        denominator=denominator,
+        label_smoothing=label_smoothing,
+        convention=convention,
+        smoothing_prior=smoothing_prior,
+        temperature=temperature,
+        focal_gamma=focal_gamma,
+        z_loss=z_loss,
+        backend=backend,
+    )
+    return evaluate_projection(Projection(hidden, linear_weight, linear_bias), target, options).loss
+
+
+def label_smoothed_nll_loss(
+    lprobs: Tensor,
+    target: Tensor,
+    epsilon: float,
+    ignore_index: int | None = None,
+    reduce: bool = True,
+    weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """fairseq's function of this name, with class weights. Returns `(loss, nll_loss)`; only `loss` is weighted.
+
+    `target` may have a last axis of length 1. Unreduced results have that axis if `ignore_index` is given, as fairseq's.
+
+    >>> label_smoothed_nll_loss(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3]), 0.2)
+    (tensor(1.0741), tensor(0.9163))
+    """
+    options = LossOptions(
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction="sum" if reduce else "none",
+        label_smoothing=epsilon,
+        convention="fairseq",
+        input_kind="log_probs",
+    )
+    if target.dim() == lprobs.dim() and not target.is_floating_point():
+        target = target.squeeze(-1)
+    loss, nll, _, _ = evaluate_scores(lprobs, target, -1, options)
+    if reduce:
+        return loss, nll.sum()
+    return (loss, nll) if ignore_index is None else (loss.unsqueeze(-1), nll.unsqueeze(-1))
+
+
+def spatial_softmax_with_loss(
+    logits: Tensor, labels: Tensor, position_weight: Tensor | None = None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Caffe2's SpatialSoftmaxWithLoss: `(probabilities, loss)` for N x C x H x W logits and N x H x W labels.
+
+    The loss is the mean over `position_weight`, a label of -1 means "don't care", and `scale` multiplies the loss's
+    gradient but not its value. `cross_entropy(..., dim=1, ignore_index=-1)` is the loss without the probabilities.
+
+    >>> probabilities, loss = spatial_softmax_with_loss(torch.zeros(1, 2, 1, 2), torch.tensor([[[1, -1]]]))
+    >>> loss
+    tensor(0.6931)
+    """
+    check_number("scale", scale)
+    loss = cross_entropy(logits, labels, position_weight=position_weight, ignore_index=-1, dim=1)
+    return logits.softmax(1, dtype=arithmetic_dtype(logits.dtype)), _ScaleGradient.apply(loss, scale)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream[0] * ctx.scale, None
