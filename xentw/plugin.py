@@ -3,3 +3,6 @@
 from xentw import repairs
 
 repairs.apply()
+
+import xentw.criterions.label_smoothed  # noqa: E402
+import xentw.tasks.translation  # noqa: E402, F401

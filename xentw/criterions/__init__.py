@@ -1,0 +1,1 @@
+"""The fairseq criterions, their config and their metrics."""
