@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sysconfig
+
+import pytest
+import yaml
+
+from tests.support.commands import run
+from tests.support.sweeps import SMALL_MODEL, TINY_SWEEP, launch_folder, validations
+from tests.support.training import STOCK
+
+
+@pytest.fixture
+def folder(data, tmp_path):
+    return launch_folder(tmp_path, data)
+
+
+def optuna_result(folder):
+    return yaml.safe_load((folder / "sweep/optimization_results.yaml").read_text())
+
+
+def optuna(trials):
+    return ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={trials}", "hydra.sweeper.sampler.seed=1"]
+
+
+SMOOTHINGS = "criterion.label_smoothing=interval(0.0,0.9)"
+
+
+def test_optuna_and_the_report_agree_on_the_run_with_the_least_nll(folder):
+    run("xentw", "sweep", *TINY_SWEEP, *optuna(4), SMOOTHINGS, cwd=folder)
+    scores = [min(validations(folder / "sweep" / job)) for job in "0123"]
+    assert len(set(scores)) == 4
+    assert optuna_result(folder)["best_value"] == min(scores)
+    assert f"Best run: {scores.index(min(scores))}," in run("xentw", "report", "sweep", cwd=folder).output
+
+
+@pytest.mark.slow
+def test_a_named_objective_wins_over_the_default(folder):
+    run("xentw", "sweep", *TINY_SWEEP, *optuna(1), SMOOTHINGS, "checkpoint.best_checkpoint_metric=loss", cwd=folder)
+    job = folder / "sweep/0"
+    assert optuna_result(folder)["best_value"] == min(validations(job, "loss")) != min(validations(job))
+
+
+def test_a_failed_job_is_named_and_the_rest_still_run(folder):
+    result = run("xentw", "sweep", *TINY_SWEEP, "criterion.label_smoothing=7,0.1", cwd=folder, check=False)
+    assert result.returncode == 1
+    assert f"the job in {folder}/sweep/0 failed" in result.output
+    rows = [line.split()[:3] for line in run("xentw", "report", "sweep", cwd=folder).output.splitlines()]
+    assert rows[1:3] == [["1", "1", "finished"], ["-", "0", "failed"]]
+
+
+@pytest.mark.slow
+def test_stock_jobs_have_their_own_patience_too(folder):
+    overrides = [f"criterion._name={STOCK}", "optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
+    run("xentw", "sweep", *TINY_SWEEP, *overrides, cwd=folder)
+    assert len(validations(folder / "sweep/1")) == 3
+
+
+def test_a_search_in_the_wrong_direction_is_refused(folder):
+    maximize = "checkpoint.maximize_best_checkpoint_metric=true"
+    result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), SMOOTHINGS, maximize, cwd=folder, check=False)
+    assert result.returncode == 1
+    assert "hydra.sweeper.direction is minimize" in result.output
+    assert not list(folder.rglob("*.pt"))
+
+
+@pytest.mark.slow
+def test_the_score_comes_back_from_spawned_ranks(folder):
+    # fairseq spawns as many ranks as there are GPUs.
+    script = "import sys, torch; torch.cuda.device_count = lambda: 2; from xentw.cli.main import main; sys.exit(main())"
+    ranks = [f"distributed_training.{key}" for key in ("distributed_world_size=2", "distributed_backend=gloo")]
+    result = run("python", "-c", script, "sweep", *TINY_SWEEP, *optuna(1), SMOOTHINGS, *ranks, cwd=folder)
+    assert "training on 2 devices" in result.output
+    assert optuna_result(folder)["best_value"] == min(validations(folder / "sweep/0"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("example", "overrides"), [("grid", []), ("optuna", ["hydra.sweeper.n_trials=4"])])
+def test_the_example_sweeps_run(folder, example, overrides):
+    command = [f"configs/sweeps/{example}.sh", *SMALL_MODEL, "hydra.sweep.dir=sweep", *overrides]
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
+    assert len({validations(folder / "sweep" / job, "loss")[-1] for job in "0123"}) == 4

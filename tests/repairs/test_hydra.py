@@ -1,0 +1,96 @@
+import pytest
+import torch
+import yaml
+
+from tests.support.commands import run
+from tests.support.sweeps import TINY_SWEEP, job_log, launch_folder, validations
+from tests.support.training import STOCK
+
+# The second job improves at every epoch, but never reaches the first job's best.
+GOOD_THEN_SLOW = ["optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
+
+
+@pytest.fixture(scope="module")
+def folder(data, tmp_path_factory):
+    folder = launch_folder(tmp_path_factory.mktemp("launch"), data)
+    (folder / "weights.txt").write_text("t1 3\n")
+    (folder / "prior.txt").write_text("t2 5\n")
+    inputs = [
+        "task.data=data-bin:data-bin",
+        "+criterion.class_weights=weights.txt",
+        "+criterion.smoothing_prior=prior.txt",
+    ]
+    run("fairseq-hydra-train", *TINY_SWEEP, *GOOD_THEN_SLOW, *inputs, cwd=folder)
+    return folder
+
+
+def load(job, name="checkpoint_best.pt"):
+    return torch.load(job / "checkpoints" / name, weights_only=False)
+
+
+def test_relative_inputs_are_found_from_the_launch_folder(folder):
+    config = load(folder / "sweep/1")["cfg"]
+    assert config["task"]["data"] == f"{folder}/data-bin:{folder}/data-bin"
+    assert config["criterion"]["class_weights"] == str(folder / "weights.txt")
+    assert config["criterion"]["smoothing_prior"] == str(folder / "prior.txt")
+
+
+def test_a_job_worse_than_the_last_keeps_its_own_best_checkpoint(folder):
+    first, second = (validations(folder / "sweep" / job, "loss") for job in "01")
+    assert min(second) > min(first)
+    assert load(folder / "sweep/1")["extra_state"]["best"] == min(second)
+
+
+def test_each_job_has_its_own_patience(folder):
+    assert len(validations(folder / "sweep/1")) == 3
+
+
+def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_that_worked(folder):
+    (folder / "unigram").write_text("not a prior")
+    (folder / "continued").mkdir()
+    (folder / "continued/weights.txt").write_text("t1 2\n")
+    overrides = [
+        "checkpoint.finetune_from_model=sweep/0/checkpoints/checkpoint_best.pt",
+        "+criterion.smoothing_prior=unigram",
+        "+criterion.class_weights=weights.txt",
+        "optimization.max_epoch=1",
+    ]
+    run("fairseq-hydra-train", *TINY_SWEEP[:4], "hydra.run.dir=continued", *overrides, cwd=folder)
+    criterion = load(folder / "continued")["cfg"]["criterion"]
+    assert (criterion["smoothing_prior"], criterion["class_weights"]) == ("unigram", "weights.txt")
+    assert validations(folder / "continued")[0] < validations(folder / "sweep/0")[0]
+
+
+def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path):
+    import hydra
+
+    options = "hydra.sweeper.optuna_config" if hydra.__version__.startswith("1.0.") else "hydra.sweeper"
+    search = ["hydra/sweeper=optuna", f"{options}.n_trials=1", f"{options}.direction=maximize"]
+    # Maximising a falling loss makes the first validation the best, and only the last is saved.
+    overrides = ["checkpoint.maximize_best_checkpoint_metric=true", "checkpoint.save_interval=3"]
+    space = "criterion.label_smoothing=interval(0.0,0.2)"
+    run("fairseq-hydra-train", *TINY_SWEEP, *search, *overrides, space, cwd=launch_folder(tmp_path, data))
+    losses = validations(tmp_path / "sweep/0", "loss")
+    assert losses[0] > losses[1] > losses[2]
+    assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == losses[0]
+
+
+def test_a_crash_is_noted_in_the_log_of_its_job(data, tmp_path):
+    folder = launch_folder(tmp_path, data)
+    result = run("fairseq-hydra-train", *TINY_SWEEP, "+criterion.class_weights=absent.txt", cwd=folder, check=False)
+    assert result.returncode == 1
+    (line,) = [line for line in job_log(folder / "sweep/0").splitlines() if "Crashed! " in line]
+    assert "absent.txt" in line
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_stock_criterion_keeps_fairseqs_numbers(data, tmp_path):
+    scores = {}
+    for autoload in "01":
+        folder = launch_folder(tmp_path / autoload, data)
+        workarounds = [f"task.data={data}", "+model.base_layers=0"]
+        arguments = [*TINY_SWEEP, *GOOD_THEN_SLOW, f"criterion._name={STOCK}", *workarounds]
+        run("fairseq-hydra-train", *arguments, cwd=folder, env={"XENTW_AUTOLOAD": autoload}, fresh=True)
+        scores[autoload] = [validations(folder / "sweep" / job) for job in "01"]
+    assert scores["1"] == scores["0"]
+    assert len(scores["0"][1]) == 1  # fairseq's own fault: the first job's patience stopped the second.
