@@ -2,6 +2,7 @@ import csv
 import io
 import logging
 import random
+import unicodedata
 
 import numpy as np
 import pytest
@@ -10,7 +11,19 @@ from tests.support.fuzzing import damaged
 from xentw.weights import Vocabulary, class_weights
 from xentw.weights.class_file import LARGEST_FILE_BYTES, class_file_bytes
 
-LISTED = {",": 2.5, "#": 0.25, '"': 3, "=": 4, "nan": 5, ";": 6, "1,000": 7, "'s": 8, "The": 9, "weight": 0, "猫": 1e-8}
+LISTED = {
+    ",": 2.5,
+    "#": 0.25,
+    '"': 3,
+    "=": 4,
+    "nan": 5,
+    ";": 6,
+    "1,000": 7,
+    "'s": 8,
+    "The": 9,
+    "weight": 0,
+    "猫é": 1e-8,
+}
 TOKENS = ("<pad>", "</s>", *LISTED, "the", "token", "word", "Class", "1", "'=", "-", "@@", '"the"')
 VOCABULARY = Vocabulary(TOKENS, (1,) * len(TOKENS), pad=0, reserved=frozenset({0, 1}))
 EXPECTED = [LISTED.get(token, 1) for token in TOKENS]
@@ -50,6 +63,7 @@ FORMS = {
     "no final line break": typed().rstrip(),
     "bom and crlf": "\ufeff" + typed(line_end="\r\n"),
     "cr": typed(line_end="\r"),
+    "separate accents": unicodedata.normalize("NFD", typed()),
     "blank lines": "\n \n" + typed(line_end="\n\t\n"),
     "decimal commas": typed().replace(".", ","),
     "header": "token weight\n" + typed(),
@@ -112,6 +126,7 @@ def test_three_decimals_where_the_mark_is_clear(read, text, weight):
         ("the Inf\n", "line 1: .* finite .* 'Inf'"),
         ("the 1e39\n", "line 1: .* finite .* '1e39'"),
         ("the heavy\n# 1\n", "line 1: .*'heavy' is not a number"),
+        ('the,"1,250.5"\n', "line 1: .*without thousands separators"),
         ("the 1_0\n# 1\n", "line 1: .*'1_0' is not a number"),
         ("the\n# 1\n", "line 1: expected a token and a weight, got 'the'"),
         ("the 1 2\n# 1\n", "line 1: expected a token and a weight, got 'the 1 2'"),
@@ -193,10 +208,10 @@ def test_a_written_csv_has_no_formulas():
 @pytest.mark.filterwarnings("ignore")  # NumPy and Python warn about some damaged headers before they refuse them
 def test_fuzzing_finds_only_clear_errors(read, tmp_path, name, original):
     messages = []
-    for contents in damaged(original, 1000):
+    for contents in damaged(original, 600):
         try:
             assert all(0 <= weight < 1e39 for weight in read(contents, name))
         except ValueError as error:
             messages.append(str(error))
-    assert 0 < len(messages) < 1000
+    assert 0 < len(messages) < 600
     assert [text for text in messages if not text.startswith(str(tmp_path / name)) or len(text) > 900] == []

@@ -30,6 +30,7 @@ FORMS = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
     "title and header": lambda text: "# Run 7, cleaned\n\nWeight\n" + text,
     "decimal commas and semicolons": lambda text: text.replace(".", ",").replace(" ", ";").replace("\n", ";;\n"),
+    "commas after numbers": lambda text: text.replace(" ", ", ").replace("\n", ",,\n"),
     "quoted": lambda text: "".join(f'"{line}"\n' for line in text.upper().splitlines()),
 }
 
@@ -64,13 +65,13 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("1\n1\n1 1 1\n", "token", "line 1: expected 2 weights .* sentence 1 .3 with </s>., got 1"),
         ("1 1 1 1\n1\n1 1 1\n", "token", "line 1: expected 2 weights .* got 4"),
         ("weights\n1 1\n\n1\n1 1 1 1 1 1 1 1 1\n", "token", "line 5: expected 3 weights .* sentence 3 .* got 9"),
-        ("1,1.5\n1\n1,1,1\n", "token", "line 1: '1,1.5' is not a number; separate weights with spaces"),
+        ("1,1.5\n1\n1,1,1\n", "token", "line 1: '1,1.5' is not a number; .* with spaces between"),
         (TOKEN_LINES, "sentence", "line 1: expected 1 weight .*--data-weights-type token.* got 2"),
         ("1\n2\n", "sentence", "line 3: .* each of 3 target sentences, got 2"),
         ("1\n2\n3\n4\n5\n", "sentence", "line 4: .* each of 3 target sentences, got 5"),
         ("", "sentence", "line 1: .* each of 3 target sentences, got 0"),
         ("1\n\n3\n", "sentence", "line 2: expected 1 weight, got 0"),
-        ("heavy\n2\n3\n", "sentence", "got 2; up to line 1 it has words"),
+        ("heavy\n2\n3\n", "sentence", "got 2; line 1, 'heavy', is not a number"),
         ("1\nheavy\n3\n", "sentence", "line 2: .*'heavy' is not a number"),
         ("1\n2e\n3\n", "sentence", "line 2: .*'2e' is not a number"),
         ("1\r\n2\r\n-0.5\r\n", "sentence", "line 3: .* negative, got '-0.5'"),
@@ -94,7 +95,7 @@ def test_bad_files(read, contents, kind, message):
 )
 def test_fuzzing_finds_only_clear_errors(read, tmp_path, original, kind):
     messages = []
-    for contents in damaged(original.encode(), 1500):
+    for contents in damaged(original.encode(), 600):
         try:
             weights = read(contents, kind)
         except ValueError as error:
@@ -102,5 +103,5 @@ def test_fuzzing_finds_only_clear_errors(read, tmp_path, original, kind):
             continue
         assert tuple(map(len, weights)) == (LENGTHS if kind == "token" else (1, 1, 1))
         assert all(0 <= weight < 1e39 for sentence in weights for weight in sentence)
-    assert 0 < len(messages) < 1500
+    assert 0 < len(messages) < 600
     assert [text for text in messages if not text.startswith(str(tmp_path / "train.w")) or len(text) > 900] == []

@@ -67,7 +67,10 @@ def alignment_error_rate(
     possible = sure if possible is None else possible
     for name, reference in (("sure", sure), ("possible", possible)):
         if len(reference) != len(predicted):
-            raise ValueError(f"got predicted links for {len(predicted)} sentences, but {name} for {len(reference)}")
+            raise ValueError(
+                f"got predicted links for {len(predicted)} sentences, but {name} for {len(reference)}"
+                " (in a file, an empty line is a sentence too)"
+            )
     hits = total = 0
     for sentence in zip(predicted, sure, possible, strict=True):
         found, required, allowed = ({(int(source), int(target)) for source, target in links} for links in sentence)

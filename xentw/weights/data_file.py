@@ -18,6 +18,7 @@ KINDS = ("sentence", "token")
 _LARGEST_BYTES_PER_TOKEN = 64
 _MOST_TITLE_LINES = 10
 _LINE = re.compile(rb"([^\r\n]*)(\r\n?|\n)")
+_TRAILING_COMMA = re.compile(rb",(?=,{0,99}[ \t\r\n])")  # after a number, or of the empty columns to its right
 _FIELD = re.compile(rb'[^ \t;"\r\n]+')
 
 
@@ -54,8 +55,8 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> SentenceWei
     tokens = int(lengths.sum())
     if path.stat().st_size > _LARGEST_BYTES_PER_TOKEN * tokens + 2**20:
         raise ValueError(f"{path}: {path.stat().st_size} bytes is far too large for the weights of {tokens} tokens")
-    values, counts, title_lines = _read_numbers(path, tokens if kind == "token" else len(lengths))
-    lines = _sentence_lines(path, counts, title_lines, len(lengths))
+    values, counts, title = _read_numbers(path, tokens if kind == "token" else len(lengths))
+    lines = _sentence_lines(path, counts, title, len(lengths))
     counts = counts[lines]
     wrong = (counts < lengths - 1) | (counts > lengths) if kind == "token" else counts != 1
     if wrong.any():
@@ -65,7 +66,7 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> SentenceWei
             expected = f"{length - 1} weights for the tokens of target sentence {sentence + 1} ({length} with </s>)"
         else:
             expected = "1 weight" + (" (for one a token, pass --data-weights-type token)" if count else "")
-        raise ValueError(f"{path}, line {title_lines + lines[sentence] + 1}: expected {expected}, got {count}")
+        raise ValueError(f"{path}, line {len(title) + lines[sentence] + 1}: expected {expected}, got {count}")
     starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
     values = values[: starts[-1]]
     if len(values) and values.max() == 0:
@@ -73,13 +74,15 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> SentenceWei
     return TokenWeights(values, starts, lengths) if kind == "token" else SentenceWeights(values)
 
 
-def _read_numbers(path: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """The file's numbers, how many each line below the title has, and the number of title lines."""
+def _read_numbers(path: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
+    """The file's numbers, how many each line below the title has, and the title's lines."""
     from xentw.weights.scanner import scan  # here, so that only those who use data weights wait for Numba
 
     text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     if not text.endswith((b"\n", b"\r")):
         text += b"\n"
+    if b"," in text:
+        text = _TRAILING_COMMA.sub(b"", text)
     title = _title(path, text)
     text, title_lines = text[len(title) :], len(title.splitlines())
     mark = _decimal_mark(path, text, title_lines)
@@ -91,7 +94,7 @@ def _read_numbers(path: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, in
     lines, fault = scan(np.frombuffer(text, dtype=np.uint8), ord(mark), LARGEST_WEIGHT, values, counts)
     if fault >= 0:
         _explain(f"{path}, line {title_lines + lines + 1}", text, fault, mark)
-    return values, counts[:lines], title_lines
+    return values, counts[:lines], title.splitlines()
 
 
 def _title(path: Path, text: bytes) -> bytes:
@@ -125,7 +128,9 @@ def _explain(where: str, text: bytes, offset: int, mark: str) -> NoReturn:
     """Raise the error for the field at `offset`."""
     field = _decoded(next(_FIELD.finditer(text, offset))[0], where)
     if "," in field and not is_number(field):
-        raise ValueError(f"{where}: {shown(field)} is not a number; separate weights with spaces, not commas")
+        raise ValueError(
+            f"{where}: {shown(field)} is not a number; a line holds only weights, with spaces between them"
+        )
     parse_weight(field, where, marks={mark})
     raise ValueError(f"{where}: {shown(field)} has a comma, but other weights have a decimal point; use one of the two")
 
@@ -137,7 +142,7 @@ def _decoded(field: bytes, where: str) -> str:
         raise ValueError(f"{where}: not UTF-8 text; save the file as UTF-8") from None
 
 
-def _sentence_lines(path: Path, counts: np.ndarray, title_lines: int, sentences: int) -> np.ndarray:
+def _sentence_lines(path: Path, counts: np.ndarray, title: list[bytes], sentences: int) -> np.ndarray:
     """The index of each sentence's line. Empty lines are passed over only where that makes the count right."""
     if len(counts) >= sentences and not counts[sentences:].any():
         return np.arange(sentences)
@@ -145,9 +150,9 @@ def _sentence_lines(path: Path, counts: np.ndarray, title_lines: int, sentences:
     if len(filled) == sentences:
         return filled
     lines = filled[-1] + 1 if len(filled) else 0
-    line = title_lines + (filled[sentences] if len(filled) > sentences else lines) + 1
-    notes = f"; up to line {title_lines} it has words, not numbers" if title_lines else ""
-    notes += f"; line {title_lines + counts.argmin() + 1} is empty" if len(filled) < lines else ""
+    line = len(title) + (filled[sentences] if len(filled) > sentences else lines) + 1
+    notes = f"; line {len(title)}, {shown(title[-1].decode(errors='replace'))}, is not a number" if title else ""
+    notes += f"; line {len(title) + counts.argmin() + 1} is empty" if len(filled) < lines else ""
     raise ValueError(
         f"{path}, line {line}: expected a line of weights for each of {sentences} target sentences,"
         f" got {len(filled)}{notes}"

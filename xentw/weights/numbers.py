@@ -11,6 +11,7 @@ LARGEST_WEIGHT = float(np.finfo(np.float32).max)
 
 _NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE | re.A)
 _LIKE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPED = re.compile(r"[0-9][\s.,'][0-9]{3}\b")
 
 
 def is_number(text: str) -> bool:
@@ -38,7 +39,8 @@ def decimal_marks(numbers: Iterable[str]) -> set[str]:
 def parse_weight(text: str, where: str, marks: set[str]) -> float:
     """Read one weight. `marks` holds the decimal marks that its file is known to use."""
     if not is_number(text):
-        raise ValueError(f"{where}: the weight {shown(text)} is not a number")
+        hint = "; write it without thousands separators" if _GROUPED.search(text) else ""
+        raise ValueError(f"{where}: the weight {shown(text)} is not a number{hint}")
     if _LIKE_THOUSANDS.fullmatch(text) and (marks or {"."}) != {text[-4]}:
         decimal, whole = text.replace(",", ".") + "0", text[:-4] + text[-3:]
         raise ValueError(f"{where}: the weight {text!r} is ambiguous in this file; write {decimal} or {whole}")

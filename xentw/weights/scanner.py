@@ -1,7 +1,8 @@
 """Read lines of numbers without making a Python object of each. Importing this module imports Numba."""
 
-import numba
 import numpy as np
+
+from xentw.kernels.cpu.threads import compiled
 
 _LINE_FEED, _RETURN, _PLUS, _MINUS, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b"\n\r+-09eE"
 _LARGEST_MANTISSA = 10**17  # one more digit still fits in an int64, and is past what a float64 resolves
@@ -10,7 +11,7 @@ _POWERS_OF_TEN = np.array([float(10**power) for power in range(309)])
 _IS_SEPARATOR = np.isin(np.arange(256), list(b' \t;"\r\n'))  # a spreadsheet adds the quotes and semicolons
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def scan(
     text: np.ndarray, decimal_mark: int, largest: float, values: np.ndarray, counts: np.ndarray
 ) -> tuple[int, int]:

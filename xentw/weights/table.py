@@ -6,6 +6,7 @@ Any string can be a token, `,` and `"` among them, so the vocabulary is what tel
 import csv
 import logging
 import re
+import unicodedata
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def read_table(path: Path, known: Container[str]) -> list[Entry]:
     marks = decimal_marks(weight for _, _, weight in pairs) or ({","} if separator == ";" else set())
     guarded = separator != _BLANKS and not any(token.startswith(tuple("=+-@")) for _, token, _ in pairs)
     return [
-        Entry(line, _unescaped(token, known, guarded), parse_weight(weight, f"{path}, line {line}", marks))
+        Entry(line, _dictionary_spelling(token, known, guarded), parse_weight(weight, f"{path}, line {line}", marks))
         for line, token, weight in pairs
     ]
 
@@ -151,10 +152,12 @@ def _pairs(
         yield row.line, cells[0], cells[1]
 
 
-def _unescaped(token: str, known: Container[str], guarded: bool) -> str:
-    """Undo what protects a token in a spreadsheet. `guarded`: the file has no token that could start a formula."""
+def _dictionary_spelling(token: str, known: Container[str], guarded: bool) -> str:
+    """Undo what saving did to a token. `guarded`: the file has no token that could start a formula."""
     if token not in known and len(token) > 2 and token[0] == token[-1] == '"':
         token = token[1:-1].replace('""', '"')
+    if token not in known and unicodedata.normalize("NFC", token) in known:
+        token = unicodedata.normalize("NFC", token)  # text pasted on macOS may have its accents as separate characters
     if token.startswith("'") and FORMULA.match(token) and token[1:] in known and (guarded or token not in known):
         return token[1:]
     return token
