@@ -4,5 +4,7 @@ from xentw import repairs
 
 repairs.apply()
 
+import xentw.criterions.alignment  # noqa: E402
 import xentw.criterions.label_smoothed  # noqa: E402
+import xentw.criterions.sentence_prediction  # noqa: E402
 import xentw.tasks.translation  # noqa: E402, F401

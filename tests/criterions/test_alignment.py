@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import torch
+from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+import xentw.plugin  # noqa: F401
+from tests.support.comparing import assert_same_logs, logged
+from tests.support.training import binarise, train, train_arguments, write_corpus
+from xentw.criterions.alignment import LabelSmoothedXentWWithAlignmentConfig as Config
+from xentw.criterions.alignment import LabelSmoothedXentWWithAlignmentCriterion as Criterion
+from xentw.utils import write_links
+
+OURS = "label_smoothed_xent_w_with_alignment"
+GUIDED = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments", "--alignment-lambda", "0.5"]
+
+
+@pytest.fixture(scope="module")
+def linked(tmp_path_factory):
+    """The diagonal, and a second link for each first word. Sentences of two words have no links."""
+    root = tmp_path_factory.mktemp("linked")
+    text = write_corpus(root / "text")
+    for split in ("train", "valid", "test"):
+        lengths = [len(line.split()) for line in (text / f"{split}.tgt").read_text().splitlines()]
+        write_links(text / f"{split}.links", ([(1, 0), *enumerate(range(n))] if n > 2 else [] for n in lengths))
+    return binarise(text, root / "data", "--align-suffix", "links")
+
+
+@pytest.fixture(scope="module")
+def setting(linked):
+    """The task, a model, and a batch with padding on both sides."""
+    arguments = list(map(str, train_arguments(linked, "unused", *GUIDED, "--full-context-alignment", criterion=OURS)))
+    cfg = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), arguments))
+    task = tasks.setup_task(cfg.task)
+    task.load_dataset("train")
+    torch.manual_seed(0)
+    dataset = task.dataset("train")
+    return task, task.build_model(cfg.model), dataset.collater([dataset[index] for index in range(8)])
+
+
+def loss_and_gradients(criterion, model, sample):
+    model.zero_grad()
+    loss, _, logging_output = criterion(model, sample)
+    loss.backward()
+    gradients = {name: value.grad.clone() for name, value in model.named_parameters() if value.grad is not None}
+    return loss.detach(), logging_output, gradients
+
+
+def test_training_logs_what_the_stock_criterion_logs(linked, tmp_path):
+    flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "24", "--no-save"]
+    ours = train(linked, tmp_path, *flags, "--smoothing-convention", "fairseq", criterion=OURS)
+    stock = train(linked, tmp_path, *flags, criterion="label_smoothed_cross_entropy_with_alignment")
+    for tag in ("train_inner", "valid"):
+        assert_same_logs(logged(ours, tag), logged(stock, tag))
+    first, *_, last = ours.series("valid_alignment_loss", "valid")
+    assert last < first
+
+
+@pytest.mark.parametrize("full_context", [False, True])
+def test_fusing_changes_neither_loss_nor_gradients(setting, monkeypatch, full_context):
+    task, model, sample = setting
+    monkeypatch.setattr(model, "full_context_alignment", full_context)
+    flags = {"alignment_lambda": 0.5, "label_smoothing": 0.1, "class_weight_scheme": "inverse_sqrt"}
+    fused, plain = (
+        loss_and_gradients(Criterion(Config(fuse_projection=fuse, **flags), task), model, sample)
+        for fuse in ("on", "off")
+    )
+    assert fused[1]["alignment_loss"] > 0
+    torch.testing.assert_close(fused, plain)
+
+
+@pytest.mark.parametrize("shape", ["sentence", "token"])
+def test_each_position_gets_its_own_links_and_weight(setting, shape):
+    task, model, sample = setting
+    batch, length = sample["target"].shape
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.rand(batch, 1 if shape == "sentence" else length, dtype=torch.float64, generator=generator)
+    sample = sample | {"position_weight": weight}
+    attention = model(**sample["net_input"])[1]["attn"][0].tolist()
+    expected = torch.zeros(batch, length, dtype=torch.float64)
+    for (source, position), share in zip(sample["alignments"].tolist(), sample["align_weights"], strict=True):
+        row, column = divmod(position, length)
+        expected[row, column] -= share * math.log(attention[row][column][source])
+    expected = (expected * weight)[:, 1:].reshape(-1, 1).float()
+
+    guided, unguided = (Criterion(Config(alignment_lambda=value, ignore_prefix_size=1), task) for value in (2.0, 0.0))
+    losses, _, logging_output = guided(model, sample, reduce=False)
+    torch.testing.assert_close(losses - unguided(model, sample, reduce=False)[0], 2 * expected)
+    torch.testing.assert_close(logging_output["alignment_loss"], expected.sum())
+    torch.testing.assert_close(guided(model, sample)[0], losses.sum())
+
+
+def test_attention_of_zero_is_finite(setting):
+    task, model, sample = setting
+    row, column = (sample["net_input"]["src_tokens"] == task.src_dict.pad()).nonzero()[0].tolist()
+    sample = sample | {"alignments": torch.tensor([[column, row * sample["target"].shape[1]]])}
+    loss, logging_output, gradients = loss_and_gradients(Criterion(Config(), task), model, sample)
+    assert logging_output["alignment_loss"] == pytest.approx(-math.log(1e-20))
+    assert all(tensor.isfinite().all() for tensor in (loss, *gradients.values()))
+
+
+def test_a_batch_without_links_logs_the_same_keys(setting, caplog):
+    task, model, sample = setting
+    criterion = Criterion(Config(), task)
+    loss, _, without = criterion(model, {key: value for key, value in sample.items() if "align" not in key})
+    assert "no links" in caplog.text
+    assert without["alignment_loss"] == 0
+    assert loss == without["loss"]
+
+    def layout(output):
+        return [(key, type(value), getattr(value, "dtype", 0), getattr(value, "shape", 0)) for key, value in output]
+
+    assert layout(without.items()) == layout(criterion(model, sample)[2].items())
+
+
+def test_bad_settings(setting, monkeypatch):
+    task, model, sample = setting
+    with pytest.raises(ValueError, match=r"--alignment-lambda .* -1"):
+        Criterion(Config(alignment_lambda=-1.0), task)
+    monkeypatch.setattr(model, "alignment_layer", 4)
+    with pytest.raises(RuntimeError, match="--alignment-layer below --decoder-layers"):
+        Criterion(Config(), task)(model, sample)
+    monkeypatch.setattr(task.cfg, "load_alignments", False)
+    with pytest.raises(ValueError, match="needs --load-alignments"):
+        Criterion(Config(), task)

@@ -1,0 +1,126 @@
+"""The criterion `sentence_prediction_xent_w`, for classification heads."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.criterions import register_criterion
+from fairseq.data import data_utils
+from fairseq.logging import metrics
+from omegaconf import II
+from torch import Tensor
+
+from xentw.criterions.base import XentwCriterion
+from xentw.criterions.config import LossConfig, flag
+from xentw.criterions.label_smoothed import Sample, Step
+from xentw.criterions.metrics import log_bits, log_mean, sum_outputs
+from xentw.losses.scores import evaluate_scores
+from xentw.weights import Vocabulary
+from xentw.weights.counts import count_tokens, label_vocabulary
+
+# RoBERTa's penalties for pruning: the name in the log, the model's flag, and its method.
+_PENALTIES = (
+    ("mha_reg_loss", "mha_reg_scale_factor", "_get_adaptive_head_loss"),
+    ("ffn_reg_loss", "ffn_reg_scale_factor", "_get_adaptive_ffn_loss"),
+)
+
+
+@dataclass
+class SentencePredictionXentWConfig(LossConfig):
+    # fairseq's sentence_prediction task reads these two from the criterion's config.
+    classification_head_name: str = flag("sentence_classification_head", "the model's head to train")
+    regression_target: bool = flag(False, "not supported: use the criterion sentence_prediction for regression")
+    train_subset: str = II("dataset.train_subset")
+
+
+@register_criterion("sentence_prediction_xent_w", dataclass=SentencePredictionXentWConfig)
+class SentencePredictionXentWCriterion(XentwCriterion):
+    """Cross entropy over a head's classes. There is no pad class: the task's pad index, 1, is a real label here."""
+
+    resumes_from = ("SentencePredictionCriterion",)
+
+    def __init__(self, cfg: SentencePredictionXentWConfig, task: Any) -> None:
+        if cfg.regression_target:
+            raise ValueError("--regression-target has no classes to weigh; use --criterion sentence_prediction")
+        super().__init__(cfg, task, functools.cache(lambda: _labels(cfg, task)))
+        self.head = cfg.classification_head_name
+
+    def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Step:
+        """Return the summed loss in nats (or one a sentence), the sample size and the logging output."""
+        if self.head not in getattr(model, "classification_heads", ()):
+            raise RuntimeError(f"the model has no classification head {self.head!r}; use --task sentence_prediction")
+        logits = model(**sample["net_input"], features_only=True, classification_head_name=self.head)[0]
+        target = model.get_targets(sample, [logits]).reshape(-1)
+        position_weight = sample.get("position_weight")
+        options = self.loss_options(
+            target.device,
+            position_weight=None if position_weight is None else position_weight.reshape(-1),
+            ignore_index=None,
+            reduction="sum" if reduce else "none",
+        )
+        outcome = evaluate_scores(logits, target, -1, options, find_best=True)
+
+        penalties = {
+            name: getattr(model, method)().float()
+            for name, factor, method in _PENALTIES
+            if getattr(getattr(model, "args", None), factor, 0)
+        }
+        loss = outcome.loss + sum(penalties.values()) / max(outcome.loss.numel(), 1)
+        sample_size = outcome.weight.detach().sum() if self.normalize_by == "weights" else len(target)
+        classes = torch.arange(logits.shape[-1], device=target.device)
+        assert outcome.best is not None
+        is_label, is_predicted = target[:, None] == classes, outcome.best[:, None] == classes  # sentences x classes
+        logging_output = {
+            "loss": loss.detach().sum(),
+            "nll_loss": outcome.nll.detach().sum(),
+            "ntokens": sample["ntokens"],  # of the input, for fairseq's words per second
+            "nsentences": len(target),
+            "sample_size": sample_size,
+            "class_correct": (is_label & is_predicted).sum(0),
+            "class_mentions": is_label.sum(0) + is_predicted.sum(0),
+            **{name: penalty.detach() for name, penalty in penalties.items()},
+        }
+        # A copy, because the trainer zeroes a dummy batch's size in place.
+        return loss, sample_size.clone() if isinstance(sample_size, Tensor) else sample_size, logging_output
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
+        totals = sum_outputs(logging_outputs)
+        sample_size, sentences = totals.get("sample_size", 0), totals.get("nsentences", 0)
+        log_bits("loss", totals.get("loss", 0), sample_size)
+        log_bits("nll_loss", totals.get("nll_loss", 0), sentences)
+        for name, _, _ in _PENALTIES:
+            if name in totals:
+                log_bits(name, totals[name], sample_size)
+        if "class_correct" in totals:
+            log_mean("accuracy", totals["class_correct"].sum(), sentences, 100)
+            # F1 is not a mean over batches, so the counts are kept until it is printed.
+            metrics.log_scalar("_class_counts", torch.stack([totals["class_correct"], totals["class_mentions"]]))
+            metrics.log_derived("macro_f1", _macro_f1)
+
+
+def _macro_f1(meters: Any) -> float | None:
+    """The mean F1, in percent, of the classes that occur as a label or as a prediction."""
+    counts = meters["_class_counts"].sum
+    if not isinstance(counts, Tensor) or not counts.any():
+        return None
+    correct, mentions = counts
+    return round(100 * float((2 * correct / mentions)[mentions > 0].mean()), 3)
+
+
+def _labels(cfg: SentencePredictionXentWConfig, task: Any) -> Vocabulary:
+    if not hasattr(task, "label_dictionary"):
+        raise ValueError(f"class weights need label names, which {type(task).__name__} does not have")
+    dictionary = task.label_dictionary
+    counts = np.zeros(len(dictionary), dtype=np.int64)
+    # Counted from the data, because a label dictionary is often written by hand, to fix the order of the classes.
+    if cfg.class_weight_scheme is not None or cfg.smoothing_prior == "unigram":
+        prefix = Path(task.cfg.data) / "label" / cfg.train_subset
+        dataset = data_utils.load_indexed_dataset(str(prefix), dictionary, combine=True)
+        if dataset is None:
+            raise FileNotFoundError(f"{prefix}.bin: no such file, so the training labels cannot be counted")
+        counts = count_tokens(dataset, len(dictionary))
+    return label_vocabulary(dictionary, counts, task.cfg.num_classes)
