@@ -23,6 +23,7 @@ REPAIRS = (
     "last_batch",
     "old_numpy",
     "stock_resume",
+    "resume_batches",
     "atomic_checkpoints",
     "weights_digest",
     "dummy_batch",
