@@ -1,0 +1,187 @@
+"""Measure whether class weights help: train a base model, then continue it with no weights and with each scheme.
+
+Finished steps are kept, so the same command picks up where an interrupted run stopped.
+"""
+
+import argparse
+import hashlib
+import json
+import shutil
+import statistics
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from sacrebleu.metrics import CHRF
+
+from xentw.cli import pipeline
+
+UNWEIGHTED = "none"
+SCHEMES = ("exponential", "chi_square", "effective_number", "inverse_sqrt", "inverse")
+RARE_COUNT = 20
+MEASURES = ("BLEU", "chrF", "rare-word recall", "rare-word precision")
+TRAINING = [
+    *pipeline.transformer_flags(width=128, layers=2),
+    *["--dropout", "0.1", "--label-smoothing", "0.1", "--max-tokens", "1024", "--required-batch-size-multiple", "1"],
+    *["--optimizer", "adam", "--adam-betas", "(0.9, 0.98)", "--clip-norm", "1", "--num-workers", "0"],
+    *["--no-epoch-checkpoints", "--log-format", "json", "--log-interval", "50"],
+]
+
+Scores = dict[str, float]
+
+
+def rare_word_scores(translations: list[str], references: list[str], rare_words: set[str]) -> tuple[float, float]:
+    """Recall and precision in percent. Within a sentence, a word matches as often as both sides hold it."""
+    matched = wanted = produced = 0
+    for translation, reference in zip(translations, references, strict=True):
+        in_translation = Counter(word for word in translation.split() if word in rare_words)
+        in_reference = Counter(word for word in reference.split() if word in rare_words)
+        matched += (in_translation & in_reference).total()
+        wanted += in_reference.total()
+        produced += in_translation.total()
+    return 100 * matched / max(wanted, 1), 100 * matched / max(produced, 1)
+
+
+class Experiment:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.output: Path = options.output
+        self.data = self.output / "data-bin"
+        self.corpus = pipeline.Corpus.find(options.data, options.source, options.target)
+        self.references = pipeline.read_sentences(self.corpus.path("test", options.target))
+        training_targets = pipeline.read_sentences(self.corpus.path("train", options.target))
+        counts = Counter(word for sentence in training_targets for word in sentence.split())
+        self.rare_words = {word for word, count in counts.items() if count <= RARE_COUNT}
+
+    def claim_output(self) -> None:
+        """Refuse a folder that holds anything but earlier steps of this same experiment."""
+        digest = hashlib.sha256()
+        for split in self.corpus.prefixes:
+            for language in (self.corpus.source, self.corpus.target):
+                digest.update(self.corpus.path(split, language).read_bytes())
+        settings = {name: getattr(self.options, name) for name in ("source", "target", "base_updates", "updates")}
+        settings["text"] = digest.hexdigest()
+        record = self.output / "settings.json"
+        self.output.mkdir(parents=True, exist_ok=True)
+        if not any(self.output.iterdir()):
+            record.write_text(json.dumps(settings))
+        elif not record.is_file() or json.loads(record.read_text()) != settings:
+            raise ValueError(f"{self.output} holds other files, or a run with other settings; name another --output")
+
+    def preprocess(self) -> None:
+        if not self.data.exists():
+            unfinished = self.data.with_suffix(".unfinished")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            pipeline.run(pipeline.preprocess_command(self.corpus, unfinished), self.output / "preprocess.log")
+            unfinished.rename(self.data)
+
+    def base(self) -> Scores:
+        """The model that a user already has: trained with fairseq's own criterion."""
+        flags = "--criterion label_smoothed_cross_entropy --lr 0.003 --lr-scheduler inverse_sqrt --warmup-updates 400"
+        return self._measure("base", flags.split(), self.options.base_updates, threads=self.options.jobs)
+
+    def continuation(self, scheme: str, seed: int) -> Scores:
+        updates = self.options.updates
+        flags = f"--criterion label_smoothed_xent_w --seed {seed} --lr 0.001"
+        flags += f" --lr-scheduler polynomial_decay --warmup-updates {updates // 10} --total-num-update {updates}"
+        if scheme != UNWEIGHTED:
+            flags += f" --class-weight-scheme {scheme}"
+        start = ["--finetune-from-model", str(self.output / "base" / "checkpoint_last.pt")]
+        return self._measure(f"{scheme}-{seed}", [*flags.split(), *start], updates, threads=1)
+
+    def _measure(self, name: str, flags: list[str], updates: int, threads: int) -> Scores:
+        folder = self.output / name
+        folder.mkdir(exist_ok=True)
+        train = ["fairseq-train", self.data, *TRAINING, *flags, "--max-update", updates, "--save-dir", folder]
+        generate = pipeline.generate_command(self.data, folder / "checkpoint_last.pt", folder, beam=4)
+        for step, command in (("train", train), ("generate", generate)):
+            done = folder / f"{step}.done"
+            if not done.exists():
+                started = time.monotonic()
+                pipeline.run(command, folder / f"{step}.log", threads=threads)
+                done.touch()
+                print(f"{name}: {step} took {time.monotonic() - started:.0f} s", flush=True)
+        translations = pipeline.read_translations(folder)
+        bleu = pipeline.bleu(translations, self.references)
+        chrf = CHRF().corpus_score(translations, [self.references]).score
+        values = (bleu, chrf, *rare_word_scores(translations, self.references, self.rare_words))
+        return dict(zip(MEASURES, values, strict=True))
+
+
+def markdown_table(results: dict[str, list[Scores]]) -> str:
+    """Means, with the sample standard deviation over seeds."""
+
+    def cell(values: list[float]) -> str:
+        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        return f"{statistics.mean(values):.1f}{spread}"
+
+    rows = [["weights", *MEASURES], ["---"] * (1 + len(MEASURES))]
+    rows += [[name, *(cell([run[measure] for run in runs]) for measure in MEASURES)] for name, runs in results.items()]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def plot(results: dict[str, list[Scores]], path: Path) -> None:
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    panels = figure.subplots(1, len(MEASURES), sharey=True)
+    for panel, measure in zip(panels, MEASURES, strict=True):
+        for row, runs in enumerate(results.values()):
+            panel.plot([run[measure] for run in runs], [row] * len(runs), "o", color="#1f6fb2", alpha=0.6)
+        panel.axvline(statistics.mean(run[measure] for run in results[UNWEIGHTED]), color="gray", linestyle="--")
+        panel.set_title(f"{measure} (%)" if measure.startswith("rare") else measure)
+        panel.grid(axis="y", alpha=0.3)
+    panels[0].set_yticks(range(len(results)), list(results))
+    panels[0].invert_yaxis()
+    figure.supxlabel("One dot a seed. Dashed: the mean of the runs continued with no weights.", fontsize="medium")
+    figure.savefig(path, dpi=110)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive number, found {text}")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("data", type=Path, help="folder of tokenised text: train, dev or valid, and test")
+    parser.add_argument("--source", required=True, help="suffix of the source files")
+    parser.add_argument("--target", required=True, help="suffix of the target files")
+    parser.add_argument("--output", type=Path, default=Path("xentw-experiment"), help="folder for every step")
+    parser.add_argument("--jobs", type=positive, default=2, help="one-thread continuations at a time")
+    parser.add_argument("--base-updates", type=positive, default=2500, help="updates of the base model")
+    parser.add_argument("--updates", type=positive, default=200, help="updates of each continuation")
+    parser.add_argument("--seeds", type=positive, default=3, help="continuations of each scheme")
+    parser.add_argument("--schemes", nargs="*", choices=SCHEMES, default=SCHEMES, help="schemes to try beside none")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    experiment = Experiment(options)
+    experiment.claim_output()
+    experiment.preprocess()
+    results = {"base model": [experiment.base()]}
+    # Seed by seed, so that an interrupted run has covered every scheme.
+    schemes = dict.fromkeys((UNWEIGHTED, *options.schemes))
+    runs = [(scheme, seed) for seed in range(1, options.seeds + 1) for scheme in schemes]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for (scheme, _), scores in zip(runs, pool.map(lambda run: experiment.continuation(*run), runs), strict=True):
+            results.setdefault(scheme, []).append(scores)
+
+    table = markdown_table(results)
+    (options.output / "results.json").write_text(json.dumps(results, indent=1))
+    (options.output / "results.md").write_text(table, encoding="utf-8")
+    plot(results, options.output / "results.png")
+    rare_tokens = sum(word in experiment.rare_words for line in experiment.references for word in line.split())
+    print(f"\n{table}\nRare: seen 1 to {RARE_COUNT} times in training. The test references hold {rare_tokens}.")
+    print(f"Wrote results.json, results.md and results.png in {options.output}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")

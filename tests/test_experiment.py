@@ -1,0 +1,42 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import run
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "experiment.py"
+
+
+@pytest.fixture(scope="module")
+def script():
+    return runpy.run_path(str(SCRIPT))
+
+
+def test_a_rare_word_matches_within_its_sentence_and_no_more_often_than_it_is_wanted(script):
+    translations, references = ["a a a the", "b c"], ["a b the", "c c"]
+    assert script["rare_word_scores"](translations, references, {"a", "b", "c"}) == (50, 40)
+
+
+def test_the_table_gives_the_mean_and_spread(script):
+    runs = [dict.fromkeys(script["MEASURES"], value) for value in (1, 2, 3)]
+    assert script["markdown_table"]({"none": runs}).splitlines()[2] == "| none |" + " 2.0 ± 1.0 |" * 4
+
+
+@pytest.mark.slow
+def test_the_experiment_runs_keeps_finished_steps_and_refuses_other_settings(text, tmp_path):
+    command = ["python", SCRIPT, text, "--source", "src", "--target", "tgt", "--schemes", "inverse", "--seeds", 1]
+    command += ["--base-updates", 3, "--updates", 2]
+    output = tmp_path / "xentw-experiment"
+    run(*command, cwd=tmp_path)
+    results = json.loads((output / "results.json").read_text())
+    assert list(results) == ["base model", "none", "inverse"]
+    assert "loading pretrained model" in (output / "inverse-1/train.log").read_text()
+    assert (output / "results.png").read_bytes().startswith(b"\x89PNG")
+
+    (output / "inverse-1/generate.done").unlink()
+    again = run(*command, cwd=tmp_path).output
+    assert [line.partition(" took")[0] for line in again.splitlines() if " took " in line] == ["inverse-1: generate"]
+    assert json.loads((output / "results.json").read_text()) == results
+    assert "other settings" in run(*command, "--updates", 5, cwd=tmp_path, check=False).output
