@@ -22,7 +22,7 @@ class _Axis:
 
     def __init__(self, values: list[float], start: float, end: float, least_step: float) -> None:
         low, high = min(values), max(values)
-        rough = max((high - low) / 5, abs(high) * 1e-4, least_step)
+        rough = max((high - low) / 5, abs(high) * 1e-4, least_step if high > low else 1)
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
         first = math.floor(low / step)

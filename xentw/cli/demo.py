@@ -22,7 +22,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--source", metavar="LANG", help="suffix of the source files in DIR, such as en")
     parser.add_argument("--target", metavar="LANG", help="suffix of the target files in DIR, such as ja")
-    parser.add_argument("--updates", metavar="N", type=int, default=800, help="training length (default: %(default)s)")
+    parser.add_argument("--updates", metavar="N", type=int, default=600, help="training length (default: %(default)s)")
     parser.add_argument(
         "--output",
         metavar="DIR",

@@ -51,7 +51,8 @@ def render(title: str, ranking: Ranking) -> str:
         *(f'<p class="caution">{escape(caution)}</p>' for caution in ranking.cautions()),
         _table(ranking, ranking.table()),
         f"<ul>{''.join(f'<li>{escape(cause)}</li>' for cause in causes)}</ul>" if causes else "",
-        f"<h2>Curves</h2><p>The first {len(_COLOURS)} runs have a colour, and runs without a rank are dashed. ",
+        "<h2>Curves</h2>",
+        f"<p>The first {len(_COLOURS)} runs have a colour, and runs without a rank are dashed. A dot ends each line. ",
         f'Point at a line for its settings.</p><div class="charts">{curves}</div>',
         "<h2>Frequency bands</h2>",
     ]
