@@ -31,7 +31,7 @@ _YAML_BOOLEANS = {"True": "on", "False": "off"}  # what a config file's bare `on
 
 @register_criterion("label_smoothed_xent_w", dataclass=LabelSmoothedXentWConfig)
 class LabelSmoothedXentWCriterion(XentwCriterion):
-    """Label-smoothed cross entropy with class weights, for any task that stock `label_smoothed_cross_entropy` serves."""
+    """Label-smoothed cross entropy with class weights, for any task that `label_smoothed_cross_entropy` serves."""
 
     resumes_from: tuple[str, ...] = ("LabelSmoothedCrossEntropyCriterion",)
 

@@ -54,7 +54,7 @@ def log_token_metrics(totals: Mapping[str, Tensor]) -> None:
     if "total" in totals:
         metrics.log_scalar("total", int(totals["total"]))
         metrics.log_scalar("n_correct", int(totals["n_correct"]))
-        log_mean("accuracy", totals["n_correct"], totals["total"], 100)
+        metrics.log_derived("accuracy", _accuracy)
     if "band_tokens" in totals:
         sums = zip(BANDS, totals["band_tokens"], totals["band_nll"], totals["band_correct"], strict=True)
         for band, tokens, nll, correct in sums:
@@ -64,6 +64,11 @@ def log_token_metrics(totals: Mapping[str, Tensor]) -> None:
     if "ppl_histogram" in totals:
         metrics.log_scalar(_HISTOGRAM, totals["ppl_histogram"])
         metrics.log_derived("median_ppl", _median_perplexity)
+
+
+def _accuracy(meters: Any) -> float:
+    """From the same two meters as stock's, so that an epoch resumed from its checkpoint is counted whole."""
+    return round(100 * float(meters["n_correct"].sum) / (float(meters["total"].sum) or 1), 3)
 
 
 def _median_perplexity(meters: Any) -> float | None:

@@ -1,25 +1,28 @@
 """Allocation of large results."""
 
-import math
+import ctypes
+import mmap
+import sys
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks Linux for huge pages
-_CACHE_LINE_BYTES = 64
+_LARGE_BYTES = 4 << 20
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fresh, uninitialised, contiguous tensor.
+    """`torch.empty`, on huge pages where Linux grants them.
 
-    On a CPU, first touching 4 KiB pages costs several times the arithmetic that fills them, and torch does not ask for
-    huge pages. NumPy does.
+    First touching 4 KiB pages costs several times the arithmetic that fills them, and torch asks for no larger.
     """
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device=device)
-    block = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE_BYTES
-    storage = torch.from_numpy(block[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    # A subclass is a stand-in that torch.compile traces with: it has no memory.
+    if sys.platform == "linux" and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        _LIBC.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+if sys.platform == "linux":
+    _LIBC = ctypes.CDLL(None)

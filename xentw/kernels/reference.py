@@ -1,4 +1,4 @@
-"""The kernels in plain torch: any device and dtype, static shapes, no host sync, and differentiable any number of times."""
+"""The kernels in plain torch: any device and dtype, static shapes, no host sync, and double backward."""
 
 import math
 

@@ -104,8 +104,7 @@ def empty_results(
     results.append(index.new_empty(index.shape if find_best else 0))
     for tensor, want in zip(projection, wanted, strict=True):
         shape = tensor.shape if tensor is not None and want else (0,)
-        real = type(upstream) is Tensor  # not the stand-in that torch.compile traces with
-        results.append(allocate(shape, upstream.dtype, upstream.device) if real else upstream.new_empty(shape))
+        results.append(allocate(shape, upstream.dtype, upstream.device))
     return results
 
 

@@ -109,7 +109,7 @@ def _smoothed_loss(formula: Formula, statistics: Statistics) -> Tensor:
 
 def _miss_to_the(exponent: float, nll: Tensor) -> Tensor:
     """`(1 - p[y]) ** exponent`, with value and slope 0 at `p[y] = 1`, where a low exponent would give infinity."""
-    miss = -torch.expm1(-nll)
+    miss = torch.where(nll > 1, 1 - (-nll).exp(), -torch.expm1(-nll))  # autograd's slope of expm1 is coarse far out
     certain = miss < torch.finfo(miss.dtype).tiny
     return (miss.masked_fill(certain, 1) ** exponent).masked_fill(certain, 0)
 

@@ -133,7 +133,7 @@ def label_smoothed_nll_loss(
 ) -> tuple[Tensor, Tensor]:
     """fairseq's function of this name, with class weights. Returns `(loss, nll_loss)`; only `loss` is weighted.
 
-    `target` may have a last axis of length 1. Unreduced results have that axis if `ignore_index` is given, as fairseq's.
+    `target` may have a last axis of length 1. Unreduced results have it if `ignore_index` is given, as fairseq's do.
 
     >>> label_smoothed_nll_loss(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3]), 0.2)
     (tensor(1.0741), tensor(0.9163))

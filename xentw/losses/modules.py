@@ -10,7 +10,7 @@ from xentw.losses.options import BackendName, Convention, InputKind, LossOptions
 
 
 class ExactBuffers(nn.Module):
-    """A module whose own buffers follow it to a device but keep their dtype: in float16, 1.0003 is 1 and 70000 is inf."""
+    """Its own buffers follow it to a device but keep their dtype: in float16, 1.0003 is 1 and 70000 is inf."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = dict(self._buffers)

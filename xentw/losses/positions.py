@@ -38,7 +38,7 @@ def is_soft(target: Tensor, scores_shape: tuple[int, ...], dim: int) -> bool:
         error = TypeError if not_numbers or (soft and shape == index_shape) else ValueError
         raise error(
             f"for scores of shape {scores_shape} with classes on axis {dim}, target must be integers of shape "
-            f"{index_shape} or floating-point distributions of shape {scores_shape}, not {target.dtype} of shape {shape}"
+            f"{index_shape} or floating-point shares of shape {scores_shape}, not {target.dtype} of shape {shape}"
         )
     return soft
 
@@ -113,17 +113,12 @@ torch.library.register_fake("xentw::encode_checked", _encode)
 
 @torch.library.impl("xentw::encode_checked", "cpu")
 def _encode_checked(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    # NumPy, whose comparisons are vectorised and cheap to call. Seen as unsigned, a negative target is a huge one.
-    index = target.numpy().copy()
-    outside = index.view("uint64") >= classes
-    if ignore_index is not None:
-        ignored = index == ignore_index
-        outside &= ~ignored
-        index[ignored] = classes
-    if outside.any():
-        position = int(outside.argmax())
-        raise ValueError(
-            f"target {index[position]} at position {position} is neither a class in [0, {classes}) "
-            f"nor ignore_index ({ignore_index})"
-        )
-    return torch.from_numpy(index)
+    ignored = torch.zeros_like(target, dtype=torch.bool) if ignore_index is None else target == ignore_index
+    index = target.masked_fill(ignored, 0)
+    for bound in index.aminmax() if len(index) else ():
+        if not 0 <= bound.item() < classes:
+            raise ValueError(
+                f"target {bound.item()} at position {int((index == bound).nonzero()[0])} is neither a class in "
+                f"[0, {classes}) nor ignore_index ({ignore_index})"
+            )
+    return index.masked_fill_(ignored, classes)

@@ -34,7 +34,7 @@ _PROBABILITY_FLOOR = 1e-20
 def evaluate_scores(
     input: Tensor, target: Tensor, dim: int | None, options: LossOptions, find_best: bool = False
 ) -> Outcome:
-    dim = _class_axis(input, dim)
+    dim = _class_axis(input, target, dim)
     soft = is_soft(target, tuple(input.shape), dim)
     check_same_device(input=input, target=target)
     dtype = arithmetic_dtype(input.dtype)
@@ -113,13 +113,14 @@ def _evaluate_soft(scores: Tensor, target: Tensor, options: LossOptions) -> Outc
     return Outcome(loss, weigh(shares, -lp).sum(1).view(shape), weight, None)
 
 
-def _class_axis(input: Tensor, dim: int | None) -> int:
+def _class_axis(input: Tensor, target: Tensor, dim: int | None) -> int:
     check_tensor("input", input)
+    check_tensor("target", target)
     shape = tuple(input.shape)
     if not input.is_floating_point():
         raise TypeError(f"input must be floating-point, not {input.dtype}")
     if not shape:
-        raise ValueError("input must have a class axis, but its shape is ()")
+        raise ValueError(f"input of shape () has no class axis for a target of shape {tuple(target.shape)}")
     if dim is None:
         if len(shape) > 2:
             raise ValueError(f"input of shape {shape} needs dim: -1 for classes last, 1 for N x C x ...")

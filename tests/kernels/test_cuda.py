@@ -1,0 +1,63 @@
+"""What the interpreter cannot show about the Triton kernels."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import xentw
+from tests.support.backends import gradient_of
+from tests.support.commands import run
+from tests.support.oracle import assert_near
+from xentw.kernels import choose_backend
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_ampere_and_hopper():
+    root = Path(__file__).parents[2]
+    output = run("python", "-m", "tests.support.compile_triton", cwd=root, env={"TRITON_INTERPRET": 0}).output
+    for kernel in ("statistics", "gradient"):
+        assert output.count(f"{kernel} for sm_80") == output.count(f"{kernel} for sm_90") == 6
+
+
+@pytest.mark.gpu
+def test_auto_takes_triton():
+    assert choose_backend("auto", torch.device("cuda", 0), torch.bfloat16) == "triton"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16400, 131072), (1, 33, 2**26)])
+def test_more_than_two_to_the_31_logits(shape):
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_()
+    target = torch.randint(shape[1], shape[:1] + shape[2:], device="cuda")
+    options = {"dim": 1, "label_smoothing": 0.1, "reduction": "none"}
+    losses = xentw.cross_entropy(x, target, backend="triton", **options)
+    gradient = gradient_of(losses.sum(), x)
+    axis = 0 if len(shape) == 2 else -1
+    tail = x.detach().narrow(axis, -4, 4).double().requires_grad_()
+    expected = xentw.cross_entropy(tail, target.narrow(axis, -4, 4), **options)
+    assert_near(losses.narrow(axis, -4, 4), expected.cpu())
+    assert_near(gradient.narrow(axis, -4, 4), gradient_of(expected.sum(), tail).cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_can_be_captured_in_a_cuda_graph(fused):
+    x, matrix = torch.randn(64, 512, device="cuda", requires_grad=True), torch.randn(512, 512, device="cuda")
+    target = torch.randint(512, (64,), device="cuda")
+    options = {"weight": torch.rand(512, device="cuda"), "ignore_index": 1, "label_smoothing": 0.1}
+
+    def step():
+        if fused:
+            return gradient_of(xentw.linear_cross_entropy(x, matrix, target, **options), x)
+        return gradient_of(xentw.cross_entropy(x, target, **options), x)
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        captured = step()
+    target[:9] = 1
+    graph.replay()
+    torch.testing.assert_close(captured, step())

@@ -1,0 +1,69 @@
+"""The whole family under torch.compile and on XLA, against its own eager CPU results."""
+
+import pytest
+import torch
+
+import xentw
+from tests.support.commands import run
+from tests.support.family import FAMILY, inputs, results
+from tests.support.oracle import assert_near
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def check(function, compiler, rows=6, device="cpu"):
+    compiled = torch.compile(function, fullgraph=True, backend=compiler)
+    for found, expected in zip(results(compiled, inputs(rows, device)), results(function, inputs(rows)), strict=True):
+        assert_near(found, expected, floor=1)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_fullgraph(name):
+    check(FAMILY[name], "aot_eager")
+
+
+def test_fullgraph_on_the_reference():
+    check(lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, focal_gamma=2, backend="reference"), "aot_eager")
+
+
+@pytest.mark.parametrize("name", ["every option", "fused"])
+def test_changing_shapes_stop_recompiling(name):
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for rows in (3, 4, 5, 9):
+            check(FAMILY[name], "aot_eager", rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor(device):
+    check(lambda t: sum(FAMILY[name](t).sum() for name in ("every option", "spatial", "fused")), "inductor", 6, device)
+
+
+def test_a_compiled_loss_still_checks_its_targets():
+    loss = torch.compile(xentw.cross_entropy, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="target 7 "):
+        loss(torch.zeros(2, 4), torch.tensor([0, 7]))
+
+
+def test_the_first_call_may_be_a_compiled_one():
+    code = "import torch, xentw; print(torch.compile(xentw.cross_entropy, fullgraph=True, backend='eager')"
+    assert "tensor(1.3863)" in run("python", "-c", code + "(torch.zeros(2, 4), torch.tensor([0, 1])))").output
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", FAMILY)
+def test_xla_needs_no_fallback_or_transfer(name):
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    on_device = inputs(6, torch_xla.device())
+    metrics.clear_all()
+    found = results(FAMILY[name], on_device)
+    torch_xla.sync()
+    assert [counter for counter in metrics.counter_names() if counter.startswith("aten::")] == []
+    assert metrics.metric_data("TransferFromDeviceTime") is None
+    for value, expected in zip(found, results(FAMILY[name], inputs(6)), strict=True):
+        assert_near(value, expected, floor=1)

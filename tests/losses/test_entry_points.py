@@ -1,0 +1,130 @@
+"""The modules, the two compatibility functions, and what bad arguments give."""
+
+import doctest
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import xentw
+from tests.support.backends import gradient_of
+from tests.support.oracle import assert_near, expected_loss, random_problem
+from xentw.losses import functional
+
+X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
+
+
+def test_docstring_examples():
+    failed, attempted = doctest.testmod(functional)
+    assert (failed, attempted > 3) == (0, True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_modules(seed):
+    target, options = random_problem(seed, (2, 3), 7)
+    hidden, weight, bias = torch.randn(2, 3, 4), torch.randn(7, 4), torch.randn(7)
+    logits = F.linear(hidden, weight, bias)
+    expected = expected_loss(logits, target, **options)
+    call = {key: options.pop(key, None) for key in ("position_weight", "denominator")}
+    assert_near(xentw.CrossEntropyLoss(dim=-1, **options)(logits, target, **call), expected)
+    assert_near(xentw.LinearCrossEntropyLoss(**options)(hidden, weight, target, linear_bias=bias, **call), expected)
+
+
+def test_a_module_checks_its_options_when_it_is_made():
+    with pytest.raises(ValueError, match="label_smoothing"):
+        xentw.CrossEntropyLoss(label_smoothing=2)
+
+
+@pytest.mark.parametrize("column", [False, True])
+@pytest.mark.parametrize("reduce", [False, True])
+@pytest.mark.parametrize("ignore_index", [None, 1])
+@pytest.mark.parametrize("shape", [(9,), (2, 5)])
+def test_label_smoothed_nll_loss_is_fairseqs(shape, ignore_index, reduce, column):
+    from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
+
+    torch.manual_seed(0)
+    lprobs = torch.randn(*shape, 4).log_softmax(-1).requires_grad_()
+    target = torch.randint(4, (*shape, 1) if column else shape)
+    arguments = (lprobs, target, 0.1, ignore_index, reduce)
+    for which in range(2):
+        found, expected = xentw.label_smoothed_nll_loss(*arguments)[which], label_smoothed_nll_loss(*arguments)[which]
+        assert_near(found, expected)
+        assert_near(gradient_of(found.sum(), lprobs), gradient_of(expected.sum(), lprobs))
+
+
+def test_label_smoothed_nll_loss_weighs_only_the_loss():
+    lprobs, weight = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([1.0, 2, 3, 4])
+    found = xentw.label_smoothed_nll_loss(lprobs, torch.tensor([3]), 0.2, ignore_index=1, weight=weight)
+    assert [value.item() for value in found] == pytest.approx([4.296396, 0.916291])
+
+
+def test_spatial_softmax_scales_only_the_gradient():
+    torch.manual_seed(0)
+    logits = torch.randn(2, 3, 4, 5, requires_grad=True)
+    labels, weight = torch.randint(-1, 3, (2, 4, 5), dtype=torch.int32), torch.rand(2, 4, 5)
+    probabilities, loss = xentw.spatial_softmax_with_loss(logits, labels, weight, scale=4)
+    expected = expected_loss(logits, labels, position_weight=weight, ignore_index=-1, dim=1)
+    assert_near(probabilities, logits.softmax(1))
+    assert_near(loss, expected)
+    assert_near(gradient_of(loss, logits), 4 * gradient_of(expected, logits))
+    assert xentw.spatial_softmax_with_loss(logits, labels, weight * 0)[1] == 0
+    exact = logits.detach().double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: xentw.spatial_softmax_with_loss(x, labels, weight), exact, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"label_smoothing": 1.5}, ValueError, r"label_smoothing must be in \[0, 1\], not 1.5"),
+        ({"label_smoothing": torch.nan}, ValueError, "not nan"),
+        ({"label_smoothing": "0.1"}, TypeError, "must be a number, not str"),
+        ({"temperature": 0}, ValueError, "temperature must be finite and above 0, not 0"),
+        ({"focal_gamma": -1}, ValueError, "focal_gamma .* not -1"),
+        ({"convention": "keras"}, ValueError, "nonpad, weighted, fairseq, torch, not 'keras'"),
+        ({"reduction": "avg"}, ValueError, "none, sum, mean, not 'avg'"),
+        ({"backend": "gpu"}, ValueError, "not 'gpu'"),
+        ({"ignore_index": 1.0}, TypeError, "integer or None"),
+        ({"weight": [1, 1, 1, 1]}, TypeError, "weight must be a tensor, not list"),
+        ({"weight": torch.ones(5)}, ValueError, "4 classes, not 5"),
+        ({"weight": torch.ones(1, 4)}, ValueError, r"\(1, 4\)"),
+        ({"weight": torch.tensor([1, -2.0, 1, 1])}, ValueError, r"weight\[1\] .* not -2"),
+        ({"weight": torch.tensor([1, 1, torch.nan, 1])}, ValueError, r"weight\[2\] .* not nan"),
+        ({"weight": torch.ones(4, requires_grad=True)}, ValueError, "detach"),
+        ({"smoothing_prior": torch.ones(4), "convention": "torch"}, ValueError, "nonpad"),
+        ({"smoothing_prior": torch.eye(4)[1], "ignore_index": 1}, ValueError, "no mass"),
+        ({"position_weight": torch.ones(2)}, ValueError, r"\(2,\) does not broadcast to the target's \(3,\)"),
+        ({"position_weight": torch.ones(3, 1)}, ValueError, "does not broadcast"),
+        ({"z_loss": 0.1, "input_kind": "log_probs"}, ValueError, "z_loss needs logits"),
+        ({"denominator": 2, "reduction": "sum"}, ValueError, "needs the reduction 'mean'"),
+        ({"denominator": torch.ones(2)}, ValueError, "one number"),
+        ({"target": Y[:2]}, ValueError, r"shape \(3, 4\) .* shape \(2,\)"),
+        ({"target": F.one_hot(Y, 4)}, ValueError, r"torch.int64 of shape \(3, 4\)"),
+        ({"target": Y.float()}, TypeError, "torch.float32"),
+        ({"target": Y.bool()}, TypeError, "torch.bool"),
+        ({"target": Y.to("meta")}, ValueError, "target is on meta"),
+        ({"target": X, "backend": "cpu"}, ValueError, "soft targets"),
+        ({"input": X.long()}, TypeError, "torch.int64"),
+        ({"input": X[0, 0]}, ValueError, r"shape \(\) .* shape \(3,\)"),
+        ({"input": X[:, :0]}, ValueError, "at least one class"),
+        ({"input": X[None], "target": Y[None]}, ValueError, "needs dim"),
+        ({"input": X.double(), "backend": "cpu"}, ValueError, "torch.float64"),
+        ({"dim": 2}, ValueError, r"\[-2, 2\)"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        xentw.cross_entropy(**{"input": X, "target": Y} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"linear_weight": torch.zeros(4, 5)}, ValueError, r"hidden \(3, 4\), linear_weight \(4, 5\)"),
+        ({"linear_bias": torch.zeros(4)}, ValueError, r"linear_bias \(4,\)"),
+        ({"hidden": X.half()}, TypeError, "hidden is torch.float16, linear_weight is torch.float32"),
+        ({"target": Y[:2]}, ValueError, r"\(3,\) .* \(2,\)"),
+    ],
+)
+def test_bad_projections(arguments, error, message):
+    with pytest.raises(error, match=message):
+        xentw.linear_cross_entropy(**{"hidden": X, "linear_weight": torch.zeros(5, 4), "target": Y} | arguments)

@@ -1,0 +1,163 @@
+"""`linear_cross_entropy`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import xentw
+from tests.support.backends import gradient_of
+from tests.support.oracle import TOLERANCE, assert_near, expected_loss, random_problem
+from xentw.losses import chunks
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    for name in ("_CPU_CHUNK", "_DEVICE_CHUNK"):
+        monkeypatch.setattr(chunks, name, (0, 6))
+
+
+def projection(shape, classes, width=8, dtype=torch.float32):
+    tensors = torch.randn(*shape, width), torch.randn(classes, width) / 2, torch.randn(classes)
+    return [tensor.to(dtype).requires_grad_() for tensor in tensors]
+
+
+class Watch(TorchDispatchMode):
+    """Counts the multiplications in matmuls, and finds the largest tensor made."""
+
+    multiplications = largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+            self.multiplications += args[-2].numel() * args[-1].shape[1]
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("seed", range(24))
+def test_random_problems_match_float64(backend, seed):
+    shape, classes = [(1,), (17,), (3, 5)][seed % 3], [3, 50, 301, 64][seed % 4]
+    target, options = random_problem(seed, shape, classes)
+    leaves = projection(shape, classes)[: 2 + seed % 2]
+    exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    found = backend.linear_cross_entropy(*leaves[:2], target, linear_bias=leaves[2] if seed % 2 else None, **options)
+    expected = expected_loss(F.linear(*exact), target, **options)
+    assert_near(found, expected, floor=1)
+    upstream = torch.randn(found.shape)
+    pairs = zip(
+        gradient_of(found, *leaves, upstream=upstream), gradient_of(expected, *exact, upstream=upstream), strict=True
+    )
+    for gradient, wanted in pairs:
+        assert_near(gradient, wanted, floor=float(upstream.abs().max()))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("seed", range(6))
+def test_gradcheck(seed):
+    target, options = random_problem(seed, (2, 5), 4)
+
+    def loss(hidden, weight, bias):
+        return xentw.linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+
+    assert torch.autograd.gradcheck(loss, projection((2, 5), 4, 3, torch.float64), fast_mode=True)
+
+
+def test_soft_targets():
+    hidden, weight, _ = projection((4,), 5)
+    target = torch.randn(4, 5).softmax(1)
+    assert_near(xentw.linear_cross_entropy(hidden, weight, target), F.cross_entropy(hidden @ weight.T, target))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_as_good_as_unfused(backend, dtype, autocast):
+    torch.manual_seed(0)
+    leaves = [leaf.to(backend.device) for leaf in projection((48,), 40, dtype=torch.float32 if autocast else dtype)]
+    target = torch.randint(40, (48,), device=backend.device)
+    with torch.autocast(backend.device, dtype, enabled=autocast):
+        found = backend.linear_cross_entropy(*leaves[:2], target, linear_bias=leaves[2], reduction="sum")
+        unfused = F.cross_entropy(F.linear(*leaves).float(), target, reduction="sum")
+    assert_near(found, unfused.cpu(), tolerance=1e-4)
+    for gradient, wanted, leaf in zip(gradient_of(found, *leaves), gradient_of(unfused, *leaves), leaves, strict=True):
+        assert gradient.dtype == leaf.dtype
+        assert_near(gradient, wanted.cpu(), tolerance=2 * TOLERANCE[dtype])  # each side rounds once
+
+
+@pytest.mark.parametrize("position_weight", [1e-7, 1.0, 1e6])
+def test_float16_gradients_wait_for_the_loss_scale(backend, position_weight):
+    hidden = torch.ones(2, 1).half().requires_grad_()
+    weight = torch.tensor([[20.0], [0], [0]]).half().requires_grad_()  # the other classes' probability is 2e-9
+    options = {"position_weight": torch.tensor(position_weight), "reduction": "sum"}
+    result = backend.linear_cross_entropy(hidden, weight, torch.tensor([0, 0]), **options)
+    gradient = gradient_of(result * (2**20 / position_weight), weight)
+    assert gradient[1].item() == pytest.approx(2 * 2**20 * 2.0612e-9, rel=5e-3)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_the_weight_gradient_accumulates_in_float32(backend):
+    rows = 6 * (600 if backend.name != "triton" else 40)  # a bfloat16 sum would drift, then stall
+    weight = torch.zeros(2, 1).bfloat16().requires_grad_()
+    hidden = torch.full((rows, 1), 1.171875).bfloat16()
+    result = backend.linear_cross_entropy(hidden, weight, torch.zeros(rows, dtype=torch.int64), reduction="sum")
+    assert gradient_of(result, weight)[1].item() == pytest.approx(rows * 1.171875 / 2, rel=2**-8)
+
+
+def test_an_ignored_rows_nan_reaches_no_gradient(backend):
+    hidden, weight, bias = projection((3,), 5)
+    hidden.data[1] = torch.nan
+    result = backend.linear_cross_entropy(hidden, weight, torch.tensor([0, -100, 2]), linear_bias=bias)
+    gradients = gradient_of(result, hidden, weight, bias)
+    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert not gradients[0][1].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_kept_rows_nan_reaches_the_gradient(backend, dtype):
+    hidden, weight, _ = projection((3,), 5, dtype=dtype)
+    hidden.data[1, 0] = torch.nan
+    result = backend.linear_cross_entropy(hidden, weight, torch.tensor([0, 1, 2]))
+    assert result.isnan()
+    assert gradient_of(result, weight).isnan().all()
+
+
+def test_a_second_backward_gives_the_same_bits_in_new_memory(backend):
+    hidden, weight, _ = projection((9,), 20)
+    result = backend.linear_cross_entropy(hidden, weight, torch.arange(9)) * 3
+    (first,) = torch.autograd.grad(result, weight, retain_graph=True)
+    kept = first.clone()
+    first.zero_()
+    assert torch.equal(gradient_of(result, weight), kept)
+
+
+def test_double_backward_raises(backend):
+    hidden, weight, _ = projection((3,), 5)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(backend.linear_cross_entropy(hidden, weight, torch.arange(3)), hidden, create_graph=True)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    ("reduction", "trained", "matmuls"), [("sum", 2, 3), ("mean", 2, 3), ("none", 2, 4), ("mean", 1, 2), ("mean", 0, 1)]
+)
+def test_matmuls_and_memory(reduction, trained, matmuls):
+    hidden, weight, _ = projection((60,), 100)
+    target = torch.arange(60).masked_fill(torch.arange(60) % 3 == 0, -100)
+    weight.requires_grad_(trained != 1)
+    with Watch() as watch, torch.set_grad_enabled(trained > 0):
+        result = xentw.linear_cross_entropy(hidden, weight, target, reduction=reduction, position_weight=torch.rand(60))
+        if trained:
+            result.sum().backward()
+    assert watch.multiplications == matmuls * 40 * 100 * 8  # on the 40 kept rows
+    assert watch.largest <= weight.numel()
+
+
+def test_chunks_follow_the_byte_budget_down_to_a_floor():
+    cpu = torch.device("cpu")
+    assert chunks.chunk_rows(4096, 32768, torch.float32, cpu) == 512
+    assert chunks.chunk_rows(4096, 32768, torch.bfloat16, cpu) == 1024
+    assert chunks.chunk_rows(4096, 1 << 20, torch.float32, cpu) == 256
+    assert chunks.chunk_rows(513, 32768, torch.float32, cpu) == 257
