@@ -157,7 +157,7 @@ def test_matmuls_and_memory(reduction, trained, matmuls):
 
 def test_chunks_follow_the_byte_budget_down_to_a_floor():
     cpu = torch.device("cpu")
-    assert chunks.chunk_rows(4096, 32768, torch.float32, cpu) == 512
-    assert chunks.chunk_rows(4096, 32768, torch.bfloat16, cpu) == 1024
+    assert chunks.chunk_rows(4096, 32768, torch.float32, cpu) == 683
+    assert chunks.chunk_rows(4096, 32768, torch.bfloat16, cpu) == 1366
     assert chunks.chunk_rows(4096, 1 << 20, torch.float32, cpu) == 256
-    assert chunks.chunk_rows(513, 32768, torch.float32, cpu) == 257
+    assert chunks.chunk_rows(769, 32768, torch.float32, cpu) == 385

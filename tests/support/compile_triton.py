@@ -18,6 +18,8 @@ def compile_kernel(kernel, scores, capability, extras):
     warps = constants.pop("num_warps")
     names = ("positions", "group_stride", "position_stride", "class_stride")
     integers = dict(zip(names, (scores.shape[1], *scores.stride()), strict=True))
+    if "out_stride" in kernel.arg_names:
+        integers["out_stride"] = max(scores.stride()[1:])
     constants |= {name: 1 for name, value in integers.items() if value == 1}
     absent = {"smoothing": ["best"], "best": [], "log_probs": ["mass", "best"]}[extras]
     constants |= {name: None for name in absent if name in kernel.arg_names}

@@ -48,7 +48,7 @@ class Backend(Protocol):
     def statistics(self, rows: Rows, find_best: bool) -> Statistics: ...
 
     def gradient(self, rows: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients, out: Tensor) -> None:
-        """Write into `out`, which has `gradient_strides`. It may be `rows.scores` itself."""
+        """Write into `out`, which has `gradient_strides`, or is `rows.scores` itself: one group, not planar."""
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

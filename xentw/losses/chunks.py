@@ -12,7 +12,7 @@ from xentw.losses.scores import rows_of
 
 # Bytes of logits in a chunk, and the fewest rows. Each chunk reads the whole weight and rewrites its gradient, so thin
 # chunks leave the matmuls waiting for memory.
-_CPU_CHUNK = (64 << 20, 256)
+_CPU_CHUNK = (96 << 20, 256)
 _DEVICE_CHUNK = (256 << 20, 1024)
 _FLOAT16_CEILING = 2.0**14
 
@@ -55,7 +55,7 @@ def run_chunks(
     kept = (index != classes).nonzero().squeeze(1) if device.type == "cpu" else None
     rows = len(index if kept is None else kept)
     step = chunk_rows(rows, classes, dtype, device)
-    buffer = allocate((min(rows, step), classes), dtype, device)
+    buffer = allocate((min(rows, step), _row_length(classes, device)), dtype, device)[:, :classes]
     for result in (losses, nll, best, hidden_gradient, bias_gradient) if rows else results:
         result.zero_()
 
@@ -106,6 +106,11 @@ def empty_results(
         shape = tensor.shape if tensor is not None and want else (0,)
         results.append(allocate(shape, upstream.dtype, upstream.device))
     return results
+
+
+def _row_length(classes: int, device: torch.device) -> int:
+    """On a CPU, an odd number of cache lines: rows a power of two apart evict each other, which slows a matmul."""
+    return (-(-classes // 16) | 1) * 16 if device.type == "cpu" else classes
 
 
 def _fit_to_dtype(coefficients: Coefficients, dtype: torch.dtype) -> tuple[Coefficients, Tensor | None]:

@@ -96,8 +96,8 @@ def reduce_sum(total: Tensor, weight: Tensor, options: LossOptions) -> Tensor:
         divisor = options.denominator.to(total).reshape(())
     else:
         divisor = torch.full_like(total, options.denominator)
-    nothing = divisor == 0
-    return weigh(~nothing, total) / divisor.masked_fill(nothing, 1)
+    # Not `divisor != 0`: XLA turns a product with a boolean into a choice, which would swallow a NaN.
+    return weigh(divisor.detach().sign().abs(), total) / divisor.masked_fill(divisor == 0, 1)
 
 
 def _encode(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:

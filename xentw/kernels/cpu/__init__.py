@@ -36,10 +36,11 @@ def statistics(call: Rows, find_best: bool) -> Statistics:
 
 
 def gradient(call: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients, out: Tensor) -> None:
-    _launch("gradient", call, *(vector.numpy() for vector in (maximum, log_sum, *coefficients)), _memory(out))
+    vectors = (vector.numpy() for vector in (maximum, log_sum, *coefficients))
+    _launch("gradient", call, *vectors, _memory(out), out.stride(2 if is_planar(call.scores) else 1))
 
 
-def _launch(kernel: str, call: Rows, *arrays: np.ndarray) -> None:
+def _launch(kernel: str, call: Rows, *others: np.ndarray | int) -> None:
     scores = call.scores
     groups, positions, classes = scores.shape
     if classes >= LARGEST_INDEX:
@@ -57,7 +58,7 @@ def _launch(kernel: str, call: Rows, *arrays: np.ndarray) -> None:
         span = max(1, 4 * _TASK_ELEMENTS // classes)
     layout = (groups, positions, classes, scores.stride(0), stride, span)
     mass = _NO_MASS if call.mass is None else call.mass.numpy()
-    arguments = (_memory(scores), layout, call.target.numpy(), mass, float(call.scale), call.normalize, *arrays)
+    arguments = (_memory(scores), layout, call.target.numpy(), mass, float(call.scale), call.normalize, *others)
     run_shared(getattr(module, kernel), arguments, scores.numel())
 
 

@@ -5,7 +5,7 @@ import math
 from numpy import ndarray
 
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, if_greater, larger, load, log, multiply_add, store
-from xentw.kernels.cpu.threads import Layout, claim_task, compiled
+from xentw.kernels.cpu.threads import Layout, Worker, claim_task, compiled
 
 _LOG2_E = math.log2(math.e)
 _STREAMS = 4  # planes read from memory at once; with many more, the hardware stops prefetching
@@ -14,7 +14,7 @@ _BLOCK = 64  # classes summed apart, which keeps float32 sums over many classes 
 
 @compiled
 def statistics(
-    counter: ndarray,
+    worker: Worker,
     scores: ndarray,
     layout: Layout,
     target: ndarray,
@@ -32,7 +32,7 @@ def statistics(
     for share in mass:
         mass_sum += share
     while True:
-        group, first, last = claim_task(counter, layout)
+        group, first, last = claim_task(worker, layout)
         if first == last:
             return
         start, vectors = group * group_stride, group * positions
@@ -76,7 +76,7 @@ def statistics(
 
 @compiled
 def gradient(
-    counter: ndarray,
+    worker: Worker,
     scores: ndarray,
     layout: Layout,
     target: ndarray,
@@ -89,10 +89,11 @@ def gradient(
     b: ndarray,
     k: ndarray,
     out: ndarray,
+    out_stride: int,
 ) -> None:
     _, positions, classes, group_stride, plane_stride, _ = layout
     while True:
-        group, first, last = claim_task(counter, layout)
+        group, first, last = claim_task(worker, layout)
         if first == last:
             return
         for block in range(0, classes, _STREAMS):
@@ -111,4 +112,4 @@ def gradient(
                     if mass.size:
                         value = multiply_add(mass_share, -mass[c], value)
                     value = if_equal(y, classes, 0, value - if_equal(y, c, target_share, 0))
-                    store(out, (group * classes + c) * positions + p, count, value)
+                    store(out, (group * classes + c) * out_stride + p, count, value)

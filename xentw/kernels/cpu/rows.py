@@ -19,7 +19,7 @@ from xentw.kernels.cpu.lanes import (
     store,
     sum_of,
 )
-from xentw.kernels.cpu.threads import Layout, claim_task, compiled
+from xentw.kernels.cpu.threads import Layout, Worker, claim_task, compiled
 
 _BLOCK = 1024  # classes that are read twice while they sit in the first-level cache
 _LOG2_E = math.log2(math.e)
@@ -28,7 +28,7 @@ _LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that blo
 
 @compiled
 def statistics(
-    counter: ndarray,
+    worker: Worker,
     scores: ndarray,
     layout: Layout,
     target: ndarray,
@@ -43,7 +43,7 @@ def statistics(
 ) -> None:
     _, positions, classes, group_stride, row_stride, _ = layout
     while True:
-        group, first, last = claim_task(counter, layout)
+        group, first, last = claim_task(worker, layout)
         if first == last:
             return
         for position in range(first, last):
@@ -98,7 +98,7 @@ def statistics(
 
 @compiled
 def gradient(
-    counter: ndarray,
+    worker: Worker,
     scores: ndarray,
     layout: Layout,
     target: ndarray,
@@ -111,10 +111,11 @@ def gradient(
     b: ndarray,
     k: ndarray,
     out: ndarray,
+    out_stride: int,
 ) -> None:
     _, positions, classes, group_stride, row_stride, _ = layout
     while True:
-        group, first, last = claim_task(counter, layout)
+        group, first, last = claim_task(worker, layout)
         if first == last:
             return
         for position in range(first, last):
@@ -122,7 +123,7 @@ def gradient(
             y = target[index]
             if y == classes:
                 for c in range(0, classes, LANES):
-                    store(out, index * classes + c, classes - c, broadcast(0))
+                    store(out, index * out_stride + c, classes - c, broadcast(0))
                 continue
             top, shift = broadcast(maximum[index]), broadcast(-log_sum[index] * _LOG2_E)
             softmax_share, mass_share = broadcast(k[index]), broadcast(-b[index])
@@ -135,4 +136,4 @@ def gradient(
                     value = multiply_add(softmax_share, exp2(multiply_add(x - top, scale * _LOG2_E, shift)), value)
                 if c <= y < c + LANES:
                     value = if_equal(lane_numbers_from(c), y, value - a[index], value)
-                store(out, index * classes + c, classes - c, value)
+                store(out, index * out_stride + c, classes - c, value)

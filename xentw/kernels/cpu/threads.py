@@ -4,6 +4,7 @@ Numba's own `parallel=True` changes torch's thread count and kills forked childr
 """
 
 import functools
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,11 @@ from numba.extending import intrinsic
 
 _ELEMENTS_PER_THREAD = 1 << 18  # with fewer, waking a thread costs more than it saves
 
+# Importing fairseq from a script leaves the root logger at DEBUG, where compiling a kernel prints 20,000 lines.
+if logging.getLogger("numba").level == logging.NOTSET:
+    logging.getLogger("numba").setLevel(logging.INFO)
+
+Worker = tuple[np.ndarray, int]  # how many tasks of each thread's stretch are taken, and which thread this is
 Layout = tuple[int, int, int, int, int, int]  # groups, positions, classes, group stride, outer stride, task length
 
 
@@ -30,23 +36,31 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @intrinsic
-def _fetch_and_increment(typing_context: Any, counter: Any) -> Any:
+def _fetch_and_increment(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = context.make_array(counter)(context, builder, arguments[0]).data
+        address = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, arguments[1:])
         return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
 
-    return numba.int64(counter), generate
+    return numba.int64(array, numba.int64), generate
 
 
 @compiled
-def claim_task(counter: np.ndarray, layout: Layout) -> tuple[int, int, int]:
+def claim_task(worker: Worker, layout: Layout) -> tuple[int, int, int]:
     """The group and the range of positions that this thread does next. The range is empty when all are taken.
 
-    Claiming keeps the threads level however the padding falls. A position's result does not depend on who does it.
+    A thread works through its own stretch of the tasks, so that two seldom fault in the same huge page, and then helps
+    the others, so that all finish together however the padding falls. A result does not depend on who computes it.
     """
+    claimed, me = worker
     groups, positions, _, _, _, span = layout
-    group, task = divmod(_fetch_and_increment(counter), (positions + span - 1) // span)
-    return (group, task * span, min(positions, (task + 1) * span)) if group < groups else (0, 0, 0)
+    threads, tasks_in_group = len(claimed), (positions + span - 1) // span
+    for turn in range(threads):
+        owner = (me + turn) % threads
+        task = groups * tasks_in_group * owner // threads + _fetch_and_increment(claimed, owner)
+        if task < groups * tasks_in_group * (owner + 1) // threads:
+            first = task % tasks_in_group * span
+            return task // tasks_in_group, first, min(positions, first + span)
+    return 0, 0, 0
 
 
 @functools.lru_cache(maxsize=1)
@@ -59,13 +73,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_shared(kernel: Callable[..., None], arguments: tuple[Any, ...], elements: int) -> None:
-    """Call `kernel(counter, *arguments)` on up to `torch.get_num_threads()` threads, this one among them."""
-    counter = np.zeros(1, np.int64)
+    """Call `kernel(worker, *arguments)` on up to `torch.get_num_threads()` threads, this one among them."""
     threads = torch.get_num_threads()
-    helpers = range(min(threads, elements // _ELEMENTS_PER_THREAD) - 1)
-    futures = [_pool(threads - 1).submit(kernel, counter, *arguments) for _ in helpers]
+    claimed = np.zeros(max(1, min(threads, elements // _ELEMENTS_PER_THREAD)), np.int64)
+    futures = [_pool(threads - 1).submit(kernel, (claimed, me), *arguments) for me in range(1, len(claimed))]
     try:
-        kernel(counter, *arguments)
+        kernel((claimed, 0), *arguments)
     finally:
         for future in futures:
             if not future.cancel():

@@ -32,7 +32,8 @@ def statistics(call: Rows, find_best: bool) -> Statistics:
 
 
 def gradient(call: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients, out: Tensor) -> None:
-    _launch(tiles.gradient, call, (maximum, log_sum, *coefficients, out), split_classes=True)
+    out_stride = out.stride(2 if is_planar(call.scores) else 1)
+    _launch(tiles.gradient, call, (maximum, log_sum, *coefficients, out, out_stride), split_classes=True)
 
 
 def launch_settings(scores: Tensor) -> dict[str, int]:
@@ -46,7 +47,7 @@ def launch_settings(scores: Tensor) -> dict[str, int]:
     return sizes | {"PLANAR": planar, "num_warps": warps}
 
 
-def _launch(kernel: Any, call: Rows, vectors: tuple[Tensor | None, ...], split_classes: bool) -> None:
+def _launch(kernel: Any, call: Rows, others: tuple[Any, ...], split_classes: bool) -> None:
     scores = call.scores
     if scores.numel() == 0:
         return
@@ -57,4 +58,4 @@ def _launch(kernel: Any, call: Rows, vectors: tuple[Tensor | None, ...], split_c
         programs *= triton.cdiv(classes, settings["BLOCK"])
     inputs = (scores, positions, *scores.stride(), call.target, call.mass, float(call.scale))
     with torch.cuda.device_of(scores):
-        kernel[(programs,)](*inputs, *vectors, NORMALIZE=call.normalize, **settings)
+        kernel[(programs,)](*inputs, *others, NORMALIZE=call.normalize, **settings)

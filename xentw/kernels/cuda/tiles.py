@@ -137,6 +137,7 @@ def gradient(
     b: tl.tensor,
     k: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.tensor,
     NORMALIZE: tl.constexpr,
     CLASSES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -162,5 +163,6 @@ def gradient(
     if mass is not None:
         value -= tl.load(b + index, mask=inside, other=0.0) * tl.load(mass + c, mask=c < CLASSES, other=0.0)
     value -= tl.where(c == y.to(tl.int32), tl.load(a + index, mask=inside, other=0.0), 0.0)
-    place = (group * CLASSES + c) * positions + position[:, None] if PLANAR else index * CLASSES + c
+    stride = out_stride // VECTOR * VECTOR
+    place = (group * CLASSES + c) * stride + position[:, None] if PLANAR else index * stride + c
     tl.store(out + place, tl.where(y == CLASSES, 0.0, value).to(out.dtype.element_ty), mask=inside & (c < CLASSES))
