@@ -35,8 +35,16 @@ def run_model(model: Any, net_input: dict[str, Any], fuse: str, device: torch.de
         net_output = model(**net_input)
     if normalises_by_softmax(model, net_output):
         return ModelOutput(net_output, net_output[0], "logits", f"logits (not fused: {reason})")
-    log_probs = model.get_normalized_probs(net_output, log_probs=True)
+    log_probs = _log_probabilities(model, net_output)
     return ModelOutput(net_output, log_probs, "log_probs", f"log-probabilities (not fused: {reason})")
+
+
+def _log_probabilities(model: Any, net_output: Any) -> Tensor:
+    if getattr(getattr(model, "decoder", None), "adaptive_softmax", None) is None:
+        return model.get_normalized_probs(net_output, log_probs=True)
+    # Adaptive softmax overwrites tensors that its own backward pass needs, so autograd has to keep copies.
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+        return model.get_normalized_probs(net_output, log_probs=True)
 
 
 def _run_fused(model: Any, net_input: dict[str, Any], fuse: str, device: torch.device, backend: str) -> Any:

@@ -1,0 +1,81 @@
+"""Real fairseq tasks, models and criterions, built in this process from command-line flags."""
+
+import copy
+import logging
+from argparse import Namespace
+from types import SimpleNamespace
+
+import torch
+from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.logging import metrics
+
+from tests.support.training import CRITERION, STOCK, TRANSFORMER
+from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
+
+LSTM = "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 --dropout 0".split()
+LANGUAGE_MODEL = (
+    "--task language_modeling --arch transformer_lm --tokens-per-sample 12 --decoder-layers 1 --decoder-embed-dim 16"
+    " --decoder-ffn-embed-dim 32 --decoder-attention-heads 2 --dropout 0"
+).split()
+
+
+def build(data, *flags, model=TRANSFORMER):
+    """A task, a model, the stock criterion with smoothing 0.1, and a batch with padding."""
+    arguments = [str(data), *model, "--criterion", STOCK, "--label-smoothing", "0.1", "--report-accuracy", *flags]
+    level = logging.root.level
+    cfg = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), arguments))
+    logging.root.setLevel(level)
+    task = tasks.setup_task(cfg.task)
+    task.load_dataset("valid")
+    dataset = task.dataset("valid")
+    torch.manual_seed(0)
+    return SimpleNamespace(
+        task=task,
+        model=task.build_model(cfg.model),
+        stock=task.build_criterion(cfg.criterion),
+        sample=dataset.collater([dataset[index] for index in range(len(dataset))]),
+    )
+
+
+def with_speech_model(built, tied):
+    """`built` with a speech-to-text model, and filter banks in place of the source tokens."""
+    from fairseq.models.speech_to_text import S2TTransformerModel
+
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_embed_dim": 16, "max_target_positions": 99}
+    features = {"input_feat_per_channel": 8, "input_channels": 1, "conv_channels": 8, "max_source_positions": 99}
+    model = S2TTransformerModel.build_model(
+        Namespace(share_decoder_input_output_embed=tied, **sizes, **features), built.task
+    )
+    sample, count = copy.deepcopy(built.sample), len(built.sample["target"])
+    sample["net_input"] |= {"src_tokens": torch.randn(count, 20, 8), "src_lengths": torch.full((count,), 20)}
+    return SimpleNamespace(**vars(built) | {"model": model, "sample": sample})
+
+
+def criterion_for(task, **flags):
+    flags = {"sentence_avg": False, "label_smoothing": 0.1, "smoothing_convention": "fairseq"} | flags
+    return LabelSmoothedXentWCriterion(LabelSmoothedXentWConfig(_name=CRITERION, **flags), task)
+
+
+def step(criterion, model, sample):
+    """The loss, each parameter's gradient and the logging output, with the same dropout on every call."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    loss, _, logging_output = criterion(model, sample)
+    loss.backward()
+    return loss.detach().sum(), {name: parameter.grad for name, parameter in model.named_parameters()}, logging_output
+
+
+def assert_same_step(found, expected):
+    torch.testing.assert_close(found[0], expected[0], rtol=2e-6, atol=0)
+    largest = max(float(gradient.abs().max()) for gradient in expected[1].values() if gradient is not None)
+    torch.testing.assert_close(found[1], expected[1], rtol=0, atol=1e-5 * largest)
+
+
+def logged(criterion, *updates):
+    """What fairseq prints after these updates, each a list of logging outputs."""
+    with metrics.aggregate(new_root=True) as meters:
+        for logging_outputs in updates:
+            type(criterion).reduce_metrics(logging_outputs)
+    return dict(meters.get_smoothed_values())
