@@ -1,0 +1,125 @@
+"""Train, resume, validate and generate in one process each, with and without xentw."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import run
+from tests.support.comparing import assert_same_parameters, load_checkpoint, logged
+from tests.support.training import STOCK, train
+
+FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 20 --save-interval-updates 5".split()
+WEIGHTS = "--class-weight-scheme inverse_sqrt".split()
+MULTIPLE_OF_EIGHT = "--required-batch-size-multiple 8".split()  # The default. Validation ends with a batch of 4.
+CHANGED = "weights or smoothing prior have changed"
+WITHOUT_XENTW = {"XENTW_AUTOLOAD": 0}
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    """The literal command, in a fresh process that knows of xentw only through the hook."""
+    save_dir = tmp_path_factory.mktemp("unbroken")
+    return train(data, save_dir, *FLAGS, *WEIGHTS, *MULTIPLE_OF_EIGHT, fresh=True, cwd=save_dir), save_dir
+
+
+def translations(result):
+    return dict(re.findall(r"^H-(\d+)\t\S+\t(.*)$", result.output, re.MULTILINE))
+
+
+def generation(data, save_dir):
+    flags = "--cpu --batch-size 8 --beam 2 --max-len-b 9 --num-workers 0".split()
+    return [data, "--path", save_dir / "checkpoint_last.pt", *flags]
+
+
+def test_the_literal_command_trains_and_validates_on_every_sentence(unbroken):
+    result, _ = unbroken
+    losses = result.series("valid_loss", "valid")
+    assert losses[-1] < losses[0] - 0.3
+    assert set(result.series("valid_bsz", "valid")) == {6}  # Batches of 8 and 4.
+    assert result.output.count("the last, smaller batch is kept") <= 1
+
+
+@pytest.mark.parametrize(("checkpoint", "updates"), [("checkpoint1.pt", 8), ("checkpoint_2_10.pt", 10)])
+def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, updates):
+    whole, save_dir = unbroken
+    shutil.copy(save_dir / checkpoint, tmp_path / "checkpoint_last.pt")
+    resumed = train(data, tmp_path, *FLAGS, *WEIGHTS, *MULTIPLE_OF_EIGHT)
+    assert logged(resumed) == logged(whole)[updates:]
+    assert logged(resumed, "train")[-2:] == logged(whole, "train")[-2:]
+    assert CHANGED not in resumed.output
+    assert_same_parameters(tmp_path, save_dir)
+
+
+def test_resuming_with_changed_weights_warns_but_fine_tuning_does_not(unbroken, data, tmp_path):
+    checkpoint = unbroken[1] / "checkpoint1.pt"
+    flags = ["--disable-validation", "--no-save"]
+    assert CHANGED in train(data, tmp_path, *flags, "--restore-file", checkpoint, "--max-update", 9).output
+    assert CHANGED not in train(data, tmp_path, *flags, "--finetune-from-model", checkpoint, "--max-update", 1).output
+
+
+def test_a_stock_checkpoint_resumes_with_the_optimizers_state(data, tmp_path):
+    flags = [*FLAGS, "--max-update", 10, "--report-accuracy"]
+    stock = train(data, tmp_path / "stock", *flags, criterion=STOCK)
+    restore = ["--restore-file", tmp_path / "stock/checkpoint_1_5.pt"]
+    ours = train(data, tmp_path / "ours", *flags, *restore, "--smoothing-convention", "fairseq")
+    assert ours.series("num_updates") == [6, 7, 8, 9, 10]
+    assert ours.series("loss") == pytest.approx(stock.series("loss")[5:], abs=0.0011)
+    assert ours.series("train_loss", "train") == pytest.approx(stock.series("train_loss", "train"), abs=0.0011)
+    adam = load_checkpoint(tmp_path / "ours")["last_optimizer_state"]["state"]
+    assert {state["step"] for state in adam.values()} == {10}
+
+
+@pytest.mark.slow
+def test_another_criterions_checkpoint_is_still_refused(data, tmp_path):
+    train(data, tmp_path, "--max-update", 1, "--disable-validation", criterion="cross_entropy")
+    assert "Criterion does not match" in train(data, tmp_path, "--max-update", 2, check=False).output
+
+
+def test_validate_gives_the_trainers_loss(unbroken, data):
+    trained, save_dir = unbroken
+    flags = ["--task", "translation", "--cpu", "--batch-size", 8, "--log-format", "json", "--num-workers", 0]
+    result = run("fairseq-validate", data, "--path", save_dir / "checkpoint_last.pt", *flags)
+    assert result.series("valid_loss", "valid") == pytest.approx(trained.series("valid_loss", "valid")[-1:], abs=0.0011)
+
+
+def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, data):
+    _, save_dir = unbroken
+    with_xentw = translations(run("fairseq-generate", *generation(data, save_dir)))
+    assert len(with_xentw) == 20
+
+    # The command of docs/repairs.md, in a process where importing xentw fails.
+    script = save_dir / "generate.py"
+    script.write_text("import sys; sys.modules['xentw'] = None\n" + manual_script())
+    without = run("python", script, *generation(data, save_dir), "--required-batch-size-multiple", 1, env=WITHOUT_XENTW)
+    assert translations(without) == with_xentw
+
+
+def manual_script():
+    page = (Path(__file__).parents[2] / "docs/repairs.md").read_text(encoding="utf-8")
+    return re.search(r"<<'EOF'\n(.*?)^EOF$", page, re.DOTALL | re.MULTILINE)[1]
+
+
+def test_a_checkpoint_with_bleu_counts_loads(data, tmp_path):
+    bleu = ["--eval-bleu", "--eval-bleu-args", '{"beam": 1, "max_len_b": 4}']
+    train(data, tmp_path, *bleu, "--max-update", 1)
+    assert len(translations(run("fairseq-generate", *generation(data, tmp_path)))) == 20
+
+
+def test_length_buckets_work(data, tmp_path):
+    result = train(data, tmp_path, "--num-batch-buckets", 2, "--max-tokens", 64, "--max-epoch", 1, "--no-save")
+    assert sum(result.series("bsz")) == 64
+
+
+def test_a_stock_run_logs_the_same_numbers_with_and_without_xentw(data, tmp_path):
+    # Six batches of 10 and one of 4: where fairseq drops the last one, it must go on doing so.
+    flags = [*FLAGS, "--max-update", 8, "--batch-size", 10, "--required-batch-size-multiple", 5]
+    loaded = train(data, tmp_path / "loaded", *flags, criterion=STOCK)
+    absent = train(data, tmp_path / "absent", *flags, criterion=STOCK, fresh=True, env=WITHOUT_XENTW)
+    for tag in ("train_inner", "train", "valid"):
+        assert logged(loaded, tag) == logged(absent, tag) != []
+    assert_same_parameters(tmp_path / "loaded", tmp_path / "absent")
+    assert "repairing fairseq" not in loaded.output
+    saved = [load_checkpoint(tmp_path / name)["extra_state"].keys() for name in ("loaded", "absent")]
+    assert saved[0] == saved[1]

@@ -1,0 +1,174 @@
+"""Two gloo ranks against one. SGD, because Adam would hide a gradient of the wrong size."""
+
+import math
+import time
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import xentw
+from tests.support.commands import Process, run
+from tests.support.comparing import assert_same_logs, assert_same_parameters, load_checkpoint, logged
+from tests.support.ranks import call_on_ranks, free_port, start_ranks, train_on_two_ranks
+from tests.support.training import CRITERION, STOCK, train, train_arguments
+from xentw.utils import reduce_logging_outputs
+
+SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --batch-size-valid 5".split()
+OPTIONS = "--class-weight-scheme inverse_sqrt --report-accuracy --report-frequency-bands --report-median-ppl".split()
+NORMALISERS = {"tokens": [], "weights": ["--normalize-by", "weights"], "sentences": ["--sentence-avg"]}
+AWKWARD = ["--user-dir", Path(__file__).parents[1] / "support/awkward_batches", "--task", "awkward_batches"]
+# Each rank's --update-freq, and the flags. Validation has 3 batches, so it ends with a dummy on rank 1.
+LAYOUTS = {
+    "three batches": (2, ["--batch-size", 24, "--max-epoch", 2]),
+    "seven with padding and zero weights": (1, ["--batch-size", 10, "--max-epoch", 1, *AWKWARD]),
+}
+QUICK = {
+    ("three batches", "tokens", "legacy_ddp"),
+    ("three batches", "weights", "pytorch_ddp"),
+    ("seven with padding and zero weights", "weights", "pytorch_ddp"),
+}
+
+
+def validation_scores(result):
+    """Less the sizes of an average step: validation accumulates nothing, so two ranks take larger steps."""
+    sizes = {"valid_wpb", "valid_bsz", "valid_total", "valid_n_correct"}
+    return [{key: row[key] for key in row.keys() - sizes} for row in logged(result, "valid")]
+
+
+@pytest.fixture(scope="module")
+def on_one_rank(data, tmp_path_factory):
+    @cache
+    def train_once(*flags):
+        save_dir = tmp_path_factory.mktemp("one_rank")
+        return train(data, save_dir, *flags), save_dir
+
+    return train_once
+
+
+@pytest.mark.parametrize(
+    ("layout", "normaliser", "backend"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        for case in [(a, b, c) for a in LAYOUTS for b in NORMALISERS for c in ("legacy_ddp", "pytorch_ddp")]
+    ],
+)
+def test_two_ranks_equal_one_with_twice_the_update_freq(data, tmp_path, on_one_rank, layout, normaliser, backend):
+    update_freq, layout_flags = LAYOUTS[layout]
+    flags = [*SGD, *OPTIONS, *NORMALISERS[normaliser], *layout_flags]
+    expected, expected_dir = on_one_rank(*flags, "--update-freq", 2 * update_freq)
+    actual = train_on_two_ranks(data, tmp_path, *flags, "--update-freq", update_freq, "--ddp-backend", backend)
+    assert all(0 < norm < math.inf for norm in actual.series("gnorm")[:2])
+    for tag in ("train_inner", "train"):
+        assert_same_logs(logged(actual, tag), logged(expected, tag))
+    assert_same_logs(validation_scores(actual), validation_scores(expected))
+    assert_same_parameters(tmp_path, expected_dir, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [[], ["--share-decoder-input-output-embed"]], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "backend",
+    ["legacy_ddp", "legacy_ddp --find-unused-parameters", "pytorch_ddp", "pytorch_ddp --find-unused-parameters"],
+)
+def test_two_fused_ranks_equal_two_unfused(data, tmp_path, backend, tied):
+    flags = [*SGD, *OPTIONS, *tied, "--batch-size", 24, "--update-freq", 2, "--max-epoch", 3]
+    flags += ["--ddp-backend", *backend.split(), "--validate-interval", 3, "--save-interval", 3]
+    fused, unfused = (
+        train_on_two_ranks(data, tmp_path / choice, *flags, "--fuse-projection", choice) for choice in ("on", "off")
+    )
+    for tag in ("train_inner", "valid"):
+        assert_same_logs(logged(fused, tag), logged(unfused, tag))
+    assert_same_parameters(tmp_path / "on", tmp_path / "off", atol=1e-5)
+
+
+def test_the_stock_criterion_keeps_fairseqs_handling_of_dummy_batches(data, tmp_path):
+    flags = [*SGD, "--batch-size", 24, "--update-freq", 2, "--max-update", 1, "--disable-validation", "--no-save"]
+    result = train_on_two_ranks(data, tmp_path, *flags, criterion=STOCK)
+    assert result.series("bsz")[0] < 64  # Rank 1's real batch goes uncounted.
+
+
+def _known_values(rank):
+    from fairseq import metrics
+    from fairseq.criterions import CRITERION_REGISTRY
+    from fairseq.trainer import Trainer
+
+    targets = torch.tensor([[0], [3, 3, 3]][rank])
+    logits = torch.tensor([0.1, 0.2, 0.3, 0.4]).log().requires_grad_()
+    total = reduce_logging_outputs({"ntokens": len(targets)})["ntokens"]
+    loss = xentw.cross_entropy(logits.expand(len(targets), 4), targets, denominator=total)
+    loss.backward()
+    sums = reduce_logging_outputs({"loss": loss, "gradient": logits.grad})
+
+    nats, ntokens = [(6.0, 3), (2.0, 5)][rank]
+    log = {"loss": torch.tensor(nats), "nll_loss": torch.tensor(nats), "ntokens": ntokens, "sample_size": ntokens}
+    log |= {"nsentences": 1, "large": torch.tensor([2**24 + rank, 1])}
+    trainer = SimpleNamespace(device=torch.device("cpu"), data_parallel_process_group=None)
+    logs, _ = Trainer._fast_stat_sync_sum(trainer, [log])
+    with metrics.aggregate(new_root=True) as meters:
+        CRITERION_REGISTRY[CRITERION].reduce_metrics(logs)
+    return sums["loss"], sums["gradient"].tolist(), float(meters["loss"].avg), logs[0]["large"].tolist()
+
+
+def test_uneven_ranks_give_the_whole_batchs_mean_gradient_and_bits():
+    for mean, gradient, bits, large in call_on_ranks(_known_values):
+        assert mean == pytest.approx(1.262864, abs=1e-6)
+        assert gradient == pytest.approx([0.1 - 0.25, 0.2, 0.3, 0.4 - 0.75], abs=1e-6)
+        assert bits == pytest.approx(1.442695, abs=1e-6)
+        assert large == [2**25 + 1, 2]
+
+
+def test_ranks_that_read_different_weights_all_stop(data, tmp_path):
+    for rank in range(2):
+        (tmp_path / f"weights{rank}").write_text(f"t1 {2 + rank}\n")
+    own_flags = [["--class-weights", tmp_path / f"weights{rank}"] for rank in range(2)]
+    for process in start_ranks(data, tmp_path, "--max-update", 1, own_flags=own_flags):
+        result = process.finish(check=False)
+        assert result.returncode != 0
+        assert "of ranks [1] differ from those of rank 0" in result.output
+        assert not result.records("train_inner")
+
+
+def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_path):
+    flags = [*OPTIONS, "--dropout", 0.1, "--batch-size", 5, "--save-interval-updates", 3, "--no-epoch-checkpoints"]
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+    processes = start_ranks(data, broken, *flags, "--max-update", 10_000)
+    try:
+        deadline = time.monotonic() + 600
+        while not (broken / "checkpoint_last.pt").exists():
+            assert time.monotonic() < deadline, processes[0].output
+            assert not any("Traceback" in process.output for process in processes), processes[0].output
+            time.sleep(0.01)
+        processes[1].kill()
+        assert processes[0].finish(check=False).returncode != 0
+    finally:
+        for process in processes:
+            process.kill()
+
+    saved_at = load_checkpoint(broken)["optimizer_history"][-1]["num_updates"]
+    flags += ["--max-update", saved_at + 6]
+    resumed, unbroken = (train_on_two_ranks(data, save_dir, *flags) for save_dir in (broken, whole))
+    assert resumed.series("loss") == unbroken.series("loss")[saved_at:]
+    assert_same_parameters(broken, whole)
+
+
+def test_the_variables_that_torchrun_sets_start_ranks_on_cpu(data, tmp_path):
+    flags = ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--max-update", 1, "--no-save"]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    processes = [
+        Process("fairseq-train", *train_arguments(data, tmp_path, *flags), env=shared | {"RANK": k, "LOCAL_RANK": k})
+        for k in range(2)
+    ]
+    results = [process.finish() for process in processes]
+    assert results[0].series("bsz") == [16]
+
+
+@pytest.mark.slow
+def test_the_manuals_torchrun_command_trains_two_ranks(data, tmp_path):
+    launcher = ["--nnodes", 1, "--node-rank", 0, "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    launcher += ["--master-port", free_port(), "-m", "fairseq_cli.train"]
+    flags = ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--max-update", 2]
+    result = run("torchrun", *launcher, *train_arguments(data, tmp_path, *flags), fresh=True)
+    assert result.series("bsz") == [16, 16]
