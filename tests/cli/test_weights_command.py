@@ -65,9 +65,14 @@ def test_classification_data(tmp_path):
     assert weights.tolist() == pytest.approx([0.5 / 0.95, 0.5 / 0.05])
 
 
-def test_plot(data, tmp_path):
-    assert weights_command(data, tmp_path / "weights.txt", "--plot") == 0
+@pytest.mark.slow
+def test_the_real_command_plots_beside_its_file_and_logs_nothing(data, tmp_path):
+    result = run("xentw", "weights", data, "--scheme", "inverse", "-o", tmp_path / "weights.txt", "--plot", fresh=True)
+    assert "DEBUG" not in result.output
     assert (tmp_path / "weights.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plot(data, tmp_path):
     assert weights_command(data, tmp_path / "other.txt", "--plot", tmp_path / "plot.svg") == 0
     assert "count in the training targets" in (tmp_path / "plot.svg").read_text()
 

@@ -65,9 +65,9 @@ def main(argv: list[str]) -> int:
 
 
 def _count(folders: list[Path], split: str, language: str | None) -> Vocabulary:
+    logging.basicConfig(level=logging.WARNING)  # or importing fairseq does it, at the DEBUG level
     from fairseq.data import Dictionary, data_utils
 
-    logging.getLogger("fairseq").setLevel(logging.WARNING)
     # As in training, the first shard's dictionary serves them all.
     subfolder, ending, dictionary_name = _layout(folders[0], split, language)
     dictionary_file = folders[0] / subfolder / dictionary_name

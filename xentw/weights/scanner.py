@@ -42,7 +42,7 @@ def scan(
             if _ZERO <= byte <= _NINE:
                 digits += 1
                 if mantissa < _LARGEST_MANTISSA:
-                    mantissa = 10 * mantissa + (np.int64(byte) - _ZERO)
+                    mantissa = 10 * mantissa + (int(byte) - _ZERO)
                     exponent -= in_fraction
                 else:
                     exponent += not in_fraction
@@ -57,7 +57,7 @@ def scan(
             position += text[position] in (_PLUS, _MINUS)
             power = digits = 0
             while _ZERO <= text[position] <= _NINE:
-                power = min(10 * power + (np.int64(text[position]) - _ZERO), 10**9)
+                power = min(10 * power + (int(text[position]) - _ZERO), 10**9)
                 digits += 1
                 position += 1
             exponent += sign * power
