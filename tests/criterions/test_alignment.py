@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -121,6 +122,6 @@ def test_bad_settings(setting, monkeypatch):
     monkeypatch.setattr(model, "alignment_layer", 4)
     with pytest.raises(RuntimeError, match="--alignment-layer below --decoder-layers"):
         Criterion(Config(), task)(model, sample)
-    monkeypatch.setattr(task.cfg, "load_alignments", False)
+    monkeypatch.setattr(task, "cfg", SimpleNamespace(load_alignments=False))
     with pytest.raises(ValueError, match="needs --load-alignments"):
         Criterion(Config(), task)

@@ -1,0 +1,125 @@
+from argparse import Namespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fairseq import checkpoint_utils
+from fairseq.logging import metrics
+
+import xentw.plugin  # noqa: F401
+from tests.support.classification import CLASSIFIER, write_classification
+from tests.support.comparing import assert_same_logs, logged
+from tests.support.training import train
+from xentw.criterions.sentence_prediction import SentencePredictionXentWConfig as Config
+from xentw.criterions.sentence_prediction import SentencePredictionXentWCriterion as Criterion
+
+OURS = "sentence_prediction_xent_w"
+SHORT = ["--batch-size", "100", "--max-epoch", "8", "--validate-interval", "8", "--save-interval", "8"]
+
+
+def load(save_dir):
+    """The trained model, its task, and the whole validation split as one batch."""
+    torch.serialization.add_safe_globals([Namespace])  # another test's `with safe_globals` may have removed it
+    (model,), _, task = checkpoint_utils.load_model_ensemble_and_task([str(save_dir / "checkpoint_last.pt")])
+    dataset = task.load_dataset("valid")
+    return model.eval(), task, dataset.collater([dataset[index] for index in range(len(dataset))])
+
+
+def logits_of(model, sample):
+    return model(**sample["net_input"], features_only=True, classification_head_name="sentence_classification_head")[0]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("ham", "spam"), pytest.param(("spam", "ham"), marks=pytest.mark.slow)],
+    ids=["rare at 1", "rare at 0"],
+)
+def runs(request, tmp_path_factory):
+    """The rare class's index, and for each of two settings the run's log and what `load` returns."""
+    root = tmp_path_factory.mktemp("classification")
+    data = write_classification(root / "data", labels=request.param)
+    results = {}
+    for name, flags in (("plain", []), ("weighted", ["--class-weight-scheme", "inverse"])):
+        result = train(data, root / name, *SHORT, *flags, criterion=OURS, model=CLASSIFIER)
+        results[name] = (result, *load(root / name))
+    return request.param.index("spam"), results
+
+
+def test_weights_raise_the_recall_of_the_rare_class(runs):
+    rare, results = runs
+    recall = {}
+    for name, (_, model, _, sample) in results.items():
+        is_rare = sample["target"].view(-1) == rare
+        assert is_rare.sum() == 10
+        recall[name] = (logits_of(model, sample).argmax(1)[is_rare] == rare).float().mean()
+    assert recall == {"plain": 0, "weighted": 1}
+
+
+def test_logged_accuracy_and_macro_f1(runs):
+    """Of 200, the plain model misses the 10 `spam`; the weighted one finds them, and mistakes 30 `ham` for more."""
+    for name, accuracy, f1 in (("plain", 95, 380 / 390 / 2), ("weighted", 85, (320 / 350 + 20 / 50) / 2)):
+        last = runs[1][name][0].records("valid")[-1]
+        assert last["valid_accuracy"] == accuracy
+        assert last["valid_macro_f1"] == pytest.approx(100 * f1, abs=1e-3)
+
+
+@pytest.mark.parametrize("source", ["names", "counts"])
+def test_loss_matches_torch(runs, tmp_path, source):
+    rare, results = runs
+    _, model, task, sample = results["weighted"]
+    (tmp_path / "weights.csv").write_text("label,weight\nspam,19\n")
+    flags = (
+        {"class_weights": str(tmp_path / "weights.csv")} if source == "names" else {"class_weight_scheme": "inverse"}
+    )
+    cfg = Config(
+        label_smoothing=0.2, smoothing_convention="torch", normalize_by="weights", train_subset="train", **flags
+    )
+    criterion = Criterion(cfg, task)
+    weight = torch.tensor([19.0 if index == rare else 1.0 for index in range(2)]) / (1 if source == "names" else 1.9)
+    arguments = (logits_of(model, sample), sample["target"].view(-1), weight)
+
+    loss, sample_size, _ = criterion(model, sample)
+    torch.testing.assert_close(loss / sample_size, F.cross_entropy(*arguments, label_smoothing=0.2))
+    position_weight = torch.linspace(0, 2, 200, dtype=torch.float64)[:, None]
+    losses, *_ = criterion(model, sample | {"position_weight": position_weight}, reduce=False)
+    expected = F.cross_entropy(*arguments, label_smoothing=0.2, reduction="none") * position_weight.view(-1).float()
+    torch.testing.assert_close(losses, expected)
+
+
+def test_macro_f1_pools_batches_and_leaves_out_absent_classes():
+    batches = [([2, 0, 0], [5, 1, 0]), ([0, 3, 0], [0, 6, 0])]
+    with metrics.aggregate(new_root=True) as meters:
+        for correct, mentions in batches:
+            counts = {"class_correct": torch.tensor(correct), "class_mentions": torch.tensor(mentions)}
+            Criterion.reduce_metrics([{"loss": 1.0, "nll_loss": 1.0, "nsentences": 3, "sample_size": 3, **counts}])
+    assert meters.get_smoothed_values()["macro_f1"] == pytest.approx(100 * (4 / 5 + 6 / 7) / 2, abs=1e-3)
+
+
+def test_training_logs_what_the_stock_criterion_logs(tmp_path):
+    data = write_classification(tmp_path / "data")
+    flags = ["--max-update", "12", "--no-save", "--mha-reg-scale-factor", "0.01", "--ffn-reg-scale-factor", "0.01"]
+    keys = ("loss", "mha_reg_loss", "ffn_reg_loss", "accuracy", "gnorm", "wpb", "bsz")
+    ours, stock = (
+        [
+            {key: row[key] for key in keys}
+            for row in logged(train(data, tmp_path, *flags, criterion=name, model=CLASSIFIER))
+        ]
+        for name in (OURS, "sentence_prediction")
+    )
+    assert_same_logs(ours, stock)
+
+
+def test_bad_settings(runs, tmp_path, monkeypatch):
+    _, model, task, sample = runs[1]["plain"]
+    with pytest.raises(ValueError, match="--regression-target"):
+        Criterion(Config(regression_target=True), task)
+    with pytest.raises(RuntimeError, match="no classification head 'other'"):
+        Criterion(Config(classification_head_name="other"), task)(model, sample)
+    (tmp_path / "weights").write_text("Spam 19\n")
+    with pytest.raises(ValueError, match="none of its 1 tokens"):
+        Criterion(Config(class_weights=str(tmp_path / "weights")), task)
+    with pytest.raises(FileNotFoundError, match="label/other"):
+        Criterion(Config(class_weight_scheme="inverse", train_subset="other"), task)
+    monkeypatch.setattr(task, "cfg", Namespace(data=task.cfg.data, num_classes=1))
+    with pytest.raises(ValueError, match="has no class, since --num-classes is 1"):
+        Criterion(Config(class_weight_scheme="inverse", train_subset="train"), task)
