@@ -1,3 +1,4 @@
+import shutil
 from argparse import Namespace
 
 import pytest
@@ -9,6 +10,7 @@ from fairseq.logging import metrics
 import xentw.plugin  # noqa: F401
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.comparing import assert_same_logs, logged
+from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
 from xentw.criterions.sentence_prediction import SentencePredictionXentWConfig as Config
 from xentw.criterions.sentence_prediction import SentencePredictionXentWCriterion as Criterion
@@ -123,3 +125,21 @@ def test_bad_settings(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(task, "cfg", Namespace(data=task.cfg.data, num_classes=1))
     with pytest.raises(ValueError, match="has no class, since --num-classes is 1"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="train"), task)
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_a_run_and_log_what_one_rank_logs(tmp_path):
+    """The validation split makes three batches, so one rank also gets a dummy."""
+    data = write_classification(tmp_path / "data")
+    flags = ["--class-weight-scheme", "inverse", "--normalize-by", "weights", "--batch-size", "100"]
+    flags += ["--batch-size-valid", "70"]
+    options = {"criterion": OURS, "model": CLASSIFIER}
+    train(data, tmp_path / "one", *flags, "--update-freq", "2", "--max-epoch", "3", **options)
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    one = train(data, tmp_path / "one", *flags, "--update-freq", "2", "--max-epoch", "5", **options)
+    two = train_on_two_ranks(
+        data, tmp_path / "two", *flags, "--ddp-backend", "legacy_ddp", "--max-epoch", "5", **options
+    )
+    assert one.series("epoch", "valid") == [4, 5]
+    for key in ("valid_loss", "valid_nll_loss", "valid_accuracy", "valid_macro_f1"):
+        assert two.series(key, "valid") == pytest.approx(one.series(key, "valid"), abs=1.1e-3)
