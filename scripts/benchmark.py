@@ -113,7 +113,7 @@ def fused_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     losses = {
         stock_name: lambda: stock(F.linear(h, w), y),
         "torch.compile": lambda: fast(h, w, y, options["weight"]),
-        "xentw, not fused": lambda: xentw.cross_entropy(F.linear(h, w), y, **options),
+        "unfused xentw": lambda: xentw.cross_entropy(F.linear(h, w), y, **options),
         "xentw": lambda: xentw.linear_cross_entropy(h, w, y, **options),
     }
     if has_liger(device):
@@ -122,7 +122,7 @@ def fused_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
         liger = LigerFusedLinearCrossEntropyLoss(options["weight"], PAD, label_smoothing=SMOOTHING, reduction="sum")
         losses["Liger"] = lambda: liger(w, h, y)
     kept, matrix = h.detach()[y != PAD], w.detach()
-    logits, of_kept, of_matrix = kept @ matrix.T, torch.empty_like(kept), torch.empty_like(matrix)
+    logits, of_kept, of_matrix = kept.new_empty(len(kept), classes), torch.empty_like(kept), torch.empty_like(matrix)
 
     def matmuls() -> None:
         torch.mm(kept, matrix.T, out=logits)
@@ -145,7 +145,7 @@ def spatial_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 
 def report(case: Case, device: torch.device, rounds: int, only: list[str] | None) -> None:
     steps, ideal_bytes = case
-    steps = {name: step for name, step in steps.items() if not only or any(part in name for part in only)}
+    steps = {name: step for name, step in steps.items() if not only or name.startswith(tuple(only))}
     seconds = median_seconds(steps, device, rounds)
     baseline = next(iter(seconds.values()))
     print(f"  {'':26}{'ms':>10}{'speed-up':>10}{'GB/s':>9}{'extra MiB':>11}")
@@ -163,7 +163,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="float32; bfloat16 on CUDA")
     parser.add_argument("--shape", action="append", help="such as 4096x32768, in place of the usual shapes")
-    parser.add_argument("--only", action="append", help="time only the rows whose name contains this")
+    parser.add_argument("--only", action="append", help="time only the rows whose name starts with this")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(cases):

@@ -21,7 +21,7 @@ TRAINING = (
 )
 CRITERIONS = {
     "stock": "label_smoothed_cross_entropy",
-    "xentw, not fused": "label_smoothed_xent_w --smoothing-convention fairseq --fuse-projection off",
+    "unfused xentw": "label_smoothed_xent_w --smoothing-convention fairseq --fuse-projection off",
     "xentw": "label_smoothed_xent_w --smoothing-convention fairseq",
 }
 WARM_UP = 2

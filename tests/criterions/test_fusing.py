@@ -80,6 +80,8 @@ def test_adaptive_softmax(data, path_of):
     with torch.no_grad():  # the stock criterion's backward pass fails on this model
         losses = [criterion(built.model, built.sample)[0] for criterion in (criterion_for(built.task), built.stock)]
     torch.testing.assert_close(*losses, rtol=2e-6, atol=0)
+    # adaptive_loss is the oracle for the gradient. It mistakes the second word of each tail for padding.
+    built.sample["target"][torch.isin(built.sample["target"], torch.tensor([11, 21]))] += 1
     built.stock = AdaptiveLoss(built.task, sentence_avg=False)
     assert_refused(path_of, built, built.model, "log-probabilities", "adaptive softmax", label_smoothing=0.0)
 
@@ -94,8 +96,8 @@ def test_pointer_generator(text, tmp_path, path_of):
     source = Path(fairseq.__file__).parent / "examples/pointer_generator/pointer_generator_src/transformer_pg.py"
     spec = importlib.util.spec_from_file_location("transformer_pg", source)
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
-    flags = "--arch transformer_pointer_generator --source-position-markers 1 --share-all-embeddings --alignment-layer 0 --alignment-heads 1"
-    built = build(binarise(text, tmp_path, "--joined-dictionary"), *flags.split())
+    flags = "--arch transformer_pointer_generator --source-position-markers 1 --alignment-layer 0 --alignment-heads 1"
+    built = build(binarise(text, tmp_path, "--joined-dictionary"), *flags.split(), "--share-all-embeddings")
     assert_refused(path_of, built, built.model, "log-probabilities", "PointerGeneratorDecoder.forward")
 
 

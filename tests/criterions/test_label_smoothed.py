@@ -174,3 +174,11 @@ def test_mixed_precision_rounds_neither_weights_nor_logs(tmp_path, dtype):
 def test_bad_flags(flags, message):
     with pytest.raises(ValueError, match=message):
         criterion_for(WORDS, **flags)
+
+
+def test_weights_are_not_applied_to_another_languages_dictionary(batch):
+    model, sample = Echo(), {"net_input": {"logits": batch[0]}, "target": batch[1], "ntokens": 1}
+    model.decoder.dictionary = task_with(u=9, v=8, w=7, x=6, y=5, z=4).target_dictionary
+    assert criterion_for(WORDS)(model, sample)[0] > 0
+    with pytest.raises(RuntimeError, match="joined dictionary"):
+        criterion_for(WORDS, class_weight_scheme="inverse")(model, sample)

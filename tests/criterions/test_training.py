@@ -1,9 +1,15 @@
 """The criterion under real `fairseq-train`."""
 
+import mmap
+import sys
+import time
+from pathlib import Path
+
 import pytest
 
 from tests.support.building import LANGUAGE_MODEL, LSTM
-from tests.support.training import STOCK, TRANSFORMER, train
+from tests.support.commands import Process
+from tests.support.training import STOCK, TRANSFORMER, binarise, train, train_arguments, write_corpus
 
 
 @pytest.mark.parametrize("model", [TRANSFORMER, LSTM, LANGUAGE_MODEL], ids=["transformer", "lstm", "language model"])
@@ -45,3 +51,22 @@ def test_bad_input_stops_before_the_first_update(data, tmp_path, content, flags,
     assert result.returncode
     assert not result.records("train_inner")
     assert all(part in result.output.splitlines()[-1] for part in expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_batches_of_changing_shape(tmp_path):
+    text = write_corpus(tmp_path / "text", sizes=(("train", 4000), ("valid", 8), ("test", 8)))
+    data = binarise(text, tmp_path / "data", "--padding-factor", "2048")  # a leaked gradient would be 128 KiB an update
+    flags = "--max-update 2100 --max-tokens 56 --batch-size 64 --no-save --disable-validation --log-interval 100"
+    flags += " --class-weight-scheme inverse_sqrt --report-accuracy --report-frequency-bands --report-median-ppl"
+    job = Process("fairseq-train", *train_arguments(data, tmp_path, *flags.split()))
+    resident_mib = {}
+    while (updates := 100 * job.output.count("| train_inner |")) < 2000 and "Traceback" not in job.output:
+        time.sleep(0.2)
+        resident_mib[updates] = int(Path(f"/proc/{job.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+    assert len(set(job.finish().series("bsz"))) > 5
+    settled = [size for updates, size in resident_mib.items() if updates >= 400]
+    print(f"resident MiB from update 400 on: {min(settled):.1f} to {max(settled):.1f}")
+    assert len(settled) > 10
+    assert max(settled) - settled[0] < 8

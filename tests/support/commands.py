@@ -74,6 +74,10 @@ class Process:
     def output(self):
         return Path(self._log.name).read_text(encoding="utf-8", errors="replace")
 
+    @property
+    def pid(self):
+        return self._child.pid
+
     def kill(self):
         if self._wait(0) is None:
             os.kill(self._child.pid, signal.SIGKILL)

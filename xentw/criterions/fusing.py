@@ -1,5 +1,6 @@
 """Calling a model with its output projection left undone, where that provably changes nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +101,7 @@ def _plain_decoder(model: Any) -> Any:
     return decoder
 
 
-def _refuse_other_methods(module: nn.Module, allowed: dict[str, tuple[str, ...]]) -> None:
+def _refuse_other_methods(module: nn.Module, allowed: Mapping[str, tuple[str, ...]]) -> None:
     for name, owners in allowed.items():
         owner = next((cls for cls in type(module).__mro__ if name in vars(cls)), type(module))
         function = vars(owner).get(name)

@@ -61,6 +61,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
         return self.score(model, self.run(model, sample), sample, reduce)
 
     def run(self, model: Any, sample: Sample) -> ModelOutput:
+        self._check_dictionary(model)
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         return run_model(model, sample["net_input"], self.fuse_projection, device, self._settings["backend"])
 
@@ -92,6 +93,17 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
         log_token_metrics(sum_outputs(logging_outputs))
 
+    def _check_dictionary(self, model: Any) -> None:
+        """A multilingual task names one language's dictionary as its own, and trains decoders with others."""
+        own = getattr(getattr(model, "decoder", None), "dictionary", None)
+        if own is not None and any(True for _ in self.buffers()):
+            expected = self.task.target_dictionary
+            if own is not expected and own.symbols != expected.symbols:
+                raise RuntimeError(
+                    "class weights, priors and frequency bands follow the task's target dictionary, but this decoder "
+                    "has another. Preprocess every language with one joined dictionary."
+                )
+
     def _evaluate(self, output: ModelOutput, target: Tensor, position_weight: Tensor | None, reduce: bool) -> Outcome:
         if position_weight is not None and position_weight.dim() < target.dim():
             position_weight = position_weight.unsqueeze(-1)  # one weight a sentence
@@ -116,7 +128,8 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
         return evaluate_scores(scores, target, -1, options, find_best)
 
     def _reports(self, outcome: Outcome, target: Tensor, kept: Tensor) -> dict[str, Tensor]:
-        reports, nll = {}, outcome.nll.detach()
+        reports: dict[str, Tensor] = {}
+        nll = outcome.nll.detach()
         if outcome.best is not None:
             correct = (outcome.best == target) & kept
             if self.report_accuracy:

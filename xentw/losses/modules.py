@@ -57,8 +57,8 @@ class _LossModule(ExactBuffers):
         names = "ignore_index reduction label_smoothing convention temperature focal_gamma z_loss backend"
         return {name: getattr(self, name) for name in names.split()}
 
-    def _options(self) -> dict[str, Any]:
-        return {"weight": self.weight, "smoothing_prior": self.smoothing_prior, **self._settings()}
+    def _options(self, **others: Any) -> dict[str, Any]:
+        return {"weight": self.weight, "smoothing_prior": self.smoothing_prior, **self._settings(), **others}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
@@ -68,8 +68,14 @@ class CrossEntropyLoss(_LossModule):
     """`cross_entropy` as a module. Its options are attributes, which may be changed between calls."""
 
     def __init__(
-        self, weight: Tensor | None = None, *, dim: int | None = None, input_kind: InputKind = "logits", **options: Any
+        self,
+        weight: Tensor | None = None,
+        *,
+        dim: int | None = None,
+        input_kind: InputKind = "logits",
+        **options: Any,
     ) -> None:
+        """`options` are those of `cross_entropy`, less the two that `forward` takes."""
         super().__init__(weight, **options)
         LossOptions(input_kind=input_kind, z_loss=self.z_loss)
         self.dim = dim
@@ -83,8 +89,8 @@ class CrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        options = self._options() | {"dim": self.dim, "input_kind": self.input_kind}
-        return cross_entropy(input, target, position_weight=position_weight, denominator=denominator, **options)
+        options = self._options(position_weight=position_weight, denominator=denominator)
+        return cross_entropy(input, target, dim=self.dim, input_kind=self.input_kind, **options)
 
 
 class LinearCrossEntropyLoss(_LossModule):
@@ -100,5 +106,5 @@ class LinearCrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        options = self._options() | {"position_weight": position_weight, "denominator": denominator}
+        options = self._options(position_weight=position_weight, denominator=denominator)
         return linear_cross_entropy(hidden, linear_weight, target, linear_bias=linear_bias, **options)

@@ -67,6 +67,7 @@ class _ProjectedLoss(torch.autograd.Function):
         dtype: torch.dtype,
         backend: str,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        # Without shares no gradient is made yet, and `upstream` only sets the results' dtype.
         upstream, now = (formula.a, [False] * 3) if shares is None else (shares, wanted)
         projection = Projection(hidden, weight, bias)
         losses, nll, best, *gradients = _run(projection, index, formula, upstream, now, find_best, dtype, backend)

@@ -49,17 +49,16 @@ def _launch(kernel: str, call: Rows, *others: np.ndarray | int) -> None:
         )
     if scores.numel() == 0:
         return
-    if is_planar(scores):
-        module, stride = planes, scores.stride(2)
-        span = max(4, _TASK_ELEMENTS // classes // LANES) * LANES  # its second pass should find the task in the cache
+    planar = is_planar(scores)
+    if planar:  # a task is small enough for its second pass to find it in the cache
+        stride, span = scores.stride(2), max(4, _TASK_ELEMENTS // classes // LANES) * LANES
     else:
         scores = scores if scores.stride(2) == 1 else scores.contiguous()
-        module, stride = rows, scores.stride(1)
-        span = max(1, 4 * _TASK_ELEMENTS // classes)
+        stride, span = scores.stride(1), max(1, 4 * _TASK_ELEMENTS // classes)
     layout = (groups, positions, classes, scores.stride(0), stride, span)
     mass = _NO_MASS if call.mass is None else call.mass.numpy()
     arguments = (_memory(scores), layout, call.target.numpy(), mass, float(call.scale), call.normalize, *others)
-    run_shared(getattr(module, kernel), arguments, scores.numel())
+    run_shared(getattr(planes if planar else rows, kernel), arguments, scores.numel())
 
 
 def _memory(tensor: Tensor) -> np.ndarray:

@@ -59,29 +59,37 @@ def _as_lanes(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
     return _broadcast(builder, context.cast(builder, value, numba_type, types.float32))
 
 
-def _lanewise(emit: Callable[..., Any], name: Any = None, result: Any = _lanes) -> Any:
-    """Make `emit(builder, *vectors)` callable from Numba code, as `name` or under its own name, less the builder."""
-    arity = emit.__code__.co_argcount - 1
-
-    def typer(x: Any, y: Any = None, z: Any = None, w: Any = None) -> Any:
-        return result if name is None or _lanes in (x, y) else None
+def _register(function: Any, emit: Callable[..., Any], typer: Any, *signatures: tuple[Any, ...]) -> None:
+    """Have Numba compile a call of `function` to `emit(builder, *arguments)`, with every argument as lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit(
-            builder, *(_as_lanes(context, builder, *pair) for pair in zip(arguments, signature.args, strict=True))
-        )
+        pairs = zip(arguments, signature.args, strict=True)
+        return emit(builder, *(_as_lanes(context, builder, *pair) for pair in pairs))
 
-    type_callable(name or emit)(lambda context: typer)
-    for kinds in (
-        [(types.Any,) * arity] if name is None else [(_lanes, _lanes), (_lanes, types.Number), (types.Number, _lanes)]
-    ):
-        lower_builtin(name or emit, *kinds)(generate)
+    type_callable(function)(lambda context: typer)
+    for kinds in signatures:
+        lower_builtin(function, *kinds)(generate)
+
+
+def _lanewise(emit: Callable[..., Any]) -> Any:
+    """A function from lanes to lanes. Numba code calls it without the builder; code in this module, with."""
+    _register(emit, emit, lambda x, y=None, z=None, w=None: _lanes, (types.VarArg(types.Any),))
     return emit
 
 
-_lanewise(lambda builder, x, y: builder.fadd(x, y), operator.add)
-_lanewise(lambda builder, x, y: builder.fsub(x, y), operator.sub)
-_lanewise(lambda builder, x, y: builder.fmul(x, y), operator.mul)
+def _across_lanes(emit: Callable[..., Any]) -> Any:
+    """The same, from lanes to one float32."""
+    _register(emit, emit, lambda x: types.float32, (_lanes,))
+    return emit
+
+
+for _operator, _emit in (
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+):
+    _operands = (_lanes, _lanes), (_lanes, types.Number), (types.Number, _lanes)
+    _register(_operator, _emit, lambda x, y: _lanes if _lanes in (x, y) else None, *_operands)
 
 
 @_lanewise
@@ -142,16 +150,14 @@ def _fold(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return builder.extract_element(x, _INT32(0))
 
 
+@_across_lanes
 def sum_of(builder: Any, x: Any) -> Any:
     return _fold(builder, x, builder.fadd)
 
 
+@_across_lanes
 def largest_of(builder: Any, x: Any) -> Any:
     return _fold(builder, x, lambda x, y: larger(builder, x, y))
-
-
-_lanewise(sum_of, result=types.float32)
-_lanewise(largest_of, result=types.float32)
 
 
 def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
