@@ -95,6 +95,6 @@ def test_kernels_run_on_a_baseline_processor_with_nowhere_to_cache():
         "for dtype in torch.float32, torch.float16:\n"
         "    print(xentw.cross_entropy(torch.zeros(2, 21, dtype=dtype), torch.tensor([0, 1]), label_smoothing=0.1))"
     )
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
+    nowhere = {"NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
     output = run("python", "-c", code, env={"NUMBA_CPU_NAME": "generic"} | nowhere).output
     assert output.count("tensor(3.0445)") == 2

@@ -28,7 +28,7 @@ def class_weights(
         if scheme is not None and listed[words].all():
             raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
         weights = np.where(listed, values, weights)
-        if not weights[words].any():
+        if not (weights[words] if words else weights).any():
             raise ValueError(f"{file}: all weights are zero, so nothing would be learned")
     return torch.from_numpy(weights)
 

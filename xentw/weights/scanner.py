@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xentw.kernels.cpu.threads import compiled
+from xentw.kernels.cpu.compiling import compiled
 
 _LINE_FEED, _RETURN, _PLUS, _MINUS, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b"\n\r+-09eE"
 _LARGEST_MANTISSA = 10**17  # one more digit still fits in an int64, and is past what a float64 resolves

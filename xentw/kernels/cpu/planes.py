@@ -4,8 +4,9 @@ import math
 
 from numpy import ndarray
 
+from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, if_greater, larger, load, log, multiply_add, store
-from xentw.kernels.cpu.threads import Layout, Worker, claim_task, compiled
+from xentw.kernels.cpu.threads import Layout, Worker, claim_task
 
 _LOG2_E = math.log2(math.e)
 _STREAMS = 4  # planes read from memory at once; with many more, the hardware stops prefetching

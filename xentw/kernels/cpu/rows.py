@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy import ndarray
 
+from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import (
     LANES,
     broadcast,
@@ -19,7 +20,7 @@ from xentw.kernels.cpu.lanes import (
     store,
     sum_of,
 )
-from xentw.kernels.cpu.threads import Layout, Worker, claim_task, compiled
+from xentw.kernels.cpu.threads import Layout, Worker, claim_task
 
 _BLOCK = 1024  # classes that are read twice while they sit in the first-level cache
 _LOG2_E = math.log2(math.e)

@@ -4,7 +4,6 @@ Numba's own `parallel=True` changes torch's thread count and kills forked childr
 """
 
 import functools
-import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,23 +15,12 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
-_ELEMENTS_PER_THREAD = 1 << 18  # with fewer, waking a thread costs more than it saves
+from xentw.kernels.cpu.compiling import compiled
 
-# Importing fairseq from a script leaves the root logger at DEBUG, where compiling a kernel prints 20,000 lines.
-if logging.getLogger("numba").level == logging.NOTSET:
-    logging.getLogger("numba").setLevel(logging.INFO)
+_ELEMENTS_PER_THREAD = 1 << 18  # with fewer, waking a thread costs more than it saves
 
 Worker = tuple[np.ndarray, int]  # how many tasks of each thread's stretch are taken, and which thread this is
 Layout = tuple[int, int, int, int, int, int]  # groups, positions, classes, group stride, outer stride, task length
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use. No fastmath, which would break the rules on NaN and -inf; no reference counting."""
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return numba.njit(**options)(function)
 
 
 @intrinsic
