@@ -45,6 +45,7 @@ def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, t
     assert f"<td>{validations(job, 'nll_rare')[-1]:.2f}</td>" in (tmp_path / "multirun/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_language_model_learns(text, tmp_path):
     splits = [f"--{split}pref={text / split}.tgt" for split in ("train", "valid")]
     run("fairseq-preprocess", "--only-source", *splits, cwd=tmp_path)

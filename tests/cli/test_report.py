@@ -107,6 +107,7 @@ def test_the_last_attempt_decides(tmp_path):
     assert list(extended.validations) == [10]
 
 
+@pytest.mark.slow
 def test_fairseqs_log_formats_give_the_same_curves(data, tmp_path):
     run("fairseq-hydra-train", *TINY_SWEEP, "common.log_format=json,simple", cwd=launch_folder(tmp_path, data))
     from_json, from_simple = (

@@ -56,6 +56,7 @@ def test_stock_jobs_have_their_own_patience_too(folder):
     assert len(validations(folder / "sweep/1")) == 3
 
 
+@pytest.mark.slow
 def test_a_search_in_the_wrong_direction_is_refused(folder):
     maximize = "checkpoint.maximize_best_checkpoint_metric=true"
     result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), SMOOTHINGS, maximize, cwd=folder, check=False)

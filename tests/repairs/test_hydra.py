@@ -45,6 +45,7 @@ def test_each_job_has_its_own_patience(folder):
     assert len(validations(folder / "sweep/1")) == 3
 
 
+@pytest.mark.slow
 def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_that_worked(folder):
     (folder / "unigram").write_text("not a prior")
     (folder / "continued").mkdir()
@@ -75,6 +76,7 @@ def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path)
     assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == losses[0]
 
 
+@pytest.mark.slow
 def test_a_crash_is_noted_in_the_log_of_its_job(data, tmp_path):
     folder = launch_folder(tmp_path, data)
     result = run("fairseq-hydra-train", *TINY_SWEEP, "+criterion.class_weights=absent.txt", cwd=folder, check=False)
