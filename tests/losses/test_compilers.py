@@ -1,5 +1,7 @@
 """The whole family under torch.compile and on XLA, against its own eager CPU results."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,16 +56,6 @@ def test_the_first_call_may_be_a_compiled_one():
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("name", FAMILY)
-def test_xla_needs_no_fallback_or_transfer(name):
-    import torch_xla
-    from torch_xla.debug import metrics
-
-    on_device = inputs(6, torch_xla.device())
-    metrics.clear_all()
-    found = results(FAMILY[name], on_device)
-    torch_xla.sync()
-    assert [counter for counter in metrics.counter_names() if counter.startswith("aten::")] == []
-    assert metrics.metric_data("TransferFromDeviceTime") is None
-    for value, expected in zip(found, results(FAMILY[name], inputs(6)), strict=True):
-        assert_near(value, expected, floor=1)
+def test_xla_needs_no_fallback_or_transfer():
+    output = run("python", "-m", "tests.support.family_on_xla", cwd=Path(__file__).parents[2]).output
+    assert output.count(" matches") == len(FAMILY)

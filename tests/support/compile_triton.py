@@ -1,6 +1,7 @@
 """Compile every variant of the Triton kernels for real GPUs, which needs no GPU. Run it without TRITON_INTERPRET."""
 
 import itertools
+import re
 
 import torch
 import triton
@@ -52,7 +53,9 @@ def main():
     statistics, gradient = (compile_kernel(k, usual, 90, "smoothing").asm for k in (tiles.statistics, tiles.gradient))
     assert "ld.global.v4.b32" in statistics["ptx"]
     assert "st.global.v4.b32" in gradient["ptx"]
-    assert "convert_layout" not in statistics["ttgir"].split("scf.for")[1].split("scf.yield")[0]
+    loop = re.search(r"(\$L__BB\w+):(.*)bra\s+\1;", statistics["ptx"], re.DOTALL)[2]
+    assert "ex2" in loop
+    assert not re.search("bar.sync|shfl|shared", loop)
 
 
 if __name__ == "__main__":

@@ -86,11 +86,8 @@ def run_chunks(
         kernels.gradient(scores, statistics.maximum, statistics.log_sum, coefficients, out=scores.scores)
         if wanted[0]:
             hidden_gradient[chunk] = _wide_product(logits, weight, unit)
-        if wanted[1] and dtype == weight_gradient.dtype:
-            weight_gradient.addmm_(logits.T, features, beta=1 if start else 0)
-        elif wanted[1]:
-            product = _wide_product(logits.T, features, unit)
-            weight_gradient.add_(product) if start else weight_gradient.copy_(product)
+        if wanted[1]:
+            _add_product(weight_gradient, logits.T, features, unit, first=start == 0)
         if wanted[2]:
             total = logits.sum(0, dtype=bias_gradient.dtype)
             bias_gradient += total if unit is None else total * unit
@@ -124,6 +121,16 @@ def _fit_to_dtype(coefficients: Coefficients, dtype: torch.dtype) -> tuple[Coeff
     bound = (a.abs() + b.abs() + k.abs()).amax()
     unit = (bound / _FLOAT16_CEILING).clamp(min=2.0**-100).log2().ceil().exp2()
     return Coefficients(a / unit, b / unit, k / unit), unit
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, unit: Tensor | None, first: bool) -> None:
+    """`total += left @ right * unit`. The first call overwrites, which saves zeroing a weight-sized tensor."""
+    if left.dtype != total.dtype:
+        (total.copy_ if first else total.add_)(_wide_product(left, right, unit))
+    elif first:
+        torch.mm(left, right, out=total)
+    else:
+        total.addmm_(left, right)
 
 
 def _wide_product(left: Tensor, right: Tensor, unit: Tensor | None) -> Tensor:
