@@ -83,6 +83,7 @@ def test_a_crash_is_noted_in_the_log_of_its_job(data, tmp_path):
     assert result.returncode == 1
     (line,) = [line for line in job_log(folder / "sweep/0").splitlines() if "Crashed! " in line]
     assert "absent.txt" in line
+    assert "TypeError" not in result.output  # Hydra 1.0 raised its own while it printed the error.
 
 
 @pytest.mark.slow

@@ -36,6 +36,7 @@ REPAIRS = (
     "xla_loader",
     "xla_tied_weights",
     "hydra_base_layers",
+    "hydra_errors",
     "hydra_job_state",
     "hydra_paths",
     "hydra_score",
