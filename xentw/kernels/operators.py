@@ -1,6 +1,6 @@
 """The compiled backends' kernels as `torch.library` operators, which `torch.compile` takes without looking inside.
 
-`torch.library.custom_op` would add more time to a call than a small input takes, hence the lower-level registration.
+The dispatcher adds a tenth to the time of a small input, so a call that nothing is tracing goes around it.
 """
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from xentw.kernels.choice import load_backend
 from xentw.kernels.interface import Coefficients, Rows, Statistics, empty_statistics, gradient_strides
 from xentw.kernels.memory import allocate
+from xentw.kernels.tracing import is_traced
 
 _ROWS = "str backend, Tensor scores, Tensor target, Tensor? mass, float scale, bool normalize"
 torch.library.define("xentw::statistics", f"({_ROWS}, bool find_best) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
@@ -16,21 +17,21 @@ torch.library.define("xentw::gradient", f"({_ROWS}, Tensor maximum, Tensor log_s
 
 
 def statistics(backend: str, rows: Rows, find_best: bool) -> Statistics:
-    return Statistics(*torch.ops.xentw.statistics.default(backend, *rows, find_best))
+    call = torch.ops.xentw.statistics.default if is_traced(rows.scores) else _statistics
+    return Statistics(*call(backend, *rows, find_best))
 
 
 def gradient(backend: str, rows: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients) -> Tensor:
-    return torch.ops.xentw.gradient.default(backend, *rows, maximum, log_sum, list(coefficients))
+    call = torch.ops.xentw.gradient.default if is_traced(rows.scores) else _gradient
+    return call(backend, *rows, maximum, log_sum, list(coefficients))
 
 
-@torch.library.impl("xentw::statistics", "default")
 def _statistics(
     backend: str, scores: Tensor, target: Tensor, mass: Tensor | None, scale: float, normalize: bool, find_best: bool
 ) -> Statistics:
     return load_backend(backend).statistics(Rows(scores, target, mass, scale, normalize), find_best)
 
 
-@torch.library.impl("xentw::gradient", "default")
 def _gradient(
     backend: str,
     scores: Tensor,
@@ -46,6 +47,10 @@ def _gradient(
     dense = Coefficients(*(vector.contiguous() for vector in coefficients))
     load_backend(backend).gradient(Rows(scores, target, mass, scale, normalize), maximum, log_sum, dense, out)
     return out
+
+
+torch.library.impl("xentw::statistics", "default", _statistics)
+torch.library.impl("xentw::gradient", "default", _gradient)
 
 
 @torch.library.register_fake("xentw::statistics")

@@ -7,12 +7,14 @@ With `nll = -lp[y]` and `smooth = -sum(mass * lp)` from a kernel:
 A convention is a choice of `a`, `b` and `mass`.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xentw.kernels import Coefficients, Rows, Statistics
+from xentw.kernels.tracing import can_look_at
 from xentw.losses.options import LossOptions
 
 
@@ -31,10 +33,11 @@ def build_formula(options: LossOptions, class_weight: Tensor, target_weight: Ten
     smoothing, classes = float(options.label_smoothing), class_weight.shape[0]
     confidence, mass = 1 - smoothing, None
     if smoothing > 0:
-        if options.convention == "nonpad":
-            prior = options.smoothing_prior
-            prior = torch.ones_like(class_weight) if prior is None else prior.to(class_weight)
-            mass = smoothing * _shares_without_pad(prior, options.ignore_index)
+        if options.smoothing_prior is not None:
+            mass = smoothing * _shares_without_pad(options.smoothing_prior.to(class_weight), options.ignore_index)
+        elif options.convention == "nonpad":
+            each = smoothing / max(classes - _has_pad(classes, options.ignore_index), 1)
+            mass = without_pad(torch.full_like(class_weight, each), options.ignore_index)
         elif options.convention == "weighted":
             mass = smoothing * _shares_without_pad(class_weight, options.ignore_index)
         elif options.convention == "fairseq":
@@ -77,7 +80,7 @@ def position_slopes(formula: Formula, statistics: Statistics) -> tuple[Tensor, T
 
 def gradient_coefficients(rows: Rows, a: Tensor, b: Tensor, z: Tensor | None) -> Coefficients:
     """Carry derivatives with respect to `nll`, `smooth` and `logsumexp` back to the scores."""
-    k = a if rows.mass is None else a + b * rows.mass.sum()
+    k = a if rows.mass is None else a.addcmul(b, rows.mass.sum())
     if z is not None:
         k = k + z
     return Coefficients(a, b, k) if rows.scale == 1 else Coefficients(a * rows.scale, b * rows.scale, k * rows.scale)
@@ -85,16 +88,22 @@ def gradient_coefficients(rows: Rows, a: Tensor, b: Tensor, z: Tensor | None) ->
 
 def weigh(weight: Tensor, loss: Tensor) -> Tensor:
     """`weight * loss`, except that a weight of 0 cancels an infinite loss. NaN stays NaN."""
+    if can_look_at(loss) and math.isfinite(loss.detach().sum()):  # the usual case, and much faster than `where`
+        return weight * loss
     largest = torch.finfo(loss.dtype).max
     return weight * torch.where(weight == 0, loss.clamp(-largest, largest), loss)
 
 
 def without_pad(vector: Tensor, ignore_index: int | None) -> Tensor:
     """Zero the pad class, if there is one, along the last axis."""
-    classes = vector.shape[-1]
-    if ignore_index is None or not 0 <= ignore_index < classes:
-        return vector
-    return vector.masked_fill(torch.arange(classes, device=vector.device) == ignore_index, 0)
+    if _has_pad(vector.shape[-1], ignore_index):
+        vector = vector.clone()
+        vector[..., ignore_index].zero_()
+    return vector
+
+
+def _has_pad(classes: int, ignore_index: int | None) -> int:
+    return 1 if ignore_index is not None and 0 <= ignore_index < classes else 0
 
 
 def _shares_without_pad(vector: Tensor, ignore_index: int | None) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xentw.kernels import BACKENDS
+from xentw.kernels.tracing import can_look_at
 
 Convention = Literal["nonpad", "weighted", "fairseq", "torch"]
 Reduction = Literal["none", "sum", "mean"]
@@ -39,11 +40,6 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def _can_look_at(tensor: Tensor) -> bool:
-    """Reading a value would stall any other device, and break a compiled graph."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 def _check_class_vector(name: str, vector: Tensor | None) -> None:
     if vector is None:
         return
@@ -52,7 +48,7 @@ def _check_class_vector(name: str, vector: Tensor | None) -> None:
         raise ValueError(f"{name} must have one number a class, not shape {tuple(vector.shape)}")
     if vector.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which the loss does not give it: pass {name}.detach()")
-    if _can_look_at(vector):
+    if can_look_at(vector):
         least, greatest = vector.aminmax()
         if not 0 <= least.item() <= greatest.item() < math.inf:
             index = int((~(vector.isfinite() & (vector >= 0))).nonzero()[0])
@@ -94,7 +90,7 @@ class LossOptions:
             raise TypeError(f"ignore_index must be an integer or None, not {self.ignore_index!r}")
         if self.smoothing_prior is not None and self.convention != "nonpad":
             raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {self.convention!r}")
-        if self.smoothing_prior is not None and _can_look_at(self.smoothing_prior):
+        if self.smoothing_prior is not None and can_look_at(self.smoothing_prior):
             with_mass = self.smoothing_prior.nonzero()[:2, 0].tolist()
             if with_mass in ([], [self.ignore_index]):
                 raise ValueError("smoothing_prior has no mass on any class but ignore_index")

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xentw.kernels.tracing import is_traced
 from xentw.losses.formula import Formula, build_formula, weigh
 from xentw.losses.options import LossOptions, check_tensor
 
@@ -70,7 +71,8 @@ def flat_position_weight(options: LossOptions, shape: tuple[int, ...], ignored: 
 def prepare_positions(target: Tensor, classes: int, dtype: torch.dtype, options: LossOptions) -> Positions:
     class_weight = class_weight_vector(options, classes, dtype, target.device)
     flat = target.reshape(-1).to(torch.int64)
-    encode = torch.ops.xentw.encode_checked.default if flat.device.type == "cpu" else _encode
+    checked = torch.ops.xentw.encode_checked.default if is_traced(flat) else _encode_checked
+    encode = checked if flat.is_cpu else _encode
     index = encode(flat, classes, options.ignore_index)
     weight = F.pad(class_weight, (0, 2)).index_select(0, index)
     formula = build_formula(options, class_weight, weight)
@@ -106,12 +108,6 @@ def _encode(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     return index if ignore_index is None else index.masked_fill(target == ignore_index, classes)
 
 
-# An operator, so that a compiled graph keeps the check.
-torch.library.define("xentw::encode_checked", "(Tensor target, SymInt classes, SymInt? ignore_index) -> Tensor")
-torch.library.register_fake("xentw::encode_checked", _encode)
-
-
-@torch.library.impl("xentw::encode_checked", "cpu")
 def _encode_checked(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     ignored = torch.zeros_like(target, dtype=torch.bool) if ignore_index is None else target == ignore_index
     index = target.masked_fill(ignored, 0)
@@ -122,3 +118,9 @@ def _encode_checked(target: Tensor, classes: int, ignore_index: int | None) -> T
                 f"[0, {classes}) nor ignore_index ({ignore_index})"
             )
     return index.masked_fill_(ignored, classes)
+
+
+# An operator, so that a compiled graph keeps the check.
+torch.library.define("xentw::encode_checked", "(Tensor target, SymInt classes, SymInt? ignore_index) -> Tensor")
+torch.library.register_fake("xentw::encode_checked", _encode)
+torch.library.impl("xentw::encode_checked", "cpu", _encode_checked)

@@ -14,7 +14,7 @@ from xentw.kernels.cpu.threads import run_shared
 from xentw.kernels.interface import Coefficients, Rows, Statistics, empty_statistics, is_planar
 
 # Numba has no 16-bit floats, so they travel as integers, whose sign tells `lanes.load` which kind they are.
-_CARRIERS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_MASS = np.empty(0, np.float32)
 _TASK_ELEMENTS = 1 << 15
 
@@ -63,5 +63,8 @@ def _launch(kernel: str, call: Rows, *others: np.ndarray | int) -> None:
 
 def _memory(tensor: Tensor) -> np.ndarray:
     """The stretch of memory from a tensor's first element to its last, as a flat array."""
+    tensor = tensor.detach() if tensor.dtype == torch.float32 else tensor.view(_CARRIERS[tensor.dtype])
+    if tensor.is_contiguous():
+        return tensor.numpy().reshape(-1)
     length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((length if tensor.numel() else 0,), (1,)).view(_CARRIERS[tensor.dtype]).numpy()
+    return tensor.as_strided((length,), (1,)).numpy()

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from xentw.kernels.cpu.compiling import compiled
 
-_ELEMENTS_PER_THREAD = 1 << 18  # with fewer, waking a thread costs more than it saves
+_ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
 
 Worker = tuple[np.ndarray, int]  # how many tasks of each thread's stretch are taken, and which thread this is
 Layout = tuple[int, int, int, int, int, int]  # groups, positions, classes, group stride, outer stride, task length
