@@ -33,7 +33,8 @@ def test_fullgraph_on_the_reference():
 
 @pytest.mark.parametrize("name", ["every option", "fused"])
 def test_changing_shapes_stop_recompiling(name):
-    with torch._dynamo.config.patch(recompile_limit=2):
+    # Importing torch-xla, as fairseq does where it is installed, turns dynamic shapes off.
+    with torch._dynamo.config.patch(recompile_limit=2, automatic_dynamic_shapes=True):
         for rows in (3, 4, 5, 9):
             check(FAMILY[name], "aot_eager", rows)
 
