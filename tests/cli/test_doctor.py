@@ -33,6 +33,7 @@ def test_without_fairseq_and_with_the_hook_off(tmp_path):
 def test_a_torchaudio_that_does_not_match_torch_is_named(tmp_path):
     (tmp_path / "torchaudio").mkdir()
     (tmp_path / "torchaudio/__init__.py").write_text("raise OSError('libtorchaudio.so: undefined symbol')")
+    (tmp_path / "fairseq.py").write_text("import torchaudio")  # Only some versions of fairseq import it at once.
     result = run("xentw", "doctor", env={"PYTHONPATH": tmp_path}, fresh=True, check=False)
     assert result.returncode == 1
     assert "`import fairseq` fails with OSError: libtorchaudio.so" in result.output

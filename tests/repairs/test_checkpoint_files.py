@@ -1,3 +1,4 @@
+import argparse
 import pickle
 import resource
 import signal
@@ -29,10 +30,12 @@ def test_an_interrupted_copy_leaves_the_old_checkpoint_whole(tmp_path):
 def _load(path):
     from fairseq import checkpoint_utils
 
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        pass  # A user's own block must not undo the repair.
     checkpoint_utils.load_checkpoint_to_cpu(str(path))
 
 
 def test_safe_loading_stays_on(tmp_path):
-    torch.save({"model": Path("an object of a class that is not allowed")}, tmp_path / "checkpoint.pt")
-    with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
+    torch.save({"args": argparse.Namespace(), "model": Path("not allowed")}, tmp_path / "checkpoint.pt")
+    with pytest.raises(pickle.UnpicklingError, match="Unsupported global: GLOBAL pathlib"):
         call_in_fork(_load, tmp_path / "checkpoint.pt")

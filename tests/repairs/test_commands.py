@@ -112,6 +112,7 @@ def test_length_buckets_work(data, tmp_path):
     assert sum(result.series("bsz")) == 64
 
 
+@pytest.mark.slow
 def test_a_stock_run_logs_the_same_numbers_with_and_without_xentw(data, tmp_path):
     # Six batches of 10 and one of 4: where fairseq drops the last one, it must go on doing so.
     flags = [*FLAGS, "--max-update", 8, "--batch-size", 10, "--required-batch-size-multiple", 5]

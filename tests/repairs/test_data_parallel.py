@@ -131,6 +131,7 @@ def test_ranks_that_read_different_weights_all_stop(data, tmp_path):
         assert not result.records("train_inner")
 
 
+@pytest.mark.slow
 def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_path):
     flags = [*OPTIONS, "--dropout", 0.1, "--batch-size", 5, "--save-interval-updates", 3, "--no-epoch-checkpoints"]
     broken, whole = tmp_path / "broken", tmp_path / "whole"

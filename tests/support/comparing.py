@@ -12,8 +12,8 @@ _DEAD_WEIGHTS = re.compile(r"(_float_tensor|layers\.\d+\.(in_proj|out_proj|fc1|f
 
 
 def load_checkpoint(save_dir, name="checkpoint_last.pt"):
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        return torch.load(save_dir / name, weights_only=True)
+    torch.serialization.add_safe_globals([argparse.Namespace])
+    return torch.load(save_dir / name, weights_only=True)
 
 
 def logged(result, tag="train_inner"):

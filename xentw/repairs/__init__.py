@@ -47,6 +47,8 @@ _states: dict[str, str] = {}
 
 def apply() -> None:
     """Install each repair as soon as its target has been imported. Calling it again does nothing."""
+    import fairseq  # noqa: F401  (whole, because a repair may use more of it than its target)
+
     if _states:
         return
     _states.update(dict.fromkeys(REPAIRS, "target not imported"))

@@ -57,7 +57,7 @@ def reduce_logging_outputs(
 def _sum_micro_batches(logs: Iterable[Log]) -> tuple[dict[str, Tensor], set[str]]:
     """Return float64 sums on the host, and the names of those that are not counts."""
     entries = [entry for log in logs for entry in log.items()]
-    if any(torch.is_tensor(value) and value.is_xla for _, value in entries):
+    if any(torch.is_tensor(value) and value.device.type == "xla" for _, value in entries):
         sys.modules["torch_xla"].sync()  # Otherwise each value would run the pending graph again.
     sums: dict[str, Tensor] = {}
     fractional = set()
