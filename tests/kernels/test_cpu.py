@@ -48,7 +48,7 @@ def test_the_bits_do_not_depend_on_the_threads(threads, shape):
 
 def test_callers_on_several_threads(threads):
     threads(2)
-    x, target = large_problem((200, 4000))
+    x, target = large_problem((300, 4000))
     expected = losses_and_gradient(x, target)[1]
     with ThreadPoolExecutor(4) as callers:
         found = list(callers.map(lambda _: losses_and_gradient(x, target)[1], range(8)))
