@@ -8,8 +8,9 @@ import torch
 from fairseq.criterions import register_criterion
 from torch import Tensor
 
+from xentw.criterions.base import Sample, Step
 from xentw.criterions.config import LabelSmoothedXentWConfig, flag
-from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion, Sample, Step
+from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
 from xentw.criterions.metrics import log_bits, log_token_metrics, sum_outputs
 from xentw.losses.options import check_number
 

@@ -14,6 +14,9 @@ from xentw.kernels import BACKENDS
 from xentw.losses.modules import ExactBuffers
 from xentw.losses.options import CONVENTIONS, LossOptions, check_choice, check_number
 
+Sample = dict[str, Any]
+Step = tuple[Tensor, int | Tensor, dict[str, Any]]  # the loss, the sample size and the logging output
+
 
 class XentwCriterion(ExactBuffers, FairseqCriterion):
     is_xentw = True
@@ -60,6 +63,11 @@ class XentwCriterion(ExactBuffers, FairseqCriterion):
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
         return True
+
+
+def for_trainer(sample_size: int | Tensor) -> int | Tensor:
+    """A copy that the logging output does not share, because the trainer zeroes a dummy batch's size in place."""
+    return sample_size.clone() if isinstance(sample_size, Tensor) else sample_size
 
 
 def _check_flags(cfg: LossConfig) -> None:

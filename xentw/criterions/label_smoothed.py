@@ -9,7 +9,7 @@ from fairseq.criterions import register_criterion
 from torch import Tensor
 
 from xentw import weights
-from xentw.criterions.base import XentwCriterion
+from xentw.criterions.base import Sample, Step, XentwCriterion, for_trainer
 from xentw.criterions.config import FUSE_MODES, LabelSmoothedXentWConfig
 from xentw.criterions.metrics import band_outputs, log_token_metrics, sum_outputs
 from xentw.criterions.model_output import ModelOutput, run_model
@@ -22,9 +22,6 @@ from xentw.losses.scores import evaluate_scores
 from xentw.utils.perplexity import perplexity_histogram
 
 logger = logging.getLogger("xentw")
-
-Sample = dict[str, Any]
-Step = tuple[Tensor, int | Tensor, dict[str, Any]]  # the loss, the sample size and the logging output
 
 _YAML_BOOLEANS = {"True": "on", "False": "off"}  # what a config file's bare `on` and `off` turn into
 
@@ -86,8 +83,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
             **self._reports(outcome, target, kept),
         }
         loss = outcome.loss if reduce else (outcome.loss[:, prefix:] if prefix else outcome.loss).reshape(-1, 1)
-        # A copy, because the trainer zeroes a dummy batch's size in place.
-        return loss, sample_size.clone() if isinstance(sample_size, Tensor) else sample_size, logging_output
+        return loss, for_trainer(sample_size), logging_output
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

@@ -13,9 +13,8 @@ from fairseq.logging import metrics
 from omegaconf import II
 from torch import Tensor
 
-from xentw.criterions.base import XentwCriterion
+from xentw.criterions.base import Sample, Step, XentwCriterion, for_trainer
 from xentw.criterions.config import LossConfig, flag
-from xentw.criterions.label_smoothed import Sample, Step
 from xentw.criterions.metrics import log_bits, log_mean, sum_outputs
 from xentw.losses.scores import evaluate_scores
 from xentw.weights import Vocabulary
@@ -83,8 +82,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
             "class_mentions": is_label.sum(0) + is_predicted.sum(0),
             **{name: penalty.detach() for name, penalty in penalties.items()},
         }
-        # A copy, because the trainer zeroes a dummy batch's size in place.
-        return loss, sample_size.clone() if isinstance(sample_size, Tensor) else sample_size, logging_output
+        return loss, for_trainer(sample_size), logging_output
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

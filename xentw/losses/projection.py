@@ -84,9 +84,8 @@ class _ProjectedLoss(torch.autograd.Function):
         projection, of_loss, gradients = Projection(hidden, weight, bias), upstream[0], ctx.gradients
         if gradients is None:
             per_position = of_loss if shares is None else shares
-            gradients = _run(projection, index, ctx.formula, per_position, ctx.wanted, False, ctx.dtype, ctx.backend)[
-                3:
-            ]
+            again = _run(projection, index, ctx.formula, per_position, ctx.wanted, False, ctx.dtype, ctx.backend)
+            gradients = again[3:]
         if shares is not None and torch.compiler.is_compiling():
             gradients = [gradient * of_loss for gradient in gradients]
         elif shares is not None:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -62,9 +61,7 @@ def _sum_micro_batches(logs: Iterable[Log]) -> tuple[dict[str, Tensor], set[str]
     sums: dict[str, Tensor] = {}
     fractional = set()
     for name, value in entries:
-        if not isinstance(value, Tensor | np.ndarray | np.bool_ | numbers.Real):
-            raise TypeError(f"logging output {name!r} is a {type(value).__name__}; expected a number or a tensor")
-        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        tensor = _on_host(name, value)
         if tensor.is_floating_point():
             fractional.add(name)
         total = sums.setdefault(name, torch.zeros(tensor.shape, dtype=torch.float64))
@@ -73,6 +70,14 @@ def _sum_micro_batches(logs: Iterable[Log]) -> tuple[dict[str, Tensor], set[str]
             raise ValueError(f"logging output {name!r} has the shapes {shapes} in different micro-batches")
         total += tensor
     return sums, fractional
+
+
+def _on_host(name: str, value: Any) -> Tensor:
+    import numpy as np  # Not at the top: the losses import with torch alone.
+
+    if not isinstance(value, Tensor | np.ndarray | np.bool_ | numbers.Real):
+        raise TypeError(f"logging output {name!r} is a {type(value).__name__}; expected a number or a tensor")
+    return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 
 def _sum_replicas(
