@@ -25,5 +25,5 @@ __all__ = [
     "utils",
 ]
 
-if "fairseq" in sys.modules:  # as under `--user-dir xentw`; otherwise the start-up hook loads the plugin after fairseq
+if sys.modules.get("fairseq") is not None:  # as under `--user-dir xentw`; otherwise the start-up hook loads the plugin after fairseq
     import xentw.plugin  # noqa: F401

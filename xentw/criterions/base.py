@@ -24,6 +24,7 @@ class XentwCriterion(ExactBuffers, FairseqCriterion):
 
     class_weight: Tensor | None
     smoothing_prior: Tensor | None
+    task: Any
 
     def __init__(self, cfg: LossConfig, task: Any, vocabulary: Callable[[], weights.Vocabulary]) -> None:
         """`vocabulary` is called only if a flag needs it, since some tasks have no dictionary of their targets."""
