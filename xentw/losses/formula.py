@@ -88,7 +88,7 @@ def gradient_coefficients(rows: Rows, a: Tensor, b: Tensor, z: Tensor | None) ->
 
 def weigh(weight: Tensor, loss: Tensor) -> Tensor:
     """`weight * loss`, except that a weight of 0 cancels an infinite loss. NaN stays NaN."""
-    if can_look_at(loss) and math.isfinite(loss.detach().sum()):  # the usual case, and much faster than `where`
+    if can_look_at(loss) and _all_finite(loss):  # the usual case, and much faster than `where`
         return weight * loss
     largest = torch.finfo(loss.dtype).max
     return weight * torch.where(weight == 0, loss.clamp(-largest, largest), loss)
@@ -112,8 +112,17 @@ def _shares_without_pad(vector: Tensor, ignore_index: int | None) -> Tensor:
 
 
 def _smoothed_loss(formula: Formula, statistics: Statistics) -> Tensor:
-    loss = weigh(formula.a, statistics.nll)
-    return loss if formula.mass is None else loss + weigh(formula.b, statistics.smooth)
+    if formula.mass is None:
+        return weigh(formula.a, statistics.nll)
+    if can_look_at(statistics.nll):  # one check for both terms
+        loss = (formula.a * statistics.nll).addcmul_(formula.b, statistics.smooth)
+        if _all_finite(loss):
+            return loss
+    return weigh(formula.a, statistics.nll) + weigh(formula.b, statistics.smooth)
+
+
+def _all_finite(loss: Tensor) -> bool:
+    return math.isfinite((loss.detach() if loss.requires_grad else loss).sum())
 
 
 def _miss_to_the(exponent: float, nll: Tensor) -> Tensor:

@@ -78,16 +78,19 @@ class _KernelLoss(torch.autograd.Function):
         ctx.save_for_backward(scores, index, formula.mass, statistics.maximum, statistics.log_sum, *slopes)
         ctx.backend, ctx.scale, ctx.normalize = backend, formula.scale, formula.normalize
         ctx.mark_non_differentiable(statistics.best)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # making zeros for the unused results shows in a small input's time
         return position_loss(formula, statistics), statistics.nll, statistics.best
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("use backend='reference'")
         scores, index, mass, maximum, log_sum, a, b, z = ctx.saved_tensors
         of_loss, of_nll, _ = upstream
         rows = Rows(scores, index, mass, ctx.scale, ctx.normalize)
-        z = None if z is None else of_loss * z
-        coefficients = gradient_coefficients(rows, of_nll.addcmul(of_loss, a), of_loss * b, z)
+        of_loss = torch.zeros_like(a) if of_loss is None else of_loss
+        a = of_loss * a if of_nll is None else of_nll.addcmul(of_loss, a)
+        coefficients = gradient_coefficients(rows, a, of_loss * b, None if z is None else of_loss * z)
         return operators.gradient(ctx.backend, rows, maximum, log_sum, coefficients), None, None, None, None
 
 
