@@ -1,6 +1,6 @@
 """Time forward plus backward beside the peers, in one run. Needs no install: torch, and Numba or Triton.
 
-    python scripts/benchmark.py [loss] [fused] [spatial] [--device cuda] [--shape 4096x32768]
+    python scripts/benchmark.py [loss] [fused] [rows] [spatial] [--device cuda] [--shape 4096x32768]
 
 Every case has smoothing 0.1 and 10% padding. Every peer that takes class weights gets them; stock fairseq has none.
 """
@@ -27,11 +27,13 @@ SHAPES = {
     "cpu": {
         "loss": ["256x1000", "512x4000", "1024x8192", "4096x32768"],
         "fused": ["4096x32768x512"],
+        "rows": ["4096x32768x512"],
         "spatial": ["8x19x256x512"],
     },
     "cuda": {
         "loss": ["4096x8192", "8192x32768", "8192x131072"],
         "fused": ["8192x32768x512", "8192x32768x1024", "8192x131072x1024"],
+        "rows": ["8192x32768x512"],
         "spatial": ["8x19x256x512"],
     },
 }
@@ -103,10 +105,16 @@ def loss_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     return steps | copies(x), (2 * int((y != PAD).sum()) + len(y)) * shape[1] * dtype.itemsize
 
 
-def fused_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Case:
+def projection(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     rows, classes, width = shape
-    h = torch.randn(rows, width, dtype=dtype, device=device).requires_grad_()
-    w = (torch.randn(classes, width, dtype=dtype, device=device) * width**-0.5).requires_grad_()
+    hidden = torch.randn(rows, width, dtype=dtype, device=device)
+    weight = torch.randn(classes, width, dtype=dtype, device=device) * width**-0.5
+    return hidden.requires_grad_(), weight.requires_grad_()
+
+
+def fused_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Case:
+    rows, classes, _ = shape
+    h, w = projection(shape, dtype, device)
     y, options = labels((rows,), classes, device)
     stock_name, stock = stock_loss()
     fast = compiled(lambda h, w, y, weight: plain_formula(F.linear(h, w), y, weight))
@@ -130,6 +138,22 @@ def fused_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
         torch.mm(logits.T, kept, out=of_matrix)
 
     return with_backward(losses, h, w) | {"three bare matmuls": matmuls}, 0
+
+
+def rows_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Case:
+    """Ten small calls beside one large call: they take equally long if the fused loss's time is linear in the rows."""
+
+    def step(rows: int, calls: int) -> Step:
+        h, w = projection((rows, *shape[1:]), dtype, device)
+        y, options = labels((rows,), shape[1], device)
+
+        def run() -> None:
+            for _ in range(calls):
+                torch.autograd.grad(xentw.linear_cross_entropy(h, w, y, **options), (h, w))
+
+        return run
+
+    return {"ten calls": step(shape[0], 10), "ten times the rows": step(10 * shape[0], 1)}, 0
 
 
 def spatial_case(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Case:
@@ -157,9 +181,9 @@ def report(case: Case, device: torch.device, rounds: int, only: list[str] | None
 
 
 def main() -> None:
-    cases = {"loss": loss_case, "fused": fused_case, "spatial": spatial_case}
+    cases = {"loss": loss_case, "fused": fused_case, "rows": rows_case, "spatial": spatial_case}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all by default")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all but the slow rows")
     parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="float32; bfloat16 on CUDA")
     parser.add_argument("--shape", action="append", help="such as 4096x32768, in place of the usual shapes")
@@ -172,7 +196,7 @@ def main() -> None:
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"torch {torch.__version__}, {hardware}, {dtype}")
-    for name in arguments.cases or cases:
+    for name in arguments.cases or ("loss", "fused", "spatial"):
         for shape in arguments.shape or SHAPES[device.type][name]:
             print(f"\n{name} {shape}")
             torch.manual_seed(0)
