@@ -25,5 +25,6 @@ __all__ = [
     "utils",
 ]
 
-if sys.modules.get("fairseq") is not None:  # as under `--user-dir xentw`; otherwise the start-up hook loads the plugin after fairseq
+# As under `--user-dir xentw`. Otherwise the start-up hook loads the plugin after fairseq.
+if sys.modules.get("fairseq") is not None:
     import xentw.plugin  # noqa: F401
