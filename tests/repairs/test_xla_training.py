@@ -102,6 +102,15 @@ def test_bf16_follows_fp32(unbroken, data, tmp_path):
     assert result.series("valid_nll_rare", "valid")[0] > 0
 
 
+SPOILT = [
+    (0.5, -3, {}),
+    (0.5, 4, {}),
+    (math.nan, 0, {"weight": torch.zeros(4)}),
+    (math.nan, 0, {"position_weight": torch.zeros(1), "reduction": "sum"}),
+    (math.nan, 0, {"input_kind": "probs"}),
+]
+
+
 def _criterion_alone():
     import torch_xla
     from fairseq.data import Dictionary
@@ -148,9 +157,9 @@ def _criterion_alone():
     cost = {name: count - before.get(name, 0) for name, count in totals().items()}
 
     spoilt = []
-    for bad_target in (-3, 4):
-        logits = torch.zeros(1, 4).to(device).requires_grad_()
-        loss = xentw.cross_entropy(logits, torch.tensor([bad_target]).to(device))
+    for score, target, options in SPOILT:
+        logits = torch.tensor([[0.5, 0.5, score, 0.5]]).to(device).requires_grad_()
+        loss = xentw.cross_entropy(logits, torch.tensor([target]).to(device), **options)
         loss.backward()
         spoilt.append([loss.item(), *logits.grad.cpu()[0].tolist()])
     return cost, [log["total"].item() for _, log in kept], spoilt
@@ -167,8 +176,8 @@ def test_batches_with_different_padding_take_one_compile_and_no_transfer(criteri
     assert tokens == [16, 13, 7]
 
 
-def test_a_target_out_of_range_gives_nan_loss_and_gradient(criterion_alone):
-    assert [[math.isnan(value) for value in values] for values in criterion_alone[2]] == [[True] * 5] * 2
+def test_a_target_out_of_range_or_a_nan_score_gives_nan_loss_and_gradient(criterion_alone):
+    assert [[math.isnan(value) for value in values] for values in criterion_alone[2]] == [[True] * 5] * len(SPOILT)
 
 
 def launch(data, save_dir, *flags):

@@ -12,11 +12,10 @@ from xentw.criterions.base import Sample, Step
 from xentw.criterions.config import LabelSmoothedXentWConfig, flag
 from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
 from xentw.criterions.metrics import log_bits, log_token_metrics, sum_outputs
+from xentw.losses.formula import floored_log
 from xentw.losses.options import check_number
 
 logger = logging.getLogger("xentw")
-
-_ATTENTION_FLOOR = 1e-20
 
 
 @dataclass
@@ -86,7 +85,7 @@ def _alignment_loss(attention: Tensor, sample: Sample) -> Tensor:
     linked = linked.to(torch.promote_types(linked.dtype, torch.float32))
     # `align_weights` holds the same shares, but --fp16 and --bf16 round them.
     links = linked.new_zeros(batch * target_length).index_add(0, positions, torch.ones_like(linked))
-    losses = torch.zeros_like(links).index_add(0, positions, -linked.clamp(min=_ATTENTION_FLOOR).log())
+    losses = torch.zeros_like(links).index_add(0, positions, -floored_log(linked))
     losses = (losses / links.clamp(min=1)).view(batch, target_length)
     position_weight = sample.get("position_weight")
     return losses if position_weight is None else losses * position_weight.to(losses.dtype).reshape(batch, -1)

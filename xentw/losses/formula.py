@@ -17,6 +17,8 @@ from xentw.kernels import Coefficients, Rows, Statistics
 from xentw.kernels.tracing import can_look_at
 from xentw.losses.options import LossOptions
 
+_PROBABILITY_FLOOR = 1e-20
+
 
 class Formula(NamedTuple):
     a: Tensor  # one number a position
@@ -90,8 +92,12 @@ def weigh(weight: Tensor, loss: Tensor) -> Tensor:
     """`weight * loss`, except that a weight of 0 cancels an infinite loss. NaN stays NaN."""
     if can_look_at(loss) and _all_finite(loss):  # the usual case, and much faster than `where`
         return weight * loss
-    largest = torch.finfo(loss.dtype).max
-    return weight * torch.where(weight == 0, loss.clamp(-largest, largest), loss)
+    return weight * torch.where((weight == 0) & loss.isinf(), 0.0, loss)
+
+
+def floored_log(probabilities: Tensor) -> Tensor:
+    """A finite log, with no gradient below the floor. Not by `clamp`, which on XLA turns NaN into its bound."""
+    return probabilities.masked_fill(probabilities < _PROBABILITY_FLOOR, _PROBABILITY_FLOOR).log()
 
 
 def without_pad(vector: Tensor, ignore_index: int | None) -> Tensor:

@@ -11,6 +11,7 @@ from xentw.kernels.interface import arithmetic_dtype
 from xentw.losses.formula import (
     Formula,
     build_formula,
+    floored_log,
     gradient_coefficients,
     position_loss,
     position_slopes,
@@ -28,8 +29,6 @@ from xentw.losses.positions import (
     reduce_positions,
 )
 
-_PROBABILITY_FLOOR = 1e-20
-
 
 def evaluate_scores(
     input: Tensor, target: Tensor, dim: int | None, options: LossOptions, find_best: bool = False
@@ -39,7 +38,7 @@ def evaluate_scores(
     check_same_device(input=input, target=target)
     dtype = arithmetic_dtype(input.dtype)
     if options.input_kind == "probs":
-        input = input.to(dtype).clamp(min=_PROBABILITY_FLOOR).log()
+        input = floored_log(input.to(dtype))
     scores = _classes_last(input, dim)
     if soft:
         return _evaluate_soft(scores, target.movedim(dim, -1).to(dtype), options)
