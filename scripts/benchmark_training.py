@@ -8,9 +8,12 @@ DATA holds tokenised train.SOURCE and train.TARGET. Run it with the Python of an
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 TRAINING = (
@@ -27,15 +30,52 @@ CRITERIONS = {
 WARM_UP = 2
 
 
-def run(command: str, *arguments: object) -> tuple[str, float]:
-    """A fairseq command's output, and its peak resident memory in MiB."""
-    words = [str(Path(sys.executable).with_name(command)), *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as log:
-        _, status, usage = os.wait4(subprocess.Popen(words, stdout=log, stderr=log).pid, 0)
-        log.seek(0)
-        if status:
-            sys.exit(log.read())
-        return log.read(), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def command(name: str, *arguments: object) -> list[str]:
+    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+
+
+class Training:
+    """A `fairseq-train` process that is paused between its updates."""
+
+    def __init__(self, arguments: list[object]) -> None:
+        words = command("fairseq-train", *arguments)
+        self.process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        os.kill(self.process.pid, signal.SIGSTOP)
+        self.seconds: list[float] = []
+        self.words: list[float] = []
+        self.losses: list[float] = []
+
+    def update(self) -> None:
+        start, lines = time.perf_counter(), []
+        os.kill(self.process.pid, signal.SIGCONT)
+        for line in self.process.stdout:
+            if "| train_inner |" in line:
+                os.kill(self.process.pid, signal.SIGSTOP)
+                self.seconds.append(time.perf_counter() - start)
+                record = json.loads(line.split(" | ")[-1])
+                self.words.append(float(record["wpb"]))
+                self.losses.append(float(record["loss"]))
+                return
+            lines.append(line)
+        sys.exit("".join(lines))
+
+    def words_a_second(self) -> float:
+        return sum(self.words[WARM_UP:]) / sum(self.seconds[WARM_UP:])
+
+    def finish(self) -> float:
+        """Let it end, and return its peak resident memory in MiB."""
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.process.stdout.read()
+        return os.wait4(self.process.pid, 0)[2].ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def report(runs: dict[str, Training]) -> None:
+    print(f"{'':18}{'words/s':>9}{'speed-up':>10}{'peak MiB':>10}{'last loss':>11}{'largest gap in loss':>21}")
+    for name, run in runs.items():
+        speed, stock = run.words_a_second(), runs["stock"]
+        gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, stock.losses, strict=True))
+        timing = f"{speed:9.0f}{speed / stock.words_a_second():9.2f}x"
+        print(f"{name:18}{timing}{run.finish():10.0f}{run.losses[-1]:11.3f}{gap:21.3f}")
 
 
 def main() -> None:
@@ -45,23 +85,23 @@ def main() -> None:
     parser.add_argument("--target", required=True)
     parser.add_argument("--updates", type=int, default=20)
     arguments, extra_flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as folder:
-        languages = ["-s", arguments.source, "-t", arguments.target]
-        run("fairseq-preprocess", *languages, "--trainpref", arguments.data / "train", "--destdir", folder)
-        print(f"{'':18}{'words/s':>9}{'speed-up':>10}{'peak MiB':>10}{'last loss':>11}{'largest gap in loss':>21}")
-        baseline = None
+    if arguments.updates <= WARM_UP:
+        parser.error(f"--updates must be over {WARM_UP}, since those are not timed")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        text = ["-s", arguments.source, "-t", arguments.target, "--trainpref", arguments.data / "train"]
+        done = subprocess.run(command("fairseq-preprocess", *text, "--destdir", folder), capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        runs = {}
         for name, criterion in CRITERIONS.items():
             flags = f"{TRAINING} --max-update {arguments.updates} --criterion {criterion}".split()
-            output, peak = run("fairseq-train", folder, *flags, "--save-dir", Path(folder) / "unused", *extra_flags)
-            updates = [json.loads(line.split(" | ")[-1]) for line in output.splitlines() if "| train_inner |" in line]
-            timed = [(float(update["wpb"]), float(update["wps"])) for update in updates[WARM_UP:]]
-            speed = sum(words for words, _ in timed) / sum(words / rate for words, rate in timed)
-            losses = [float(update["loss"]) for update in updates]
-            baseline = baseline or (speed, losses)
-            gap = max(abs(ours - stock) for ours, stock in zip(losses, baseline[1], strict=True))
-            print(
-                f"{name:18}{speed:9.0f}{speed / baseline[0]:9.2f}x{peak:10.0f}{losses[-1]:11.3f}{gap:21.3f}", flush=True
-            )
+            runs[name] = Training([folder, *flags, "--save-dir", Path(folder) / "unused", *extra_flags])
+            cleanup.callback(runs[name].process.kill)
+        # The runs take turns, so that a drift in the machine's speed hits them all.
+        for _ in range(arguments.updates):
+            for run in runs.values():
+                run.update()
+        report(runs)
 
 
 if __name__ == "__main__":
