@@ -21,8 +21,9 @@ def python_names():
         for name in module.__all__:
             value = getattr(module, name)
             yield f"{module.__name__}.{name}{signature(value) if callable(value) else ''}"
-            if inspect.isclass(value):
-                yield f"{module.__name__}.{name}.forward{signature(value.forward)}"
+            for method in ("forward", "evaluate"):
+                if inspect.isclass(value) and hasattr(value, method):
+                    yield f"{module.__name__}.{name}.{method}{signature(getattr(value, method))}"
 
 
 def fairseq_names():

@@ -6,6 +6,7 @@ The public names are those in `__all__`, here and in `xentw.utils`. Every other 
 import sys
 
 from xentw import utils
+from xentw.losses.chunks import Projection
 from xentw.losses.functional import (
     cross_entropy,
     label_smoothed_nll_loss,
@@ -13,11 +14,14 @@ from xentw.losses.functional import (
     spatial_softmax_with_loss,
 )
 from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss
+from xentw.losses.positions import LossOutput
 
 __version__ = "0.1.0"
 __all__ = [
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
+    "LossOutput",
+    "Projection",
     "cross_entropy",
     "label_smoothed_nll_loss",
     "linear_cross_entropy",

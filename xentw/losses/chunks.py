@@ -20,7 +20,7 @@ _FLOAT16_CEILING = 2.0**14
 class Projection(NamedTuple):
     hidden: Tensor  # positions x width
     weight: Tensor  # classes x width
-    bias: Tensor | None
+    bias: Tensor | None = None
 
 
 def chunk_rows(rows: int, classes: int, dtype: torch.dtype, device: torch.device) -> int:

@@ -13,7 +13,7 @@ from xentw.losses.scores import evaluate_scores
 
 
 def cross_entropy(
-    input: Tensor,
+    input: Tensor | Projection,
     target: Tensor,
     *,
     weight: Tensor | None = None,
@@ -76,6 +76,8 @@ def cross_entropy(
         input_kind=input_kind,
         backend=backend,
     )
+    if isinstance(input, Projection):
+        return evaluate_projection(input, target, options).loss
     return evaluate_scores(input, target, dim, options).loss
 
 

@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from xentw.losses.chunks import Projection
 from xentw.losses.functional import cross_entropy, linear_cross_entropy
 from xentw.losses.options import BackendName, Convention, InputKind, LossOptions, Reduction
+from xentw.losses.positions import LossOutput
+from xentw.losses.projection import evaluate_projection
+from xentw.losses.scores import evaluate_scores
 
 
 class ExactBuffers(nn.Module):
@@ -83,7 +87,7 @@ class CrossEntropyLoss(_LossModule):
 
     def forward(
         self,
-        input: Tensor,
+        input: Tensor | Projection,
         target: Tensor,
         *,
         position_weight: Tensor | None = None,
@@ -91,6 +95,22 @@ class CrossEntropyLoss(_LossModule):
     ) -> Tensor:
         options = self._options(position_weight=position_weight, denominator=denominator)
         return cross_entropy(input, target, dim=self.dim, input_kind=self.input_kind, **options)
+
+    def evaluate(
+        self,
+        input: Tensor | Projection,
+        target: Tensor,
+        *,
+        position_weight: Tensor | None = None,
+        denominator: float | Tensor | None = None,
+        predict: bool = False,
+    ) -> LossOutput:
+        """The loss, with what the same pass learns about each position."""
+        others = {"position_weight": position_weight, "denominator": denominator, "input_kind": self.input_kind}
+        options = LossOptions(**self._options(**others))
+        if isinstance(input, Projection):
+            return LossOutput(*evaluate_projection(input, target, options, predict))
+        return LossOutput(*evaluate_scores(input, target, self.dim, options, predict))
 
 
 class LinearCrossEntropyLoss(_LossModule):

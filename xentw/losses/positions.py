@@ -27,6 +27,15 @@ class Outcome(NamedTuple):
     best: Tensor | None  # the class with the highest score, if asked for
 
 
+class LossOutput(NamedTuple):
+    """A loss, and for each position its nll, its weight and, if asked for, the class with the highest score."""
+
+    loss: Tensor
+    nll: Tensor
+    weight: Tensor
+    prediction: Tensor | None
+
+
 def is_soft(target: Tensor, scores_shape: tuple[int, ...], dim: int) -> bool:
     """Whether `target` holds distributions rather than indices. Raise if it fits the scores as neither."""
     check_tensor("target", target)
