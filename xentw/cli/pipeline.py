@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 Command = Sequence[str | int | float | Path]
 
@@ -99,34 +100,24 @@ def as_typed(command: Command) -> str:
     return shlex.join(map(str, command))
 
 
-def run(
-    command: Command, log: Path, *, threads: int | None = None, on_line: Callable[[str], None] = lambda _: None
-) -> None:
-    """Run a console script, preferring this environment's, and append its output to `log`."""
+def start(command: Command, threads: int | None = None) -> subprocess.Popen[str]:
+    """Start a console script, preferring this environment's. Its `stdout` gives all its output, line by line."""
     name, *arguments = map(str, command)
-    program = shutil.which(name, path=sysconfig.get_path("scripts")) or name
-    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-    if threads is not None:
-        environment["OMP_NUM_THREADS"] = str(threads)
+    words = [shutil.which(name, path=sysconfig.get_path("scripts")) or name, *arguments]
+    env = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return subprocess.Popen(words, env=env, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace")
+
+
+def run(command: Command, log: Path, threads: int | None = None, on_line: Callable = lambda line: None) -> None:
+    """Run a console script to its end, and append its output to `log`."""
     last_lines: deque[str] = deque(maxlen=8)
-    with (
-        log.open("a", encoding="utf-8", buffering=1) as file,
-        subprocess.Popen(
-            [program, *arguments],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        ) as process,
-    ):
+    with log.open("a", encoding="utf-8", buffering=1) as file, start(command, threads) as process:
         file.write(f"$ {as_typed(command)}\n")
         for line in process.stdout or ():
             file.write(line)
-            last_lines.append(line)
+            last_lines.append(f"  {line.rstrip()[:300]}\n")
             on_line(line)
     if process.returncode:
-        ending = "".join(f"  {line.rstrip()[:300]}\n" for line in last_lines)
-        raise ChildProcessError(
-            f"{name} failed with status {process.returncode}:\n{ending}The whole output is in {log}"
-        )
+        failure = f"{command[0]} failed with status {process.returncode}"
+        raise ChildProcessError(f"{failure}:\n{''.join(last_lines)}The whole output is in {log}")
