@@ -39,8 +39,10 @@ def test_imports_point_up(layer):
 def test_the_library_works_with_torch_alone():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['numpy', 'numba', 'llvmlite', 'triton', 'fairseq']))\n"
-        "import torch, xentw; print(xentw.cross_entropy(torch.zeros(1, 4), torch.tensor([0])))"
+        "import torch, xentw; print(xentw.cross_entropy(torch.zeros(1, 4), torch.tensor([0])))\n"
+        "print(xentw.class_weights([3, 1], 'inverse'))"
     )
     output = run("python", "-c", code).output
     assert "tensor(1.3863)" in output
+    assert "tensor([0.6667, 2.0000])" in output
     assert "cannot load its CPU kernels" in output

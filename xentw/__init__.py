@@ -15,6 +15,7 @@ from xentw.losses.functional import (
 )
 from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss
 from xentw.losses.positions import LossOutput
+from xentw.weights.schemes import class_weights
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LossOutput",
     "Projection",
+    "class_weights",
     "cross_entropy",
     "label_smoothed_nll_loss",
     "linear_cross_entropy",

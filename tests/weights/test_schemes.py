@@ -1,3 +1,4 @@
+import collections
 import io
 import math
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from fairseq.data import Dictionary
 
+import xentw
 from xentw.weights import BANDS, SCHEMES, Vocabulary, class_weights, frequency_bands, smoothing_prior
 
 COUNTS = (1000, 40, 10, 2, 1)
@@ -91,6 +93,32 @@ def test_a_file_overrides_the_scheme_for_the_tokens_that_it_lists(tmp_path):
 def test_bad_options(scheme, param, message):
     with pytest.raises(ValueError, match=message):
         class_weights(PLAIN, scheme=scheme, param=param)
+
+
+@pytest.mark.parametrize("given", [list, tuple, torch.tensor, lambda counts: torch.tensor(counts).half()])
+def test_the_public_function(given):
+    weights = xentw.class_weights(given([6, 0, 2]), "inverse")
+    assert weights.dtype == torch.float32
+    assert weights.tolist() == pytest.approx([2 / 3, 1, 2])
+    # The median of an even number of counts lies between two of them.
+    expected = [1 + (math.e - 1) / math.e, 1, math.e]
+    assert xentw.class_weights(given([6, 0, 2]), "exponential", 1).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ([1, -2], "-2.0 for class 1"),
+        ([math.nan], "nan for class 0"),
+        ([0, 0], "above 0"),
+        ([], "above 0"),
+        ([[1, 2]], r"shape \(1, 2\)"),
+        (collections.Counter([0, 0, 5]), "index order"),
+    ],
+)
+def test_bad_counts(counts, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        xentw.class_weights(counts, "inverse")
 
 
 def test_priors(tmp_path):

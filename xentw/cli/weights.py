@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from xentw.weights import SCHEMES, Vocabulary
+from xentw.weights import SCHEMES, Vocabulary, class_weights
 from xentw.weights.class_file import class_file_bytes
 from xentw.weights.counts import count_tokens, label_vocabulary
-from xentw.weights.schemes import scheme_arguments, scheme_weights
+from xentw.weights.schemes import scheme_arguments
 
 _SHOWN = 10
 
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
 
     folders = [Path(folder) for folder in options.data.split(os.pathsep)]
     vocabulary = _count(folders, options.train_subset, options.target_lang)
-    weights = scheme_weights(vocabulary, options.scheme, options.param)
+    weights = class_weights(vocabulary, scheme=options.scheme, param=options.param).numpy()
     # Everything is made before anything is written, so that a failure leaves no half-done work.
     files = {options.output: class_file_bytes(vocabulary, weights, options.output.suffix)}
     if plot is not None:

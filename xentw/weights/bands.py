@@ -1,6 +1,5 @@
 """Rare, middle and frequent classes."""
 
-import numpy as np
 import torch
 
 from xentw.weights.vocabulary import Vocabulary
@@ -20,13 +19,9 @@ def frequency_bands(vocabulary: Vocabulary) -> torch.Tensor:
     counts = vocabulary.target_counts(
         "reporting frequency bands", "Write the real counts into the dictionary file, keeping the order of its lines."
     )
-    _, group = np.unique(counts, return_inverse=True)
-    tokens = np.bincount(group, weights=counts)  # of each distinct count, rarest first
-    rarer = np.cumsum(tokens) - tokens
-    commoner = tokens.sum() - np.cumsum(tokens)
-    bands = np.select(
-        [commoner < _FREQUENT_SHARE * tokens.sum(), rarer < _RARE_SHARE * tokens.sum()],
-        [BANDS.index("frequent"), BANDS.index("rare")],
-        default=BANDS.index("middle"),
-    )
-    return torch.from_numpy(bands[group]).long()
+    distinct, group, members = counts.unique(return_inverse=True, return_counts=True)
+    tokens = distinct * members  # of each distinct count, rarest first
+    rarer = tokens.cumsum(0) - tokens
+    commoner = tokens.sum() - tokens.cumsum(0)
+    bands = torch.where(rarer < _RARE_SHARE * tokens.sum(), BANDS.index("rare"), BANDS.index("middle"))
+    return bands.masked_fill(commoner < _FREQUENT_SHARE * tokens.sum(), BANDS.index("frequent"))[group]

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from xentw.weights.class_file import read_class_file
 from xentw.weights.schemes import scheme_weights
 from xentw.weights.vocabulary import Vocabulary
 
@@ -21,16 +19,19 @@ def class_weights(
         raise ValueError(f"the class weight parameter {param} was given without a class weight scheme")
     if scheme is None and file is None:
         return None
-    weights = np.ones(len(vocabulary)) if scheme is None else scheme_weights(vocabulary, scheme, param)
+    weights = torch.ones(len(vocabulary), dtype=torch.float64)
+    if scheme is not None:
+        remedy = f"Count the data with `xentw weights DATA --scheme {scheme} -o FILE`, and use --class-weights FILE."
+        weights = scheme_weights(vocabulary.target_counts(f"the class weight scheme {scheme}", remedy), scheme, param)
     if file is not None:
-        values, listed = read_class_file(Path(file), vocabulary)
+        values, listed = _read(Path(file), vocabulary)
         words = _words(vocabulary)
         if scheme is not None and listed[words].all():
             raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
-        weights = np.where(listed, values, weights)
+        weights = torch.where(listed, values, weights)
         if not (weights[words] if words else weights).any():
             raise ValueError(f"{file}: all weights are zero, so nothing would be learned")
-    return torch.from_numpy(weights)
+    return weights
 
 
 def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
@@ -41,12 +42,19 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
     if source == "unigram":
         mass = vocabulary.target_counts("the unigram smoothing prior", "Give a file of `token count` lines instead.")
     else:
-        mass, _ = read_class_file(Path(source), vocabulary)
+        mass, _ = _read(Path(source), vocabulary)
         if vocabulary.pad is not None:
             mass[vocabulary.pad] = 0
         if not mass.any():
             raise ValueError(f"{source}: all weights are zero, so there is nothing to smooth toward")
-    return torch.from_numpy(mass / mass.sum())
+    return mass / mass.sum()
+
+
+def _read(path: Path, vocabulary: Vocabulary, **options: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    from xentw.weights.class_file import read_class_file  # here, since it needs NumPy and `import xentw` does not
+
+    values, listed = read_class_file(path, vocabulary, **options)
+    return torch.from_numpy(values), torch.from_numpy(listed)
 
 
 def _words(vocabulary: Vocabulary) -> list[int]:

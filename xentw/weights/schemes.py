@@ -1,46 +1,45 @@
 """Class weights as a function of training counts. To add a scheme, write its function and list it in `_SCHEMES`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from xentw.weights.vocabulary import Vocabulary
-
-
-def _average_token_weighs_one(weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return weights / np.average(weights, weights=counts)
+import torch
+from torch import Tensor
 
 
-def _from_one_to_e(log_gain: np.ndarray) -> np.ndarray:
+def _average_token_weighs_one(weights: Tensor, counts: Tensor) -> Tensor:
+    return weights / ((weights * counts).sum() / counts.sum())
+
+
+def _from_one_to_e(log_gain: Tensor) -> Tensor:
     """`1 + (e - 1) * g / max(g)`, from `log g`, because `g` itself underflows for a large `T`."""
-    return 1 + (math.e - 1) * np.exp(log_gain - log_gain.max())
+    return 1 + (math.e - 1) * torch.exp(log_gain - log_gain.max())
 
 
-def _inverse(counts: np.ndarray) -> np.ndarray:
+def _inverse(counts: Tensor) -> Tensor:
     return _average_token_weighs_one(1 / counts, counts)
 
 
-def _inverse_sqrt(counts: np.ndarray) -> np.ndarray:
-    return _average_token_weighs_one(1 / np.sqrt(counts), counts)
+def _inverse_sqrt(counts: Tensor) -> Tensor:
+    return _average_token_weighs_one(1 / torch.sqrt(counts), counts)
 
 
-def _effective_number(counts: np.ndarray, beta: float) -> np.ndarray:
+def _effective_number(counts: Tensor, beta: float) -> Tensor:
     """Cui et al., 2019."""
     return _average_token_weighs_one((1 - beta) / (1 - beta**counts), counts)
 
 
-def _exponential(counts: np.ndarray, decay: float) -> np.ndarray:
+def _exponential(counts: Tensor, decay: float) -> Tensor:
     """Gu et al., 2020: `g = exp(-T * f)`."""
-    frequency = counts / np.median(counts)
+    frequency = counts / counts.quantile(0.5)
     return _from_one_to_e(-decay * frequency)
 
 
-def _chi_square(counts: np.ndarray, decay: float) -> np.ndarray:
+def _chi_square(counts: Tensor, decay: float) -> Tensor:
     """Gu et al., 2020: `g = f ** 2 * exp(-T * f)`."""
-    frequency = counts / np.median(counts)
-    return _from_one_to_e(2 * np.log(frequency) - decay * frequency)
+    frequency = counts / counts.quantile(0.5)
+    return _from_one_to_e(2 * torch.log(frequency) - decay * frequency)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class _Parameter:
 _BETA = _Parameter(0.999, lambda beta: 0 <= beta < 1, "beta, at least 0 and below 1")
 _DECAY = _Parameter(1.75, lambda decay: 0 < decay < math.inf, "T, a finite number above 0")
 
-_SCHEMES: dict[str, tuple[Callable[..., np.ndarray], _Parameter | None]] = {
+_SCHEMES: dict[str, tuple[Callable[..., Tensor], _Parameter | None]] = {
     "inverse": (_inverse, None),
     "inverse_sqrt": (_inverse_sqrt, None),
     "effective_number": (_effective_number, _BETA),
@@ -79,14 +78,39 @@ def scheme_arguments(scheme: str, param: float | None) -> tuple[float, ...]:
     return (param,)
 
 
-def scheme_weights(vocabulary: Vocabulary, scheme: str, param: float | None = None) -> np.ndarray:
-    """One float64 weight a class. A class without a count weighs 1, and has no effect on the others."""
+def scheme_weights(counts: Tensor, scheme: str, param: float | None = None) -> Tensor:
+    """`class_weights` in float64, for counts that have been checked."""
     arguments = scheme_arguments(scheme, param)
-    counts = vocabulary.target_counts(
-        f"the class weight scheme {scheme}",
-        f"Count the training data with `xentw weights DATA --scheme {scheme} -o FILE`, and use --class-weights FILE.",
-    )
     function, _ = _SCHEMES[scheme]
-    weights = np.ones(len(vocabulary))
-    weights[counts > 0] = function(counts[counts > 0], *arguments)
-    return weights
+    seen = counts > 0
+    return torch.ones_like(counts).masked_scatter(seen, function(counts[seen], *arguments))
+
+
+def class_weights(counts: Tensor | Sequence[float], scheme: str, param: float | None = None) -> Tensor:
+    """One float32 weight a class, from how often each is a training target, on the device of `counts`.
+
+    With `n` a class's count, and `f` its count over the median one, the weight is, by `scheme`:
+
+        inverse             1 / n                            scaled so that the mean target weighs 1
+        inverse_sqrt        1 / sqrt(n)                      the same
+        effective_number    (1 - beta) / (1 - beta ** n)     the same; `param` is beta, by default 0.999
+        exponential         1 + (e - 1) * g / max(g)         g = exp(-T * f); `param` is T, by default 1.75
+        chi_square          the same                         g = f ** 2 * exp(-T * f)
+
+    A class whose count is 0 weighs 1, and has no effect on the others.
+
+    >>> class_weights([3, 1], "inverse")
+    tensor([0.6667, 2.0000])
+    """
+    if isinstance(counts, Mapping):  # torch would look up the keys 0, 1, ..., and a `Counter` has them all
+        raise TypeError("counts must be a tensor or a list, with one count for each class in index order")
+    given = counts.detach() if isinstance(counts, Tensor) else torch.tensor(counts, dtype=torch.float64)
+    exact = given.cpu().double()
+    if exact.dim() != 1:
+        raise ValueError(f"counts must be a vector with one count for each class, got shape {tuple(exact.shape)}")
+    bad = (~exact.isfinite() | (exact < 0)).nonzero().flatten().tolist()
+    if bad:
+        raise ValueError(f"counts must be finite and not negative, got {exact[bad[0]].item()} for class {bad[0]}")
+    if not exact.any():
+        raise ValueError("counts must have a class whose count is above 0")
+    return scheme_weights(exact, scheme, param).to(given.device, torch.float32)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 _FILLER = re.compile(r"madeupword\d{4}")
 # Real counts have a long tail. A share short of 1 allows for the symbols that a task adds, such as `<mask>`.
@@ -39,16 +40,16 @@ class Vocabulary:
         special = range(dictionary.nspecial)
         fillers = (index for index, token in enumerate(tokens) if _FILLER.fullmatch(token))
         reserved = frozenset([*special, *fillers])
-        counts = np.array(dictionary.count, dtype=np.int64).clip(min=0)
+        counts = torch.tensor(dictionary.count, dtype=torch.int64).clamp(min=0)
         counts[list(reserved)] = 0
-        if np.count_nonzero(counts == counts.max()) > _DUMMY_SHARE * np.count_nonzero(counts):
+        if int((counts == counts.max()).sum()) > _DUMMY_SHARE * int(counts.count_nonzero()):
             counts[:] = 0
         counts[dictionary.eos()] = counts.max()
         return cls(tokens, tuple(counts.tolist()), dictionary.pad(), reserved)
 
-    def target_counts(self, purpose: str, remedy: str) -> np.ndarray:
+    def target_counts(self, purpose: str, remedy: str) -> Tensor:
         """The counts as float64, with 0 for pad. Raises when there are none, saying what needed them."""
-        counts = np.array(self.counts, dtype=np.float64)
+        counts = torch.tensor(self.counts, dtype=torch.float64)
         if self.pad is not None:
             counts[self.pad] = 0
         if not counts.any():
