@@ -14,10 +14,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from charts import panels
 from sacrebleu.metrics import CHRF
 
-from xentw.cli import pipeline
+from xentw.cli import chart, pipeline
 
 UNWEIGHTED = "none"
 SCHEMES = ("exponential", "chi_square", "effective_number", "inverse_sqrt", "inverse")
@@ -124,18 +124,14 @@ def markdown_table(results: dict[str, list[Scores]]) -> str:
 
 
 def plot(results: dict[str, list[Scores]], path: Path) -> None:
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    panels = figure.subplots(1, len(MEASURES), sharey=True)
-    for panel, measure in zip(panels, MEASURES, strict=True):
-        for row, runs in enumerate(results.values()):
-            panel.plot([run[measure] for run in runs], [row] * len(runs), "o", color="#1f6fb2", alpha=0.6)
-        panel.axvline(statistics.mean(run[measure] for run in results[UNWEIGHTED]), color="gray", linestyle="--")
-        panel.set_title(f"{measure} (%)" if measure.startswith("rare") else measure)
-        panel.grid(axis="y", alpha=0.3)
-    panels[0].set_yticks(range(len(results)), list(results))
-    panels[0].invert_yaxis()
-    figure.supxlabel("One dot a seed. Dashed: the mean of the runs continued with no weights.", fontsize="medium")
-    figure.savefig(path, dpi=110)
+    data = {
+        f"{measure} (%)" if measure.startswith("rare") else measure: {
+            name: [run[measure] for run in runs] for name, runs in results.items()
+        }
+        for measure in MEASURES
+    }
+    caption = "One dot a seed. Dashed: the mean of the runs continued with no weights."
+    path.write_bytes(chart.image_bytes(panels(data, caption, bars=False, highlight=UNWEIGHTED), path.suffix))
 
 
 def positive(text: str) -> int:

@@ -11,7 +11,9 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "experiment.py"
 
 @pytest.fixture(scope="module")
 def script():
-    return runpy.run_path(str(SCRIPT))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SCRIPT.parent)
+        return runpy.run_path(str(SCRIPT))
 
 
 def test_a_rare_word_matches_within_its_sentence_and_no_more_often_than_it_is_wanted(script):

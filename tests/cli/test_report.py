@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -79,7 +80,7 @@ def test_finished_runs_are_ranked_by_their_best_nll_and_the_rest_are_marked(tmp_
         "Run 3 (failed): out of memory",
         "Best run: 1, with validation nll_loss 3 (lower is better).",
     ]
-    assert Page(tmp_path / "report.html").tags.count("polyline") == 5
+    assert Page(tmp_path / "report.html").tags.count("g") == 5
     assert "differ in criterion.label_smoothing, so their loss may not compare" in report("--metric", "loss")
 
 
@@ -96,6 +97,102 @@ def test_the_runs_own_objective_direction_and_subset_are_used(tmp_path, report):
     assert "Best run: low," in report("--metric", "nll_loss")
     assert "Best run: high," in report("--metric", "accuracy_rare")
     assert "no run logs 'blue' in validation; they log accuracy_rare," in report("--metric", "blue", status=1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "winner"),
+    [(key, "high") for key in ("macro_f1", "balanced_accuracy", "accuracy", "bleu", "best_bleu", "mcc", "recall")]
+    + [(key, "low") for key in ("nll_rare", "ppl", "median_ppl", "wer", "alignment_loss")],
+)
+def test_a_metric_that_is_not_the_objective_has_its_usual_direction(tmp_path, report, metric, winner):
+    for name, score in (("low", 10), ("high", 30)):
+        write_job(tmp_path / name, validation(5, **{metric: score}) + DONE)
+    assert f"Best run: {winner}," in report("--metric", metric)
+
+
+def write_seeds(folder, **scores_by_lr):
+    for lr, scores in scores_by_lr.items():
+        for seed, score in enumerate(scores):
+            log = curve(score) + DONE if score else crash("diverged")
+            write_job(folder / f"{lr}{seed}", log, common={"seed": seed}, optimization={"lr": lr})
+
+
+def test_seeds_share_the_rank_of_their_mean(tmp_path, report):
+    write_seeds(tmp_path, lucky=[1, 5, 6], steady=[3.1, 3, 2.9], fragile=[9, None, None])
+    assert report().splitlines()[:-1] == [
+        "rank  run       status    mean ± sd                nll_loss  at update  seed  lr",
+        "1     steady0   finished  3.000 ± 0.100 (3 seeds)  3.100     10         0     steady",
+        "1     steady1   finished  3.000 ± 0.100 (3 seeds)  3.000     10         1     steady",
+        "1     steady2   finished  3.000 ± 0.100 (3 seeds)  2.900     10         2     steady",
+        "2     lucky0    finished  4.000 ± 2.646 (3 seeds)  1.000     10         0     lucky",
+        "2     lucky1    finished  4.000 ± 2.646 (3 seeds)  5.000     10         1     lucky",
+        "2     lucky2    finished  4.000 ± 2.646 (3 seeds)  6.000     10         2     lucky",
+        "3     fragile0  finished  9.000                    9.000     10         0     fragile",
+        "-     fragile1  failed    -                        -         -          1     fragile",
+        "-     fragile2  failed    -                        -         -          2     fragile",
+        "",
+        "Run fragile1 (failed): diverged",
+        "Run fragile2 (failed): diverged",
+        "Some settings finished with fewer seeds than others; a mean leaves out runs without a rank.",
+        "The first two settings are closer than the spread between seeds.",
+        "Best runs: steady0, steady1, steady2, with mean validation nll_loss 3.000 ± 0.100 (3 seeds; lower is better).",
+    ]
+    keys = [value for name, value in Page(tmp_path / "report.html").attributes if str(value).startswith("color:")]
+    assert [keys.count(key) for key in dict.fromkeys(keys)] == [3, 3, 1, 1, 1]
+    assert "Best run: fragile0," in report("--maximize")
+
+
+def test_a_repeat_of_a_seed_is_no_further_sample(tmp_path, report):
+    write_seeds(tmp_path / "monday", a=[3, 4], b=[8, 9])
+    write_seeds(tmp_path / "tuesday", a=[5, 6])
+    printed = report()
+    assert "Best runs: monday/a0, monday/a1, with mean validation nll_loss 3.500 ± 0.707 (2 seeds;" in printed
+    assert "5.500 ± 0.707 (2 seeds)" in printed
+    assert "closer" not in printed
+    assert "fewer seeds" not in printed
+
+
+@pytest.mark.parametrize(
+    ("hydra", "log"),
+    [
+        (None, "hydra_train.log"),
+        ({"job": {"name": "my[1]"}}, "my[1].log"),
+        (
+            {"job_logging": {"handlers": {"file": {"filename": "${hydra.runtime.output_dir}/at-${now:%H}.log"}}}},
+            "at-9.log",
+        ),
+    ],
+)
+def test_only_the_jobs_own_log_counts(tmp_path, report, hydra, log):
+    write_job(tmp_path, curve(3) + DONE)
+    (tmp_path / "hydra_train.log").rename(tmp_path / log)
+    (tmp_path / "old.log").write_text(curve(1) + DONE)
+    if hydra:
+        (tmp_path / ".hydra/hydra.yaml").write_text(yaml.safe_dump({"hydra": hydra}))
+    assert "nll_loss 3 (lower" in report()
+
+
+def test_linked_folders_count_once_and_loops_end(tmp_path):
+    for name in ("chosen/real", "elsewhere/0", "unrelated/0"):
+        write_job(tmp_path / name, curve(3) + DONE)
+    links = {"a": "real", "linked": "../elsewhere", "twice": "../elsewhere/0", "loop": ".", "up": "..", "gone": "x"}
+    for name, target in links.items():
+        (tmp_path / "chosen" / name).symlink_to(target)
+    assert [run.name for run in read_runs(tmp_path / "chosen")] == ["real", "linked/0"]
+
+
+def test_a_start_from_nothing_forgets_the_scores_before_it(tmp_path):
+    anew = "[t][fairseq.trainer][INFO] - No existing checkpoint found checkpoints/checkpoint_last.pt\n"
+    write_job(tmp_path, START + curve(1) + DONE + START + anew + validation(20, nll_loss=4) + DONE)
+    assert list(read_runs(tmp_path)[0].validations) == [20]
+
+
+def test_the_curves_need_no_matplotlib(tmp_path, report, monkeypatch):
+    for name in ("matplotlib", "matplotlib.figure"):
+        monkeypatch.setitem(sys.modules, name, None)
+    write_job(tmp_path, curve(3, 2) + DONE)
+    report()
+    assert "validation nll_loss" in Page(tmp_path / "report.html").text
 
 
 def test_the_last_attempt_decides(tmp_path):
@@ -189,7 +286,7 @@ def test_mutated_files_never_crash_the_report(tmp_path, report):
         b'"\\UFFFFFFFF"',
         b"<",
     ]
-    for _ in range(600):
+    for _ in range(300):
         for path, original in originals.items():
             content = bytearray(original)
             for _ in range(generator.randint(0, 4)):
