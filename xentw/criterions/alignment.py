@@ -9,9 +9,10 @@ from fairseq.criterions import register_criterion
 from torch import Tensor
 
 from xentw.criterions.base import Sample, Step
-from xentw.criterions.config import LabelSmoothedXentWConfig, flag
+from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.flags import flag
 from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
-from xentw.criterions.metrics import log_bits, log_token_metrics, sum_outputs
+from xentw.criterions.metrics import log_bits, sum_outputs
 from xentw.losses.formula import floored_log
 from xentw.losses.options import check_number
 
@@ -51,7 +52,9 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
 
         alignment_loss = loss.new_zeros(sample["target"].shape)
         if has_links:
-            alignment_loss = _alignment_loss(_attention(output.net_output), sample).to(loss.dtype)
+            alignment_loss = _alignment_loss(
+                _attention(output.net_output), sample, self.weighting.position_weight(sample)
+            ).to(loss.dtype)
         alignment_loss = alignment_loss[:, self.ignore_prefix_size :]
         logging_output["alignment_loss"] = alignment_loss.detach().sum()
         term = alignment_loss.sum() if reduce else alignment_loss.reshape(-1, 1)
@@ -59,8 +62,8 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
+        super().reduce_metrics(logging_outputs)
         totals = sum_outputs(logging_outputs)
-        log_token_metrics(totals)
         log_bits("alignment_loss", totals.get("alignment_loss", 0), totals.get("sample_size", 0))
 
 
@@ -76,7 +79,7 @@ def _attention(net_output: Any) -> Tensor:
     return layers[0]
 
 
-def _alignment_loss(attention: Tensor, sample: Sample) -> Tensor:
+def _alignment_loss(attention: Tensor, sample: Sample, position_weight: Tensor | None) -> Tensor:
     """The loss of each target position, batch x target, from attention that is batch x target x source."""
     batch, target_length, source_length = attention.shape
     # fairseq's collater has added the padding to both indices, and counts target positions through the whole batch.
@@ -87,5 +90,4 @@ def _alignment_loss(attention: Tensor, sample: Sample) -> Tensor:
     links = linked.new_zeros(batch * target_length).index_add(0, positions, torch.ones_like(linked))
     losses = torch.zeros_like(links).index_add(0, positions, -floored_log(linked))
     losses = (losses / links.clamp(min=1)).view(batch, target_length)
-    position_weight = sample.get("position_weight")
     return losses if position_weight is None else losses * position_weight.to(losses.dtype).reshape(batch, -1)

@@ -1,65 +1,60 @@
 """What the criterions share: checked flags, class weights, and the attributes that the repairs look for."""
 
-import hashlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from fairseq.criterions import FairseqCriterion
 from torch import Tensor
 
-from xentw import weights
+import xentw
 from xentw.criterions.config import NORMALIZERS, LossConfig
+from xentw.criterions.weighting import Weighting
 from xentw.kernels import BACKENDS
-from xentw.losses.modules import ExactBuffers
-from xentw.losses.options import CONVENTIONS, LossOptions, check_choice, check_number
+from xentw.losses.options import CONVENTIONS, check_choice, check_number
 
 Sample = dict[str, Any]
 Step = tuple[Tensor, int | Tensor, dict[str, Any]]  # the loss, the sample size and the logging output
 
 
-class XentwCriterion(ExactBuffers, FairseqCriterion):
+class XentwCriterion(FairseqCriterion):
     is_xentw = True
     resumes_from: tuple[str, ...] = ()  # stock criterions whose checkpoints resume under this one, optimizer and all
 
-    class_weight: Tensor | None
-    smoothing_prior: Tensor | None
     task: Any
 
-    def __init__(self, cfg: LossConfig, task: Any, vocabulary: Callable[[], weights.Vocabulary]) -> None:
-        """`vocabulary` is called only if a flag needs it, since some tasks have no dictionary of their targets."""
-        FairseqCriterion.__init__(self, task)
+    def __init__(self, cfg: LossConfig, task: Any, *, labels: bool = False) -> None:
+        super().__init__(task)
         _check_flags(cfg)
         self.normalize_by = cfg.normalize_by
-        self._settings: dict[str, Any] = {
-            "label_smoothing": cfg.label_smoothing,
-            "convention": cfg.smoothing_convention,
-            "temperature": cfg.loss_temperature,
-            "focal_gamma": cfg.focal_gamma,
-            "z_loss": cfg.z_loss,
-            "backend": cfg.loss_backend,
-        }
-        file, scheme, param = cfg.class_weights, cfg.class_weight_scheme, cfg.class_weight_param
-        class_weight = prior = None
-        if (file, scheme, param) != (None, None, None):
-            class_weight = weights.class_weights(vocabulary(), file=file, scheme=scheme, param=param)
-        if cfg.smoothing_prior is not None:
-            prior = weights.smoothing_prior(vocabulary(), cfg.smoothing_prior)
+        self.weighting = Weighting(cfg, task, labels=labels)
+        self.cross_entropy = xentw.CrossEntropyLoss(
+            self.weighting.class_weight,
+            dim=-1,
+            ignore_index=None if labels else self.padding_idx,
+            smoothing_prior=self.weighting.smoothing_prior,
+            label_smoothing=cfg.label_smoothing,
+            convention=cfg.smoothing_convention,
+            temperature=cfg.loss_temperature,
+            focal_gamma=cfg.focal_gamma,
+            z_loss=cfg.z_loss,
+            backend=cfg.loss_backend,
+        )
 
-        digest = hashlib.sha256()
-        for name, vector in (("class_weight", class_weight), ("smoothing_prior", prior)):
-            # Rounding to float32 first also hides last-bit differences between two machines' maths libraries.
-            vector = None if vector is None else vector.float()
-            self.register_buffer(name, vector, persistent=False)
-            digest.update(name.encode() + (b"" if vector is None else vector.numpy().tobytes()))
-        self.weights_digest = digest.hexdigest()
+    @property
+    def class_weight(self) -> Tensor | None:
+        return self.weighting.class_weight
 
-    def loss_options(self, device: torch.device, **others: Any) -> LossOptions:
-        """The flags as options for a batch on `device`."""
+    @property
+    def weights_digest(self) -> str:
+        return self.weighting.digest
+
+    def loss_module(self, device: torch.device, reduce: bool, input_kind: Any = "logits") -> xentw.CrossEntropyLoss:
         # With several ranks, fairseq leaves a criterion that has no parameters on the CPU.
         if any(buffer.device != device for buffer in self.buffers()):
             self.to(device)
-        return LossOptions(weight=self.class_weight, smoothing_prior=self.smoothing_prior, **self._settings, **others)
+        self.cross_entropy.reduction = "sum" if reduce else "none"
+        self.cross_entropy.input_kind = input_kind
+        return self.cross_entropy
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:

@@ -1,37 +1,24 @@
-"""The criterions' flags, which are also their Hydra keys. Checkpoints record them, so none may be renamed or removed.
+"""The criterions' flags. Those about weights are in `weighting.py`."""
 
-Choices are checked strings, because fairseq's `ChoiceEnum` does not pickle into spawned ranks. Optional fields are
-spelled `Optional`, the only form that fairseq's argument parser and the older OmegaConf understand.
-"""
+from dataclasses import dataclass
 
-from dataclasses import dataclass, field
-from typing import Any, Optional
-
-from fairseq.dataclass import FairseqDataclass
 from omegaconf import II
 
+from xentw.criterions.flags import flag
+from xentw.criterions.weighting import WeightingConfig
 from xentw.kernels import BACKENDS
 from xentw.losses.options import CONVENTIONS
-from xentw.weights import SCHEMES
 
 NORMALIZERS = ("tokens", "weights")
 FUSE_MODES = ("auto", "on", "off")
 
 
-def flag(default: Any, help: str, choices: Any = ()) -> Any:
-    return field(default=default, metadata={"help": f"{help}: {', '.join(choices)}" if choices else help})
-
-
 @dataclass
-class LossConfig(FairseqDataclass):
+class LossConfig(WeightingConfig):
     """What every xentw criterion takes."""
 
     label_smoothing: float = flag(0.0, "share of the target's probability that is spread over the classes, in [0, 1]")
     smoothing_convention: str = flag("nonpad", "how smoothing and class weights combine", CONVENTIONS)
-    smoothing_prior: Optional[str] = flag(None, "smooth towards 'unigram' frequencies or a file's, not evenly")
-    class_weights: Optional[str] = flag(None, "file with a token and its weight on each line")
-    class_weight_scheme: Optional[str] = flag(None, "derive class weights from counts", SCHEMES)
-    class_weight_param: Optional[float] = flag(None, "beta of effective_number, or T of exponential and chi_square")
     normalize_by: str = flag("tokens", "divide the gradient by the count of targets or their weights", NORMALIZERS)
     loss_temperature: float = flag(1.0, "divide the logits by this")
     focal_gamma: float = flag(0.0, "multiply each target's loss by (1 - p) ** gamma")

@@ -1,6 +1,5 @@
 """The criterion `label_smoothed_xent_w`."""
 
-import functools
 import logging
 from typing import Any
 
@@ -8,17 +7,14 @@ import torch
 from fairseq.criterions import register_criterion
 from torch import Tensor
 
-from xentw import weights
+from xentw import LossOutput, Projection
 from xentw.criterions.base import Sample, Step, XentwCriterion, for_trainer
 from xentw.criterions.config import FUSE_MODES, LabelSmoothedXentWConfig
 from xentw.criterions.metrics import band_outputs, log_token_metrics, sum_outputs
 from xentw.criterions.model_output import ModelOutput, run_model
+from xentw.criterions.weighting import Weighting
 from xentw.kernels import choose_backend
-from xentw.losses.chunks import Projection
 from xentw.losses.options import check_choice, check_number
-from xentw.losses.positions import Outcome
-from xentw.losses.projection import evaluate_projection
-from xentw.losses.scores import evaluate_scores
 from xentw.utils.perplexity import perplexity_histogram
 
 logger = logging.getLogger("xentw")
@@ -32,11 +28,8 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
 
     resumes_from: tuple[str, ...] = ("LabelSmoothedCrossEntropyCriterion",)
 
-    bands: Tensor | None
-
     def __init__(self, cfg: LabelSmoothedXentWConfig, task: Any) -> None:
-        vocabulary = functools.cache(lambda: weights.Vocabulary.from_dictionary(task.target_dictionary))
-        super().__init__(cfg, task, vocabulary)
+        super().__init__(cfg, task)
         self.fuse_projection = _YAML_BOOLEANS.get(str(cfg.fuse_projection), cfg.fuse_projection)
         self.ignore_prefix_size = cfg.ignore_prefix_size
         self.sentence_avg = cfg.sentence_avg is True  # a config built by hand holds an unresolved reference
@@ -46,8 +39,6 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
         check_number("--ignore-prefix-size", self.ignore_prefix_size)
         if self.sentence_avg and self.normalize_by == "weights":
             raise ValueError("--normalize-by weights and --sentence-avg each set the divisor: choose one")
-        bands = weights.frequency_bands(vocabulary()) if cfg.report_frequency_bands else None
-        self.register_buffer("bands", bands, persistent=False)
         self._logged_paths: set[str] = set()
 
     def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Step:
@@ -58,16 +49,16 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
         return self.score(model, self.run(model, sample), sample, reduce)
 
     def run(self, model: Any, sample: Sample) -> ModelOutput:
-        self._check_dictionary(model)
+        self.weighting.check_model(model)
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        return run_model(model, sample["net_input"], self.fuse_projection, device, self._settings["backend"])
+        return run_model(model, sample["net_input"], self.fuse_projection, device, self.cross_entropy.backend)
 
     def score(self, model: Any, output: ModelOutput, sample: Sample, reduce: bool) -> Step:
         target, prefix = model.get_targets(sample, output.net_output), self.ignore_prefix_size
         if prefix:  # masked, because slicing the scores would copy them
             in_prefix = torch.arange(target.shape[1], device=target.device) < prefix
             target = target.masked_fill(in_prefix, self.padding_idx)
-        outcome = self._evaluate(output, target, sample.get("position_weight"), reduce)
+        outcome = self._evaluate(output, target, sample, reduce)
         kept = target != self.padding_idx
 
         ntokens = kept.sum() if prefix else sample["ntokens"]
@@ -81,57 +72,46 @@ class LabelSmoothedXentWCriterion(XentwCriterion):
             "nsentences": target.shape[0],
             "sample_size": sample_size,
             **self._reports(outcome, target, kept),
+            **self.weighting.logging_outputs(sample, outcome.nll.detach(), kept),
         }
         loss = outcome.loss if reduce else (outcome.loss[:, prefix:] if prefix else outcome.loss).reshape(-1, 1)
         return loss, for_trainer(sample_size), logging_output
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
-        log_token_metrics(sum_outputs(logging_outputs))
+        totals = sum_outputs(logging_outputs)
+        log_token_metrics(totals)
+        Weighting.log_metrics(totals)
 
-    def _check_dictionary(self, model: Any) -> None:
-        """A multilingual task names one language's dictionary as its own, and trains decoders with others."""
-        own = getattr(getattr(model, "decoder", None), "dictionary", None)
-        if own is not None and any(True for _ in self.buffers()):
-            expected = self.task.target_dictionary
-            if own is not expected and own.symbols != expected.symbols:
-                raise RuntimeError(
-                    "class weights, priors and frequency bands follow the task's target dictionary, but this decoder "
-                    "has another. Preprocess every language with one joined dictionary."
-                )
-
-    def _evaluate(self, output: ModelOutput, target: Tensor, position_weight: Tensor | None, reduce: bool) -> Outcome:
+    def _evaluate(self, output: ModelOutput, target: Tensor, sample: Sample, reduce: bool) -> LossOutput:
+        loss = self.loss_module(target.device, reduce, output.input_kind)
+        position_weight = self.weighting.position_weight(sample)
         if position_weight is not None and position_weight.dim() < target.dim():
             position_weight = position_weight.unsqueeze(-1)  # one weight a sentence
-        options = self.loss_options(
-            target.device,
-            position_weight=position_weight,
-            ignore_index=self.padding_idx,
-            reduction="sum" if reduce else "none",
-            input_kind=output.input_kind,
-        )
-        scores, find_best = output.scores, self.report_accuracy or self.bands is not None
+        scores, predict = output.scores, self.report_accuracy or self.weighting.bands is not None
         if output.path not in self._logged_paths:
             self._logged_paths.add(output.path)
             dtype = (scores.hidden if isinstance(scores, Projection) else scores).dtype
             logger.info(
-                "loss from %s, on the %s backend", output.path, choose_backend(options.backend, target.device, dtype)
+                "loss from %s, on the %s backend", output.path, choose_backend(loss.backend, target.device, dtype)
             )
-        if isinstance(scores, Projection):
-            return evaluate_projection(scores, target, options, find_best)
-        if scores.shape[:-1] != target.shape and scores.shape[:-1].numel() == target.numel():
+        if (
+            isinstance(scores, Tensor)
+            and scores.shape[:-1] != target.shape
+            and scores.shape[:-1].numel() == target.numel()
+        ):
             scores = scores.reshape(*target.shape, scores.shape[-1])  # stock pairs the two by flat position
-        return evaluate_scores(scores, target, -1, options, find_best)
+        return loss.evaluate(scores, target, position_weight=position_weight, predict=predict)
 
-    def _reports(self, outcome: Outcome, target: Tensor, kept: Tensor) -> dict[str, Tensor]:
+    def _reports(self, outcome: LossOutput, target: Tensor, kept: Tensor) -> dict[str, Tensor]:
         reports: dict[str, Tensor] = {}
         nll = outcome.nll.detach()
-        if outcome.best is not None:
-            correct = (outcome.best == target) & kept
+        if outcome.prediction is not None:
+            correct = (outcome.prediction == target) & kept
             if self.report_accuracy:
                 reports |= {"n_correct": correct.sum(), "total": kept.sum()}
-            if self.bands is not None:
-                band = self.bands.index_select(0, target.reshape(-1).clamp(0, len(self.bands) - 1))
+            if self.weighting.bands is not None:
+                band = self.weighting.bands.index_select(0, target.reshape(-1).clamp(0, len(self.weighting.bands) - 1))
                 reports |= band_outputs(band, kept, nll, correct)
         if self.report_median_ppl:
             sentences = (len(target), target.shape[1:].numel())

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xentw import Projection
 from xentw.criterions.fusing import CannotFuse, call_without_projection
 from xentw.criterions.probes import normalises_by_softmax
-from xentw.losses.chunks import Projection
 
 
 class ModelOutput(NamedTuple):
@@ -27,7 +27,10 @@ def run_model(model: Any, net_input: dict[str, Any], fuse: str, device: torch.de
         projection = Projection(net_output[0].hidden, net_output[0].weight, net_output[0].bias)
         if normalises_by_softmax(model, net_output):
             return ModelOutput(net_output, projection, "logits", "the fused projection")
-        net_output, reason = (F.linear(*projection), *net_output[1:]), "get_normalized_probs is not a plain softmax"
+        net_output, reason = (
+            (F.linear(projection.hidden, projection.weight, projection.bias), *net_output[1:]),
+            "get_normalized_probs is not a plain softmax",
+        )
     if fuse == "on":
         raise CannotFuse(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
 

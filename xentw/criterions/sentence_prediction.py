@@ -1,24 +1,19 @@
 """The criterion `sentence_prediction_xent_w`, for classification heads."""
 
-import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from fairseq.criterions import register_criterion
-from fairseq.data import data_utils
 from fairseq.logging import metrics
 from omegaconf import II
 from torch import Tensor
 
 from xentw.criterions.base import Sample, Step, XentwCriterion, for_trainer
-from xentw.criterions.config import LossConfig, flag
+from xentw.criterions.config import LossConfig
+from xentw.criterions.flags import flag
 from xentw.criterions.metrics import log_bits, log_mean, sum_outputs
-from xentw.losses.scores import evaluate_scores
-from xentw.weights import Vocabulary
-from xentw.weights.counts import count_tokens, label_vocabulary
+from xentw.criterions.weighting import Weighting
 
 # RoBERTa's penalties for pruning: the name in the log, the model's flag, and its method.
 _PENALTIES = (
@@ -44,7 +39,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
     def __init__(self, cfg: SentencePredictionXentWConfig, task: Any) -> None:
         if cfg.regression_target:
             raise ValueError("--regression-target has no classes to weigh; use --criterion sentence_prediction")
-        super().__init__(cfg, task, functools.cache(lambda: _labels(cfg, task)))
+        super().__init__(cfg, task, labels=True)
         self.head = cfg.classification_head_name
 
     def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Step:
@@ -53,14 +48,10 @@ class SentencePredictionXentWCriterion(XentwCriterion):
             raise RuntimeError(f"the model has no classification head {self.head!r}; use --task sentence_prediction")
         logits = model(**sample["net_input"], features_only=True, classification_head_name=self.head)[0]
         target = model.get_targets(sample, [logits]).reshape(-1)
-        position_weight = sample.get("position_weight")
-        options = self.loss_options(
-            target.device,
-            position_weight=None if position_weight is None else position_weight.reshape(-1),
-            ignore_index=None,
-            reduction="sum" if reduce else "none",
-        )
-        outcome = evaluate_scores(logits, target, -1, options, find_best=True)
+        module = self.loss_module(target.device, reduce)
+        position_weight = self.weighting.position_weight(sample)
+        position_weight = None if position_weight is None else position_weight.reshape(-1)
+        outcome = module.evaluate(logits, target, position_weight=position_weight, predict=True)
 
         penalties = {
             name: getattr(model, method)().float()
@@ -70,8 +61,11 @@ class SentencePredictionXentWCriterion(XentwCriterion):
         loss = outcome.loss + sum(penalties.values()) / max(outcome.loss.numel(), 1)
         sample_size = outcome.weight.detach().sum() if self.normalize_by == "weights" else len(target)
         classes = torch.arange(logits.shape[-1], device=target.device)
-        assert outcome.best is not None
-        is_label, is_predicted = target[:, None] == classes, outcome.best[:, None] == classes  # sentences x classes
+        assert outcome.prediction is not None
+        is_label, is_predicted = (
+            target[:, None] == classes,
+            outcome.prediction[:, None] == classes,
+        )  # sentences x classes
         logging_output = {
             "loss": loss.detach().sum(),
             "nll_loss": outcome.nll.detach().sum(),
@@ -81,6 +75,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
             "class_correct": (is_label & is_predicted).sum(0),
             "class_mentions": is_label.sum(0) + is_predicted.sum(0),
             **{name: penalty.detach() for name, penalty in penalties.items()},
+            **self.weighting.logging_outputs(sample, outcome.nll.detach(), torch.ones_like(target, dtype=torch.bool)),
         }
         return loss, for_trainer(sample_size), logging_output
 
@@ -93,6 +88,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
         for name, _, _ in _PENALTIES:
             if name in totals:
                 log_bits(name, totals[name], sample_size)
+        Weighting.log_metrics(totals)
         if "class_correct" in totals:
             log_mean("accuracy", totals["class_correct"].sum(), sentences, 100)
             # F1 is not a mean over batches, so the counts are kept until it is printed.
@@ -107,18 +103,3 @@ def _macro_f1(meters: Any) -> float | None:
         return None
     correct, mentions = counts
     return round(100 * float((2 * correct / mentions)[mentions > 0].mean()), 3)
-
-
-def _labels(cfg: SentencePredictionXentWConfig, task: Any) -> Vocabulary:
-    if not hasattr(task, "label_dictionary"):
-        raise ValueError(f"class weights need label names, which {type(task).__name__} does not have")
-    dictionary = task.label_dictionary
-    counts = np.zeros(len(dictionary), dtype=np.int64)
-    # Counted from the data, because a label dictionary is often written by hand, to fix the order of the classes.
-    if cfg.class_weight_scheme is not None or cfg.smoothing_prior == "unigram":
-        prefix = Path(task.cfg.data) / "label" / cfg.train_subset
-        dataset = data_utils.load_indexed_dataset(str(prefix), dictionary, combine=True)
-        if dataset is None:
-            raise FileNotFoundError(f"{prefix}.bin: no such file, so the training labels cannot be counted")
-        counts = count_tokens(dataset, len(dictionary))
-    return label_vocabulary(dictionary, counts, task.cfg.num_classes)
