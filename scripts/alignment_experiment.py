@@ -7,7 +7,6 @@ DATA holds one `*train.tsv` and one `*test.tsv`, as XL-WA has them: source, targ
 
 import argparse
 import logging
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import torch
 from fairseq import checkpoint_utils
 
+from xentw.cli import pipeline
 from xentw.utils import alignment_error_rate, extract_hard_alignments, read_links
 
 TRAINING = """
@@ -25,13 +25,6 @@ TRAINING = """
     --share-all-embeddings --no-scale-embedding --dropout 0.1 --optimizer adam --lr 0.005 --max-tokens 1000
     --cpu --num-workers 0 --required-batch-size-multiple 1 --disable-validation --no-epoch-checkpoints
 """
-
-
-def run(command: str, *arguments: object) -> None:
-    program = Path(sys.executable).with_name(command)
-    result = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
-    if result.returncode:
-        raise SystemExit(f"{command} failed:\n{result.stderr}")
 
 
 def prepare(data: Path, work: Path) -> None:
@@ -48,7 +41,7 @@ def prepare(data: Path, work: Path) -> None:
     splits = ["--trainpref", work / "train", "--validpref", work / "test", "--testpref", work / "test"]
     vocabulary = ["--joined-dictionary", "--thresholdsrc", 2]
     languages = ["-s", "src", "-t", "tgt", "--align-suffix", "links"]
-    run("fairseq-preprocess", *splits, *vocabulary, *languages, "--destdir", work / "bin")
+    pipeline.run(["fairseq-preprocess", *splits, *vocabulary, *languages, "--destdir", work / "bin"], work / "log")
 
 
 @torch.no_grad()
@@ -96,9 +89,12 @@ def main() -> None:
             save_dir = work / f"lambda-{weight}"
             schedule = ["--max-epoch", options.epochs, "--save-interval", options.epochs, "--seed", options.seed]
             flags = ["--alignment-lambda", weight, "--save-dir", save_dir]
-            run("fairseq-train", work / "bin", *TRAINING.split(), *schedule, *flags)
+            pipeline.run(["fairseq-train", work / "bin", *TRAINING.split(), *schedule, *flags], work / "log")
             report(f"--alignment-lambda {weight}", align(save_dir / "checkpoint_last.pt"))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")

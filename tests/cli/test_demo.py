@@ -26,6 +26,7 @@ def test_own_text_is_translated_beside_earlier_files(own_text, tmp_path):
     assert re.findall(r"^\$ (\S+)", output, re.M) == ["fairseq-preprocess", "fairseq-train", "fairseq-generate"]
     assert "--validpref 'my text/dev'" in output
     assert "update 4/4" in output
+    assert re.search(r"validation nll_loss [\d.]+ bits a token \(rare [\d.]+, middle [\d.]+, frequent [\d.]+\)", output)
     assert f"reference    {(own_text / 'test.tgt').read_text().splitlines()[0]}\n" in output
     assert re.search(r"BLEU [\d.]+ on the 20 test sentences of my text", output)
     assert earlier.read_text() == "mine"
@@ -50,12 +51,13 @@ def test_the_synthetic_vocabulary_is_long_tailed(tmp_path):
         ("valid.src", None, "has no valid.src or dev.src"),
         ("test.tgt", None, "test.tgt"),
         ("train.tgt", b"one line\n", "train.src has 64 lines, but"),
+        ("valid.src", b"", "valid.src is empty"),
         ("test.src", b"caf\xe9\n", "test.src is not UTF-8"),
     ],
 )
 def test_bad_text_stops_before_anything_is_written(own_text, tmp_path, capsys, name, content, message):
     (own_text / name).unlink()
-    if content:
+    if content is not None:
         (own_text / name).write_bytes(content)
     assert main(["demo", "--data", str(own_text), *LANGUAGES, "--output", str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err

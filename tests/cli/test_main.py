@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from xentw.cli.main import COMMANDS, main
+from xentw.cli.main import COMMANDS, install_command, main
 
 
 def test_no_arguments_list_every_command(capsys):
@@ -34,3 +34,12 @@ def test_a_missing_package_names_its_extra(monkeypatch, capsys, arguments, missi
     monkeypatch.setitem(sys.modules, missing, None)
     assert main(arguments) == 1
     assert f"pip install 'xentw[{extra}]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("python", "with_uv"), [((3, 10, 9), {"fairseq", "sweep", "xla"}), ((3, 11, 0), {"xla"})])
+def test_uv_is_advised_where_pip_fails(monkeypatch, python, with_uv):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", python)
+        advice = {extra: install_command(extra) for extra in ("fairseq", "sweep", "xla", "plot")}
+    assert {extra for extra in advice if f"uv pip install 'xentw[{extra}]'" in advice[extra]} == with_uv
+    assert advice["plot"] == "pip install 'xentw[plot]'"

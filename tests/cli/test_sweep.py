@@ -82,3 +82,34 @@ def test_the_example_sweeps_run(folder, example, overrides):
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
     assert len({validations(folder / "sweep" / job, "loss")[-1] for job in "0123"}) == 4
+
+
+@pytest.mark.host
+def test_an_unknown_config_name_lists_the_known_ones(folder):
+    result = run("xentw", "sweep", "--config-dir", "configs", "--config-name", "translaton", cwd=folder, check=False)
+    assert result.returncode == 1
+    assert "no config is named 'translaton'; those in --config-dir are: language_model, translation," in result.output
+    assert not list(folder.rglob(".hydra"))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "place",
+    [
+        "--config-dir conf --config-name tiny.yaml",
+        "--config-path {folder}/conf --config-name tiny",
+        "--config-name config",
+    ],
+)
+def test_a_config_is_found_wherever_hydra_finds_it(folder, place):
+    output = run("xentw", "sweep", *place.format(folder=folder).split(), "--cfg", "job", cwd=folder).output
+    assert ("label_smoothed_xent_w" in output) == ("tiny" in place)
+
+
+@pytest.mark.slow
+def test_a_job_never_resumes_the_one_before(folder):
+    overrides = ["common.seed=1,2", "optimization.max_epoch=1", f"checkpoint.save_dir={folder}/shared"]
+    result = run("xentw", "sweep", *TINY_SWEEP, *overrides, cwd=folder, check=False)
+    assert result.returncode == 1
+    assert f"the jobs share {folder}/shared" in result.output
+    assert not validations(folder / "sweep/1")

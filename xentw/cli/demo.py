@@ -2,126 +2,79 @@
 
 import argparse
 import itertools
-import json
 import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from xentw.cli import pipeline, synthetic
-
-_EXAMPLES = 3
-_PROGRESS_LINES = 10
+from xentw.cli import logs, pipeline, synthetic
 
 
-def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="xentw demo", description="Preprocess, train a small model with class weights, translate and print BLEU."
-    )
-    parser.add_argument(
-        "--data", metavar="DIR", type=Path, help="tokenised text: train, dev or valid, and test (default: synthetic)"
-    )
-    parser.add_argument("--source", metavar="LANG", help="suffix of the source files in DIR, such as en")
-    parser.add_argument("--target", metavar="LANG", help="suffix of the target files in DIR, such as ja")
-    parser.add_argument("--updates", metavar="N", type=int, default=600, help="training length (default: %(default)s)")
-    parser.add_argument(
-        "--output",
-        metavar="DIR",
-        type=Path,
-        default=Path("xentw-demo"),
-        help="each run gets a new folder in this one (default: %(default)s)",
-    )
-    return parser
-
-
-def _new_run_folder(output: Path) -> Path:
-    output.mkdir(parents=True, exist_ok=True)
-    folder = next(path for number in itertools.count(1) if not (path := output / f"run-{number}").exists())
-    folder.mkdir()
-    return folder
-
-
-def _train_command(data: Path, checkpoints: Path, updates: int) -> pipeline.Command:
-    criterion = "--criterion label_smoothed_xent_w --label-smoothing 0.1 --class-weight-scheme exponential"
-    training = (
-        f"--dropout 0 --optimizer adam --lr 0.01 --lr-scheduler polynomial_decay --warmup-updates {updates // 8}"
-        f" --total-num-update {updates} --max-update {updates} --clip-norm 1 --max-tokens 1024 --num-workers 0"
-        " --distributed-world-size 1 --no-epoch-checkpoints --best-checkpoint-metric nll_loss"
-        f" --log-format json --log-interval {max(1, updates // _PROGRESS_LINES)}"
-    )
-    model = pipeline.transformer_flags(width=64, layers=1)
-    flags = [*criterion.split(), "--report-frequency-bands", *model, *training.split()]
-    return ["fairseq-train", data, *flags, "--save-dir", checkpoints]
-
-
-class _Progress:
-    """Prints the few lines of fairseq-train's output that tell how it is going."""
-
-    def __init__(self, updates: int) -> None:
-        self.updates = updates
-        self.last_validation: dict[str, str] = {}
-
-    def __call__(self, line: str) -> None:
-        *header, message = line.rstrip().split(" | ", maxsplit=3)
-        logger = header[2] if len(header) == 3 else ""
-        if logger.startswith("xentw"):
-            print(f"  {message}", flush=True)
-        elif logger == "valid":
-            self.last_validation = json.loads(message)
-        elif logger == "train_inner":
-            stats = json.loads(message)
-            done = f"{stats['num_updates']:>{len(str(self.updates))}}/{self.updates}"
-            print(f"  update {done}  nll_loss {float(stats['nll_loss']):6.3f}  {stats['wall']:>3} s", flush=True)
-
-    def print_validation(self) -> None:
-        stats = self.last_validation
-        bands = ", ".join(f"{band} {stats.get(f'valid_nll_{band}', '-')}" for band in ("rare", "middle", "frequent"))
-        print(f"  validation nll_loss {stats.get('valid_nll_loss', '-')} bits a token ({bands})")
-
-
-def _announce(step: str, command: pipeline.Command) -> pipeline.Command:
-    print(f"\n{step}\n$ {pipeline.as_typed(command)}", flush=True)
-    return command
-
-
-def _print_results(corpus: pipeline.Corpus, translations: list[str], description: str) -> None:
-    sources = pipeline.read_sentences(corpus.path("test", corpus.source))
-    references = pipeline.read_sentences(corpus.path("test", corpus.target))
-    score = pipeline.bleu(translations, references)
-    for source, reference, translation in itertools.islice(
-        zip(sources, references, translations, strict=True), _EXAMPLES
-    ):
-        print(f"\n  source       {source}\n  reference    {reference}\n  translation  {translation}")
-    print(f"\nBLEU {score:.1f} on the {len(references)} test sentences of {description}")
-
-
-def main(argv: list[str]) -> int:
-    parser = _build_parser()
+def _parse_options(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("xentw demo", description="Preprocess, train with weights, translate and score.")
+    add = parser.add_argument
+    add("--data", metavar="DIR", type=Path, help="tokenised text: train, dev or valid, and test (default: synthetic)")
+    add("--source", metavar="LANG", help="suffix of the source files in DIR, such as en")
+    add("--target", metavar="LANG", help="suffix of the target files in DIR, such as ja")
+    add("--updates", metavar="N", type=int, default=600, help="training length (default: %(default)s)")
+    add("--output", metavar="DIR", type=Path, default="xentw-demo", help="holds the runs (default: %(default)s)")
     options = parser.parse_args(argv)
     if len({option is None for option in (options.data, options.source, options.target)}) > 1:
         parser.error("--data, --source and --target go together")
     if options.updates < 1:
         parser.error(f"--updates must be at least 1, not {options.updates}")
+    return options
+
+
+def _train_command(data: Path, checkpoints: Path, updates: int) -> pipeline.Command:
+    flags = (
+        "--criterion label_smoothed_xent_w --label-smoothing 0.1 --class-weight-scheme exponential"
+        f" --report-frequency-bands {' '.join(pipeline.transformer_flags(width=64, layers=1))}"
+        f" --dropout 0 --optimizer adam --lr 0.01 --lr-scheduler polynomial_decay --warmup-updates {updates // 8}"
+        f" --total-num-update {updates} --max-update {updates} --clip-norm 1 --max-tokens 1024 --num-workers 0"
+        " --distributed-world-size 1 --no-epoch-checkpoints --best-checkpoint-metric nll_loss"
+        f" --log-format json --log-interval {max(1, updates // 10)}"
+    )
+    return ["fairseq-train", data, *flags.split(), "--save-dir", checkpoints]
+
+
+def main(argv: list[str]) -> int:
+    options, started = _parse_options(argv), time.monotonic()
     for package in ("fairseq_cli", "sacrebleu"):
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package.removesuffix("_cli"))
-
-    started = time.monotonic()
     corpus = options.data and pipeline.Corpus.find(options.data, options.source, options.target)
-    folder = _new_run_folder(options.output)
-    description = str(options.data or "a synthetic corpus")
+    folder = next(path for number in itertools.count(1) if not (path := options.output / f"run-{number}").exists())
+    folder.mkdir(parents=True)
     if corpus is None:
         synthetic.write_corpus(folder / "text")
         corpus = pipeline.Corpus.find(folder / "text", synthetic.SOURCE, synthetic.TARGET)
         print(f"Generated a synthetic corpus with a long-tailed vocabulary in {folder / 'text'}")
 
-    data, checkpoints = folder / "data-bin", folder / "checkpoints"
-    pipeline.run(_announce("[1/3] Preprocess", pipeline.preprocess_command(corpus, data)), folder / "preprocess.log")
-    progress = _Progress(options.updates)
-    train = _train_command(data, checkpoints, options.updates)
-    pipeline.run(_announce("[2/3] Train with class weights", train), folder / "train.log", on_line=progress)
-    progress.print_validation()
-    generate = pipeline.generate_command(data, checkpoints / "checkpoint_best.pt", folder, beam=2)
-    pipeline.run(_announce("[3/3] Translate", generate), folder / "generate.log")
-    _print_results(corpus, pipeline.read_translations(folder), description)
+    def show_progress(line: str) -> None:
+        logger, message, stats = logs.parse_line(line)
+        if logger.startswith("xentw"):
+            print(f"  {message}", flush=True)
+        elif logger == "train_inner" and "nll_loss" in stats:
+            done = f"{stats['num_updates']:{len(str(options.updates))}.0f}/{options.updates}"
+            print(f"  update {done}  nll_loss {stats['nll_loss']:6.3f}  {stats['wall']:3.0f} s", flush=True)
+
+    def step(title: str, command: pipeline.Command, log: str) -> None:
+        print(f"\n{title}\n$ {pipeline.as_typed(command)}", flush=True)
+        pipeline.run(command, folder / log, on_line=show_progress)
+
+    data, saved = folder / "data-bin", folder / "checkpoints"
+    step("[1/3] Preprocess", pipeline.preprocess_command(corpus, data), "preprocess.log")
+    step("[2/3] Train with class weights", _train_command(data, saved, options.updates), "train.log")
+    last = logs.read_records(folder / "train.log", "valid")[-1]
+    bands = ", ".join(f"{band} {last.get(f'nll_{band}', '-')}" for band in ("rare", "middle", "frequent"))
+    print(f"  validation nll_loss {last['nll_loss']} bits a token ({bands})")
+    step("[3/3] Translate", pipeline.generate_command(data, saved / "checkpoint_best.pt", folder, 2), "generate.log")
+
+    sources, references = corpus.sentences("test")
+    translations = pipeline.read_translations(folder)
+    score = pipeline.bleu(translations, references)
+    for source, reference, translation in zip(sources[:3], references, translations, strict=False):
+        print(f"\n  source       {source}\n  reference    {reference}\n  translation  {translation}")
+    print(f"\nBLEU {score:.1f} on the {len(references)} test sentences of {options.data or 'a synthetic corpus'}")
     print(f"Took {time.monotonic() - started:.0f} s. The model, logs and all translations are in {folder}")
     return 0

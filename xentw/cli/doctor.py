@@ -1,16 +1,15 @@
 """`xentw doctor`: what is installed, which backends can run, and what xentw does to this fairseq."""
 
 import argparse
-import importlib
-import importlib.metadata
-import importlib.util
 import platform
 import subprocess
 import sys
 import traceback
+from importlib import import_module, metadata, util
 from pathlib import Path
 
 from xentw import repairs
+from xentw.cli.main import install_command
 from xentw.kernels import describe_backends
 
 _PACKAGES = "xentw torch numba numpy triton fairseq fairseq-fixed hydra-core omegaconf torchaudio torch-xla".split()
@@ -19,23 +18,21 @@ _CRITERION = "label_smoothed_xent_w"
 
 def main(argv: list[str]) -> int:
     """Print the report. Return 1 if fairseq is installed but xentw cannot work in it."""
-    argparse.ArgumentParser(
-        prog="xentw doctor", description="List versions, backends, the start-up hook's state and active repairs."
-    ).parse_args(argv)
+    argparse.ArgumentParser("xentw doctor", description="List versions, backends and repairs.").parse_args(argv)
     versions = {name: _version(name) for name in _PACKAGES}
     _print_section("Versions", {"python": platform.python_version(), **versions})
     _print_section("Backends", describe_backends())
     _print_section("Start-up hook", {"state": _hook_state()})
 
-    spec = importlib.util.find_spec("fairseq")
+    spec = util.find_spec("fairseq")
     if spec is None or spec.origin is None:
-        advice = "not installed; the library works without it, and `pip install 'xentw[fairseq]'` adds it"
+        advice = f"not installed; the library works without it, and `{install_command('fairseq')}` adds it"
         _print_section("fairseq", {"state": advice})
         return 0
     location = {"folder": str(Path(spec.origin).parent)}
     for module in ("fairseq", "xentw.plugin"):
         try:
-            importlib.import_module(module)
+            import_module(module)
         except Exception as error:  # A broken binary package raises OSError, a wrong Python version ValueError.
             _print_section("fairseq", location | _explain_failure(module, error, versions))
             return 1
@@ -48,8 +45,8 @@ def main(argv: list[str]) -> int:
 
 def _version(package: str) -> str:
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
         return "not installed"
 
 
@@ -61,7 +58,7 @@ def _hook_state() -> str:
     return {
         "True": f"on: fairseq's commands know --criterion {_CRITERION}",
         "False": f"off, by XENTW_AUTOLOAD: unset it, or {instead}",
-    }.get(enabled, f"missing, as Python did not run xentw_autoload.pth: install xentw with pip, or {instead}")
+    }.get(enabled, f"missing, as Python did not run xentw_autoload.pth: install xentw again, or {instead}")
 
 
 def _explain_failure(module: str, error: Exception, versions: dict[str, str]) -> dict[str, str]:

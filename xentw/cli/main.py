@@ -6,24 +6,20 @@ from importlib import import_module
 from importlib.metadata import version
 
 COMMANDS = {
-    "demo": "preprocess, train with class weights, translate and score, in about two minutes",
+    "demo": "preprocess, train with class weights, translate and score, in a few minutes",
     "weights": "write an editable class-weights file from the counts of the training targets",
     "sweep": "fairseq-hydra-train, with each job's best validation score returned to Hydra's sweeper",
     "report": "rank the runs of a sweep, and write an HTML page with their curves",
     "doctor": "list versions, backends and active repairs",
 }
-EXTRA_OF_PACKAGE = {
-    "fairseq": "fairseq",
-    "fairseq_cli": "fairseq",
-    "hydra": "fairseq",
-    "omegaconf": "fairseq",
-    "sacrebleu": "fairseq",
-    "yaml": "fairseq",
-    "hydra_plugins": "sweep",
-    "optuna": "sweep",
-    "matplotlib": "plot",
-    "torch_xla": "xla",
-}
+EXTRA_OF_PACKAGE = dict.fromkeys(("fairseq", "fairseq_cli", "hydra", "omegaconf", "sacrebleu", "yaml"), "fairseq")
+EXTRA_OF_PACKAGE |= {"hydra_plugins": "sweep", "optuna": "sweep", "matplotlib": "plot", "torch_xla": "xla"}
+
+
+def install_command(extra: str) -> str:
+    """pip refuses the metadata of what official fairseq needs. That is the fairseq of Python 3.10, and of TPUs."""
+    needs_uv = extra == "xla" or (sys.version_info < (3, 11) and extra != "plot")
+    return f"{'pip install uv && uv ' if needs_uv else ''}pip install 'xentw[{extra}]'"
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -50,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRA_OF_PACKAGE:
             raise
-        message = f"{error.name} is not installed; run: pip install 'xentw[{EXTRA_OF_PACKAGE[package]}]'"
+        message = f"{error.name} is not installed; run: {install_command(EXTRA_OF_PACKAGE[package])}"
     except (ValueError, OSError) as error:
         message = str(error)
     except KeyboardInterrupt:

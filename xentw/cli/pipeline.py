@@ -3,13 +3,12 @@
 import os
 import shlex
 import shutil
-import subprocess
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE, STDOUT
+from subprocess import PIPE, STDOUT, Popen
 
 Command = Sequence[str | int | float | Path]
 
@@ -45,19 +44,19 @@ class Corpus:
             prefixes[split] = folder / present[0]
         corpus = cls(prefixes, source, target)
         for split in prefixes:
-            corpus._check_lengths(split)
+            corpus.sentences(split)
         return corpus
 
     def path(self, split: str, language: str) -> Path:
         return Path(f"{self.prefixes[split]}.{language}")
 
-    def _check_lengths(self, split: str) -> None:
+    def sentences(self, split: str) -> tuple[list[str], list[str]]:
         source, target = self.path(split, self.source), self.path(split, self.target)
-        source_lines, target_lines = len(read_sentences(source)), len(read_sentences(target))
-        if source_lines != target_lines:
-            raise ValueError(f"{source} has {source_lines} lines, but {target} has {target_lines}")
-        if not source_lines:
-            raise ValueError(f"{source} is empty")
+        sources, targets = read_sentences(source), read_sentences(target)
+        if len(sources) != len(targets) or not sources:
+            counts = f"has {len(sources)} lines, but {target} has {len(targets)}"
+            raise ValueError(f"{source} {counts if sources else 'is empty'}")
+        return sources, targets
 
 
 def preprocess_command(corpus: Corpus, destination: Path) -> Command:
@@ -100,13 +99,13 @@ def as_typed(command: Command) -> str:
     return shlex.join(map(str, command))
 
 
-def start(command: Command, threads: int | None = None) -> subprocess.Popen[str]:
+def start(command: Command, threads: int | None = None) -> Popen[str]:
     """Start a console script, preferring this environment's. Its `stdout` gives all its output, line by line."""
     name, *arguments = map(str, command)
     words = [shutil.which(name, path=sysconfig.get_path("scripts")) or name, *arguments]
     env = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    return subprocess.Popen(words, env=env, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace")
+    return Popen(words, env=env, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace")
 
 
 def run(command: Command, log: Path, threads: int | None = None, on_line: Callable = lambda line: None) -> None:

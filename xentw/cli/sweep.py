@@ -14,12 +14,14 @@ from fairseq_cli import train
 import hydra
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.dataclass.initialize import hydra_init
-from hydra._internal.utils import get_args
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.utils import create_automatic_config_search_path, get_args
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
+from xentw.cli import resuming
 from xentw.repairs import hydra_job_state, hydra_score
 
 logger = logging.getLogger("xentw.sweep")
@@ -31,21 +33,14 @@ usage: xentw sweep --config-dir DIR --config-name NAME --multirun [KEY=VALUES ..
 
 Takes the arguments of fairseq-hydra-train (--hydra-help lists them), and returns each job's best validation score to
 Hydra's sweeper. The objective is checkpoint.best_checkpoint_metric, by default {DEFAULT_OBJECTIVE}. A job that fails
-gets the worst score, and the sweep goes on.
+gets no score, and the sweep goes on. A search needs the extra [sweep].
 
-a grid:
-  xentw sweep --config-dir configs --config-name translation --multirun task.data=data-bin \\
-      criterion.label_smoothing=0.0,0.1 criterion.class_weight_scheme=inverse_sqrt,exponential
-
-a search, with the extra [sweep]:
-  xentw sweep --config-dir configs --config-name translation --multirun task.data=data-bin \\
-      hydra/sweeper=optuna hydra.sweeper.n_trials=20 'criterion.label_smoothing=interval(0.0,0.3)'
+a grid:    criterion.label_smoothing=0.0,0.1 common.seed=1,2,3
+a search:  hydra/sweeper=optuna hydra.sweeper.n_trials=20 'criterion.label_smoothing=interval(0.0,0.3)'
 """
 
 # The only Optuna sweeper for Hydra 1.0 keeps its options one level deeper.
-_OPTUNA_OPTION = re.compile(
-    r"^hydra\.sweeper\.(?:sampler\.(?=seed))?(n_trials|n_jobs|direction|storage|study_name|seed)="
-)
+_OPTUNA_OPTION = r"^hydra\.sweeper\.(?:sampler\.(?=seed))?(n_trials|n_jobs|direction|storage|study_name|seed)="
 
 
 class _Jobs:
@@ -53,9 +48,13 @@ class _Jobs:
 
     def __init__(self) -> None:
         self.failed: list[Path] = []
+        self.save_dirs: set[Path] = set()
 
     def __call__(self, cfg: Any) -> float:
         _check_direction(cfg)
+        if (save_dir := Path(cfg.checkpoint.save_dir).resolve()) in self.save_dirs and any(save_dir.glob("*.pt")):
+            sys.exit(f"xentw sweep: error: the jobs share {save_dir}, so each would resume the one before")
+        self.save_dirs.add(save_dir)
         hydra_job_state.forget_patience(train)  # For every criterion here, or the scores would not compare.
         objective = cfg.checkpoint.best_checkpoint_metric
         try:
@@ -83,9 +82,16 @@ def _check_direction(cfg: Any) -> None:
         )
 
 
-def _register_schema(config_name: str) -> None:
-    """Change the default itself, so that a config or an override that names an objective still wins."""
+def _register_schema(config_name: str, config_dir: str | None, config_path: str | None) -> None:
+    # Once the schema has the config's name, Hydra takes it for the config, and misses no file.
+    places = create_automatic_config_search_path(None, "fairseq_cli.hydra_train", config_path or "../fairseq/config")
+    if config_dir:
+        places.append("command-line", f"file://{Path(config_dir).absolute()}")
+    if not ConfigRepository(places).config_exists(config_name):
+        names = config_dir and ", ".join(sorted(path.stem for path in Path(config_dir).glob("*.yaml")))
+        raise ValueError(f"no config is named {config_name!r}; those in --config-dir are: {names or 'none'}")
     hydra_init(config_name)
+    # The default itself changes, so that a config or an override that names an objective still wins.
     schema = OmegaConf.structured(FairseqConfig)
     schema.checkpoint.best_checkpoint_metric = DEFAULT_OBJECTIVE
     ConfigStore.instance().store(name=config_name, node=schema)
@@ -98,9 +104,12 @@ def main(argv: list[str]) -> int:
     if "hydra/sweeper=optuna" in argv:
         import_module("hydra_plugins.hydra_optuna_sweeper")  # Hydra would not say which extra is missing.
         if hydra.__version__.startswith("1.0."):
-            argv = [_OPTUNA_OPTION.sub(r"hydra.sweeper.optuna_config.\1=", argument) for argument in argv]
+            argv = [re.sub(_OPTUNA_OPTION, r"hydra.sweeper.optuna_config.\1=", argument) for argument in argv]
     sys.argv = ["xentw sweep", *argv]
-    _register_schema(get_args().config_name or "config")
+    options = get_args()
+    _register_schema(options.config_name or "config", options.config_dir, options.config_path)
+    if options.multirun:
+        resuming.guard_used_folders()
     jobs = _Jobs()
     hydra_score.entry_point(jobs)()
 
