@@ -1,14 +1,14 @@
 """Time batched hard alignment against fairseq's loop over sentences, and check that they agree.
 
-python scripts/benchmark_alignment.py [--shape BATCH TARGET SOURCE]
+python scripts/benchmark_alignment.py [--shape BATCH TARGET SOURCE] [--output docs/benchmarks/alignment.json]
 """
 
 import argparse
-import statistics
-import timeit
 
 import torch
 from fairseq.utils import extract_hard_alignment
+from measuring import measure
+from results import save
 
 from xentw.utils import extract_hard_alignments
 
@@ -25,7 +25,9 @@ def sentences(batch: int, width: int) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=int, nargs=3, default=(128, 50, 50))
-    batch, target_width, source_width = parser.parse_args().shape
+    parser.add_argument("--output", help="a JSON file to keep the table in")
+    arguments = parser.parse_args()
+    batch, target_width, source_width = arguments.shape
     torch.manual_seed(0)
     attention = torch.randn(batch, target_width, source_width).softmax(dim=-1)
     source, target = sentences(batch, source_width), sentences(batch, target_width)
@@ -38,10 +40,8 @@ def main() -> None:
 
     if loop() != batched():
         raise SystemExit("the results differ")
-    slow, fast = (statistics.median(timeit.repeat(run, number=1, repeat=21)) for run in (loop, batched))
-    print(f"{batch} x {target_width} x {source_width}, {torch.get_num_threads()} threads, median of 21 runs")
-    print(f"fairseq, a sentence at a time  {1000 * slow:8.2f} ms")
-    print(f"xentw, batched                 {1000 * fast:8.2f} ms  ({slow / fast:.0f} times as fast)")
+    rows = measure({"fairseq, a sentence at a time": loop, "xentw": batched}, attention.device, rounds=7)
+    save(arguments.output, f"alignment {batch}x{target_width}x{source_width}", rows)
 
 
 if __name__ == "__main__":
