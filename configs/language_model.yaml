@@ -38,6 +38,7 @@ criterion:
   normalize_by: tokens
   ignore_prefix_size: 0
   loss_temperature: 1.0
+  loss_softcap: null
   focal_gamma: 0.0
   z_loss: 0.0
   report_accuracy: false

@@ -7,4 +7,6 @@ repairs.apply()
 import xentw.criterions.alignment  # noqa: E402
 import xentw.criterions.label_smoothed  # noqa: E402
 import xentw.criterions.sentence_prediction  # noqa: E402
+import xentw.criterions.task_check  # noqa: E402
+import xentw.criterions.xla_logs  # noqa: E402
 import xentw.tasks.translation  # noqa: E402, F401

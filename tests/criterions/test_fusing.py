@@ -9,12 +9,25 @@ import fairseq
 import pytest
 import torch
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
+from fairseq.distributed import DistributedTimeoutWrapper
 from fairseq.models.transformer import TransformerDecoder, TransformerDecoderBase, TransformerModel
 from fairseq.modules.quant_noise import quant_noise
+from fairseq.nan_detector import NanDetector
+from omegaconf import OmegaConf
 from torch import nn
 
-from tests.support.building import LANGUAGE_MODEL, LSTM, assert_same_step, build, criterion_for, step, with_speech_model
+from tests.support.building import (
+    BART,
+    LANGUAGE_MODEL,
+    LSTM,
+    assert_same_step,
+    build,
+    criterion_for,
+    step,
+    with_speech_model,
+)
 from tests.support.training import TRANSFORMER, binarise
+from xentw.criterions import model_output
 
 TIED = "--share-decoder-input-output-embed"
 ALIGN = [*TRANSFORMER, "--arch", "transformer_align", "--alignment-layer", "0", "--full-context-alignment"]
@@ -45,6 +58,7 @@ def path_of(caplog):
     return check
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ["transformer", "transformer_align", "transformer_lm", "lstm", "speech"])
 def test_covered_models_fuse(data, monolingual_data, transformer, path_of, kind, tied):
@@ -62,6 +76,18 @@ def test_covered_models_fuse(data, monolingual_data, transformer, path_of, kind,
     assert_same_step(*(step(criterion, built.model, built.sample) for criterion in criterions))
 
 
+@pytest.fixture(scope="module")
+def joined(text, tmp_path_factory):
+    return binarise(text, tmp_path_factory.mktemp("joined"), "--joined-dictionary")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("arch", ["bart_base", "mbart_base"])
+def test_bart_fuses(joined, path_of, arch):
+    built = build(joined, "--arch", arch, "--dropout", "0.2", model=BART)
+    assert path_of(built) == "loss from the fused projection, on the cpu backend"
+
+
 def assert_refused(path_of, built, model, path, reason, **flags):
     line = path_of(built, model, **flags)
     assert line.startswith(f"loss from {path} (not fused: ")
@@ -75,6 +101,7 @@ def test_quantisation_noise(data, path_of):
     assert_refused(path_of, built, built.model, "logits", "quantisation noise")
 
 
+@pytest.mark.host
 def test_adaptive_softmax(data, path_of):
     built = build(data, "--adaptive-softmax-cutoff", "10,20")
     with torch.no_grad():  # the stock criterion's backward pass fails on this model
@@ -92,12 +119,12 @@ def test_a_convolutional_model_gives_logits(data, path_of):
     assert_refused(path_of, built, built.model, "logits", "FConvDecoder.forward")
 
 
-def test_pointer_generator(text, tmp_path, path_of):
+def test_pointer_generator(joined, path_of):
     source = Path(fairseq.__file__).parent / "examples/pointer_generator/pointer_generator_src/transformer_pg.py"
     spec = importlib.util.spec_from_file_location("transformer_pg", source)
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
     flags = "--arch transformer_pointer_generator --source-position-markers 1 --alignment-layer 0 --alignment-heads 1"
-    built = build(binarise(text, tmp_path, "--joined-dictionary"), *flags.split(), "--share-all-embeddings")
+    built = build(joined, *flags.split(), "--share-all-embeddings")
     assert_refused(path_of, built, built.model, "log-probabilities", "PointerGeneratorDecoder.forward")
 
 
@@ -197,6 +224,41 @@ def test_a_checkout_edited_in_place(transformer, path_of, monkeypatch, method, r
 def test_auto_does_not_fuse_on_the_reference(transformer, path_of):
     assert path_of(transformer, loss_backend="reference").startswith("loss from logits")
     assert path_of(transformer, loss_backend="reference", fuse_projection="on").endswith("on the reference backend")
+
+
+@pytest.mark.parametrize(("word", "path"), [("on", "the fused projection"), ("off", "logits")])
+def test_yamls_bare_on_and_off(transformer, path_of, word, path):
+    value = OmegaConf.create(f"key: {word}").key
+    assert isinstance(value, bool)
+    assert path_of(transformer, fuse_projection=value, loss_backend="reference").startswith(f"loss from {path}")
+
+
+def test_the_heartbeat_wrapper_is_fused_through(transformer, path_of):
+    wrapped = DistributedTimeoutWrapper(transformer.model, timeout=0)
+    assert path_of(transformer, wrapped, fuse_projection="on").startswith("loss from the fused projection")
+
+
+@pytest.mark.host
+def test_the_nan_detector_sees_the_logits_even_when_fusing_is_on(transformer, caplog):
+    model = copy.deepcopy(transformer.model)
+    model.decoder.output_projection.weight.data[5] = torch.nan
+    with NanDetector(model, backward=False):
+        assert criterion_for(transformer.task, fuse_projection="on")(model, transformer.sample)[0].isnan()
+    assert "NaN detected in output of decoder.output_projection" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("share", "fuse", "expected"),
+    [
+        (0.101, "auto", "the fused projection (the logits and their gradient would take over 10% of the GPU's"),
+        (0.099, "auto", "logits (not fused: the logits and their gradient take under 10% of the GPU's"),
+        (0.099, "on", "the fused projection, on"),
+    ],
+)
+def test_auto_fuses_on_a_gpu_when_the_logits_are_large(transformer, path_of, monkeypatch, share, fuse, expected):
+    logits = transformer.model(**transformer.sample["net_input"])[0]
+    monkeypatch.setattr(model_output, "_device_memory", lambda device: 2 * logits.nbytes / share)
+    assert path_of(transformer, fuse_projection=fuse).startswith(f"loss from {expected}")
 
 
 def test_an_exception_leaves_the_model_as_it_was(transformer):

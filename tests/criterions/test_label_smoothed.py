@@ -140,6 +140,50 @@ def test_reports(batch):
             assert found[f"accuracy_{band}"] == pytest.approx(100 * correct[members].mean().item(), abs=1e-3)
 
 
+@pytest.mark.parametrize("report", REPORTS)
+def test_a_report_is_the_same_alone(batch, report):
+    alone, together = (criterion_for(WORDS, **flags) for flags in ({report: True}, REPORTS))
+    found, expected = (logged(criterion, [call(criterion, *batch)[2]]) for criterion in (alone, together))
+    assert len(found) > 3
+    assert found.items() < expected.items()
+
+
+@pytest.mark.parametrize(
+    ("nats", "median"),
+    [
+        ([0, 0, math.inf], 1),
+        ([0, 80, math.inf], math.inf),
+        ([0, 1, math.nan], math.nan),
+        ([1, None, 3, None], (math.e + math.e**3) / 2),
+        ([None], math.nan),
+    ],
+)
+def test_the_median_perplexity_at_the_extremes(nats, median):
+    """Each sentence has one target with this nll, or none."""
+    logits = torch.tensor([[[0, -math.inf, -math.inf, -(value or 0)]] for value in nats])
+    logits[..., 0] = (-logits[..., 3].exp()).log1p()
+    criterion = criterion_for(SPECIALS, label_smoothing=0.0, report_median_ppl=True)
+    output = call(criterion, logits, [[PAD if value is None else 3] for value in nats])[2]
+    assert logged(criterion, [output])["median_ppl"] == pytest.approx(median, rel=0.015, nan_ok=True)
+
+
+def test_compute_loss_gives_a_mixture_of_experts_each_positions_loss():
+    logits = torch.tensor([0.1, 0.1, 0.2, 0.2, 0.4]).log().expand(2, 2, 5)
+    arguments = (Echo(), (logits, None), {"target": torch.tensor([[4, 2], [2, PAD]])})
+    criterion = criterion_for(task_with(a=1))
+    loss, nll = criterion.compute_loss(*arguments, reduce=False)
+    torch.testing.assert_close(loss, torch.tensor([[1.0203], [1.6268], [1.6268], [0]]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(nll, torch.tensor([[0.9163], [1.6094], [1.6094], [0]]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(criterion.compute_loss(*arguments), (loss.sum(), nll.sum()))
+
+
+def test_compute_loss_warns_once_of_flags_that_it_cannot_serve(batch, caplog):
+    criterion = criterion_for(WORDS, normalize_by="weights")
+    for _ in range(2):
+        criterion.compute_loss(Echo(), (batch[0], None), {"target": batch[1]})
+    assert caplog.text.count("--normalize-by weights has no effect") == 1
+
+
 def test_counts_stay_exact_past_float32():
     output = {"loss": 1.0, "ntokens": 1, "n_correct": torch.tensor(2**24), "total": torch.tensor(2**24)}
     one = output | {"n_correct": torch.tensor(1), "total": torch.tensor(1)}
@@ -153,6 +197,7 @@ def test_mixed_precision_rounds_neither_weights_nor_logs(tmp_path, dtype):
     logits = torch.zeros(1, 3, 10, dtype=dtype)
     losses, size, output = call(criterion, logits, [[4, 5, 6]], reduce=False)
     assert (losses.flatten() / math.log(10)).tolist() == pytest.approx([1e-8, 1.0003, 70000], rel=1e-6)
+    assert not criterion.state_dict()
     assert size.dtype == output["loss"].dtype == output["nll_loss"].dtype == torch.float32
 
 
@@ -166,6 +211,7 @@ def test_mixed_precision_rounds_neither_weights_nor_logs(tmp_path, dtype):
         ({"fuse_projection": "yes"}, "--fuse-projection .* not 'yes'"),
         ({"loss_backend": "gpu"}, "--loss-backend .* not 'gpu'"),
         ({"loss_temperature": 0.0}, "--loss-temperature"),
+        ({"focal_gamma": -1.0}, "^--focal-gamma must"),
         ({"ignore_prefix_size": -1}, "--ignore-prefix-size"),
         ({"smoothing_prior": "unigram"}, "needs --smoothing-convention nonpad"),
         ({"class_weight_scheme": "sqrt"}, "sqrt"),

@@ -1,3 +1,4 @@
+import math
 import shutil
 from argparse import Namespace
 
@@ -5,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import checkpoint_utils
-from fairseq.logging import metrics
 
 import xentw.plugin  # noqa: F401
+from tests.support import building
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
+from xentw.criterions.label_reports import label_counts
 from xentw.criterions.sentence_prediction import SentencePredictionXentWConfig as Config
 from xentw.criterions.sentence_prediction import SentencePredictionXentWCriterion as Criterion
 
@@ -65,6 +67,15 @@ def test_logged_accuracy_and_macro_f1(runs):
         assert last["valid_macro_f1"] == pytest.approx(100 * f1, abs=1e-3)
 
 
+def test_validation_logs_each_labels_scores(runs):
+    result = runs[1]["weighted"][0]
+    last = {key.removeprefix("valid_"): value for key, value in result.records("valid")[-1].items()}
+    expected = {"precision_spam": 10 / 40, "recall_spam": 1, "f1_spam": 20 / 50, "precision_ham": 1}
+    expected |= {"recall_ham": 160 / 190, "f1_ham": 320 / 350, "balanced_accuracy": (1 + 160 / 190) / 2}
+    assert {key: last[key] / 100 for key in expected} == pytest.approx(expected, abs=1e-5)
+    assert expected.keys() & result.records("train_inner")[-1].keys() == {"balanced_accuracy"}
+
+
 @pytest.mark.parametrize("source", ["names", "counts"])
 def test_loss_matches_torch(runs, tmp_path, source):
     rare, results = runs
@@ -80,7 +91,9 @@ def test_loss_matches_torch(runs, tmp_path, source):
     weight = torch.tensor([19.0 if index == rare else 1.0 for index in range(2)]) / (1 if source == "names" else 1.9)
     arguments = (logits_of(model, sample), sample["target"].view(-1), weight)
 
-    loss, sample_size, _ = criterion(model, sample)
+    loss, sample_size, output = criterion(model, sample)
+    nll = F.cross_entropy(*arguments[:2]).item() / math.log(2)
+    assert building.logged(criterion, [output])["nll_loss"] == pytest.approx(nll, abs=1e-3)
     torch.testing.assert_close(loss / sample_size, F.cross_entropy(*arguments, label_smoothing=0.2))
     position_weight = torch.linspace(0, 2, 200, dtype=torch.float64)[:, None]
     losses, *_ = criterion(model, sample | {"position_weight": position_weight}, reduce=False)
@@ -88,13 +101,15 @@ def test_loss_matches_torch(runs, tmp_path, source):
     torch.testing.assert_close(losses, expected)
 
 
-def test_macro_f1_pools_batches_and_leaves_out_absent_classes():
-    batches = [([2, 0, 0], [5, 1, 0]), ([0, 3, 0], [0, 6, 0])]
-    with metrics.aggregate(new_root=True) as meters:
-        for correct, mentions in batches:
-            counts = {"class_correct": torch.tensor(correct), "class_mentions": torch.tensor(mentions)}
-            Criterion.reduce_metrics([{"loss": 1.0, "nll_loss": 1.0, "nsentences": 3, "sample_size": 3, **counts}])
-    assert meters.get_smoothed_values()["macro_f1"] == pytest.approx(100 * (4 / 5 + 6 / 7) / 2, abs=1e-3)
+def test_scores_pool_batches_and_leave_out_absent_classes(runs):
+    """`c` is only ever predicted, `d` never is, and `e` does not occur."""
+    batches = [([0, 0, 0, 1], [0, 0, 2, 0]), ([1, 1, 3], [1, 1, 1])]
+    outputs = [[label_counts(torch.tensor(true), torch.tensor(guess), 5, "abcde")] for true, guess in batches]
+    expected = {"accuracy": 4 / 7, "balanced_accuracy": 4 / 9, "macro_f1": 1 / 3, "loss": 0}
+    for name, score in zip("abcd", (2 / 3, 2 / 3, 0, 0), strict=True):
+        expected |= {f"{kind}_{name}": score for kind in ("precision", "recall", "f1")}
+    found = building.logged(Criterion(Config(), runs[1]["plain"][2]), *outputs)
+    assert {key: value / 100 for key, value in found.items()} == pytest.approx(expected, abs=1e-5)
 
 
 def test_training_logs_what_the_stock_criterion_logs(tmp_path):

@@ -19,11 +19,20 @@ LANGUAGE_MODEL = (
     "--task language_modeling --arch transformer_lm --tokens-per-sample 12 --decoder-layers 1 --decoder-embed-dim 16"
     " --decoder-ffn-embed-dim 32 --decoder-attention-heads 2 --dropout 0"
 ).split()
+BART = (
+    "--arch bart_base --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 32"
+    " --encoder-attention-heads 2 --decoder-attention-heads 2 --dropout 0"
+).split()
+MASKED_LM = (
+    "--task masked_lm --arch roberta --tokens-per-sample 12 --encoder-layers 1 --encoder-embed-dim 16"
+    " --encoder-ffn-embed-dim 32 --encoder-attention-heads 2 --dropout 0 --attention-dropout 0"
+).split()
+SMOOTHED = ["--criterion", STOCK, "--label-smoothing", "0.1", "--report-accuracy"]
 
 
-def build(data, *flags, model=TRANSFORMER):
-    """A task, a model, the stock criterion with smoothing 0.1, and a batch with padding."""
-    arguments = [str(data), *model, "--criterion", STOCK, "--label-smoothing", "0.1", "--report-accuracy", *flags]
+def build(data, *flags, model=TRANSFORMER, stock=SMOOTHED):
+    """A task, a model, a stock criterion, and a batch with padding."""
+    arguments = [str(data), *model, *stock, *flags]
     level = logging.root.level
     cfg = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), arguments))
     logging.root.setLevel(level)

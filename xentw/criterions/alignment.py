@@ -8,11 +8,11 @@ import torch
 from fairseq.criterions import register_criterion
 from torch import Tensor
 
-from xentw.criterions.base import Sample, Step
+from xentw import LossOutput
+from xentw.criterions.base import Batch, Sample, Terms
 from xentw.criterions.config import LabelSmoothedXentWConfig
 from xentw.criterions.flags import flag
 from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
-from xentw.criterions.metrics import log_bits, sum_outputs
 from xentw.losses.formula import floored_log
 from xentw.losses.options import check_number
 
@@ -32,6 +32,7 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
     """
 
     resumes_from = ("LabelSmoothedCrossEntropyCriterionWithAlignment", "LabelSmoothedCrossEntropyCriterion")
+    terms = ("alignment_loss",)
 
     def __init__(self, cfg: LabelSmoothedXentWWithAlignmentConfig, task: Any) -> None:
         super().__init__(cfg, task)
@@ -41,30 +42,22 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
         self.alignment_lambda = cfg.alignment_lambda
         self._has_trained = False
 
-    def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Step:
-        output = self.run(model, sample)
-        loss, sample_size, logging_output = self.score(model, output, sample, reduce)
-        has_links = sample.get("alignments") is not None
+    def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
+        outcome, _ = super().evaluate(batch)
+        has_links = batch.sample.get("alignments") is not None
         if self.training and not self._has_trained:
             self._has_trained = True
             if not has_links:  # fairseq says nothing when --load-alignments finds no file
                 logger.warning("the first batch has no links: was the data binarised with --align-suffix?")
 
-        alignment_loss = loss.new_zeros(sample["target"].shape)
+        term = outcome.loss.new_zeros(batch.target.shape)
         if has_links:
-            alignment_loss = _alignment_loss(
-                _attention(output.net_output), sample, self.weighting.position_weight(sample)
-            ).to(loss.dtype)
-        alignment_loss = alignment_loss[:, self.ignore_prefix_size :]
-        logging_output["alignment_loss"] = alignment_loss.detach().sum()
-        term = alignment_loss.sum() if reduce else alignment_loss.reshape(-1, 1)
-        return loss + self.alignment_lambda * term, sample_size, logging_output
-
-    @classmethod
-    def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
-        super().reduce_metrics(logging_outputs)
-        totals = sum_outputs(logging_outputs)
-        log_bits("alignment_loss", totals.get("alignment_loss", 0), totals.get("sample_size", 0))
+            term = _alignment_loss(_attention(batch.output.net_output), batch.sample).to(term.dtype)
+        if batch.position_weight is not None:
+            term = term * batch.position_weight.to(term.dtype)
+        term = term.masked_fill(batch.target == self.padding_idx, 0)
+        loss = outcome.loss + self.alignment_lambda * (term.sum() if batch.reduce else term)
+        return outcome._replace(loss=loss), {"loss": outcome.loss, "alignment_loss": term}
 
 
 def _attention(net_output: Any) -> Tensor:
@@ -79,7 +72,7 @@ def _attention(net_output: Any) -> Tensor:
     return layers[0]
 
 
-def _alignment_loss(attention: Tensor, sample: Sample, position_weight: Tensor | None) -> Tensor:
+def _alignment_loss(attention: Tensor, sample: Sample) -> Tensor:
     """The loss of each target position, batch x target, from attention that is batch x target x source."""
     batch, target_length, source_length = attention.shape
     # fairseq's collater has added the padding to both indices, and counts target positions through the whole batch.
@@ -89,5 +82,4 @@ def _alignment_loss(attention: Tensor, sample: Sample, position_weight: Tensor |
     # `align_weights` holds the same shares, but --fp16 and --bf16 round them.
     links = linked.new_zeros(batch * target_length).index_add(0, positions, torch.ones_like(linked))
     losses = torch.zeros_like(links).index_add(0, positions, -floored_log(linked))
-    losses = (losses / links.clamp(min=1)).view(batch, target_length)
-    return losses if position_weight is None else losses * position_weight.to(losses.dtype).reshape(batch, -1)
+    return (losses / links.clamp(min=1)).view(batch, target_length)

@@ -1,6 +1,7 @@
 """The criterions' flags. Those about weights are in `weighting.py`."""
 
 from dataclasses import dataclass
+from typing import Optional
 
 from omegaconf import II
 
@@ -17,13 +18,14 @@ FUSE_MODES = ("auto", "on", "off")
 class LossConfig(WeightingConfig):
     """What every xentw criterion takes."""
 
-    label_smoothing: float = flag(0.0, "share of the target's probability that is spread over the classes, in [0, 1]")
-    smoothing_convention: str = flag("nonpad", "how smoothing and class weights combine", CONVENTIONS)
+    label_smoothing: float = flag(0.0, "share of the target's mass to spread, in [0, 1]", option="label_smoothing")
+    smoothing_convention: str = flag("nonpad", "how smoothing and weights combine", CONVENTIONS, option="convention")
     normalize_by: str = flag("tokens", "divide the gradient by the count of targets or their weights", NORMALIZERS)
-    loss_temperature: float = flag(1.0, "divide the logits by this")
-    focal_gamma: float = flag(0.0, "multiply each target's loss by (1 - p) ** gamma")
-    z_loss: float = flag(0.0, "add this times the square of each position's logsumexp")
-    loss_backend: str = flag("auto", "kernels that compute the loss", BACKENDS)
+    loss_temperature: float = flag(1.0, "divide the logits by this", option="temperature")
+    loss_softcap: Optional[float] = flag(None, "turn logits into this * tanh(logits / this)", option="softcap")
+    focal_gamma: float = flag(0.0, "multiply each target's loss by (1 - p) ** gamma", option="focal_gamma")
+    z_loss: float = flag(0.0, "add this times the square of each position's logsumexp", option="z_loss")
+    loss_backend: str = flag("auto", "kernels that compute the loss", BACKENDS, option="backend")
 
 
 @dataclass

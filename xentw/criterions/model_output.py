@@ -1,5 +1,6 @@
 """Running a model, and taking the cheapest form of its output that gives the same loss."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -7,39 +8,81 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xentw import Projection
-from xentw.criterions.fusing import CannotFuse, call_without_projection
+from xentw.criterions.fusing import (
+    CannotFuse,
+    DeferredLogits,
+    call_without_projection,
+    is_being_diagnosed,
+    takes_masked_tokens,
+)
 from xentw.criterions.probes import normalises_by_softmax
+
+# Fusing saves the logits and their gradient, but on a GPU it adds launches, so `auto` waits until the saving matters.
+_LARGE_SHARE = 0.1
 
 
 class ModelOutput(NamedTuple):
     net_output: Any
     scores: Tensor | Projection
-    input_kind: str
-    path: str  # in words, for the log
+    input_kind: str = "logits"
+    path: str = "logits"  # in words, for the log
+    masked_only: bool = False  # the scores are one flat row for each of `sample["target"]` that is not padding
 
 
-def run_model(model: Any, net_input: dict[str, Any], fuse: str, device: torch.device, backend: str) -> ModelOutput:
-    try:
-        net_output = _run_fused(model, net_input, fuse, device, backend)
-    except CannotFuse as error:
-        net_output, reason = None, str(error)
+def run_model(model: Any, sample: Mapping[str, Any], *, fuse: str, backend: str, pad: int) -> ModelOutput:
+    """`fuse` and `backend` are the values of --fuse-projection and --loss-backend."""
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    net_input = sample["net_input"]
+    # On XLA, each new number of masked positions would be compiled anew.
+    masked_only = device.type != "xla" and takes_masked_tokens(model)
+    if masked_only:
+        net_input = {**net_input, "masked_tokens": sample["target"] != pad}
+    if fuse != "off" and is_being_diagnosed(model):
+        output = _unfused(model, model(**net_input), "fairseq is looking for the source of a NaN")
     else:
-        projection = Projection(net_output[0].hidden, net_output[0].weight, net_output[0].bias)
-        if normalises_by_softmax(model, net_output):
-            return ModelOutput(net_output, projection, "logits", "the fused projection")
-        net_output, reason = (
-            (F.linear(projection.hidden, projection.weight, projection.bias), *net_output[1:]),
-            "get_normalized_probs is not a plain softmax",
-        )
+        output = _run(model, net_input, fuse, device, backend)
+    return output._replace(masked_only=masked_only)
+
+
+def _run(model: Any, net_input: dict[str, Any], fuse: str, device: torch.device, backend: str) -> ModelOutput:
+    net_output = None
+    try:
+        if fuse == "off":
+            raise CannotFuse("--fuse-projection is off")
+        if fuse == "auto" and device.type not in ("cpu", "cuda"):
+            raise CannotFuse(f"fusing is not known to be faster on {device.type}")
+        if fuse == "auto" and backend == "reference":
+            raise CannotFuse("the reference backend is in use")
+        net_output = call_without_projection(model, net_input)
+        deferred = net_output[0]
+        if not normalises_by_softmax(model, net_output):
+            raise CannotFuse("get_normalized_probs is not a plain softmax")
+        path = "the fused projection"
+        if fuse == "auto" and (memory := _device_memory(device)) is not None:
+            share = f"{_LARGE_SHARE:.0%} of the GPU's {memory / 2**30:.1f} GiB"
+            if 2 * _logits_bytes(deferred) < _LARGE_SHARE * memory:
+                raise CannotFuse(f"the logits and their gradient take under {share}")
+            path += f" (the logits and their gradient would take over {share})"
+        return ModelOutput(net_output, Projection(deferred.hidden, deferred.weight, deferred.bias), "logits", path)
+    except CannotFuse as error:
+        reason = str(error)
     if fuse == "on":
         raise CannotFuse(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
-
     if net_output is None:
-        net_output = model(**net_input)
+        return _unfused(model, model(**net_input), reason)
+    return _unfused(model, (F.linear(deferred.hidden, deferred.weight, deferred.bias), *net_output[1:]), reason)
+
+
+def _unfused(model: Any, net_output: Any, reason: str) -> ModelOutput:
+    output = read_output(model, net_output)
+    return output._replace(path=f"{output.path} (not fused: {reason})")
+
+
+def read_output(model: Any, net_output: Any) -> ModelOutput:
+    """The logits, if the model's probabilities are their softmax, or else its log-probabilities."""
     if normalises_by_softmax(model, net_output):
-        return ModelOutput(net_output, net_output[0], "logits", f"logits (not fused: {reason})")
-    log_probs = _log_probabilities(model, net_output)
-    return ModelOutput(net_output, log_probs, "log_probs", f"log-probabilities (not fused: {reason})")
+        return ModelOutput(net_output, net_output[0])
+    return ModelOutput(net_output, _log_probabilities(model, net_output), "log_probs", "log-probabilities")
 
 
 def _log_probabilities(model: Any, net_output: Any) -> Tensor:
@@ -50,11 +93,11 @@ def _log_probabilities(model: Any, net_output: Any) -> Tensor:
         return model.get_normalized_probs(net_output, log_probs=True)
 
 
-def _run_fused(model: Any, net_input: dict[str, Any], fuse: str, device: torch.device, backend: str) -> Any:
-    if fuse == "off":
-        raise CannotFuse("--fuse-projection is off")
-    if fuse == "auto" and device.type != "cpu":
-        raise CannotFuse(f"fusing is not known to be faster on {device.type}")
-    if fuse == "auto" and backend == "reference":
-        raise CannotFuse("the reference backend is in use")
-    return call_without_projection(model, net_input)
+def _device_memory(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def _logits_bytes(deferred: DeferredLogits) -> int:
+    kind = deferred.hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else deferred.hidden.dtype
+    return deferred.hidden.shape[:-1].numel() * len(deferred.weight) * dtype.itemsize

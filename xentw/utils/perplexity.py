@@ -5,11 +5,6 @@ import statistics
 
 import torch
 
-# A bin's centre is within exp(1 / 128), or 0.8%, of every perplexity in it.
-_BINS_PER_NAT = 64
-_OVERFLOW_BIN = 32 * _BINS_PER_NAT  # perplexities from exp(32), about 8e13
-_NAN_BIN = _OVERFLOW_BIN + 1
-
 
 def perplexity(nll: float | torch.Tensor, base: float = math.e) -> float:
     """`base ** nll` for a mean negative log-likelihood, and `inf` where that overflows.
@@ -40,27 +35,6 @@ def median_perplexity(nll: torch.Tensor, mask: torch.Tensor) -> float:
     if not perplexities or any(map(math.isnan, perplexities)):
         return math.nan
     return statistics.median(perplexities)
-
-
-def perplexity_histogram(nll: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Int64 counts of the sequences by perplexity. Unlike medians, these add up over batches and ranks.
-
-    Takes the arguments of `median_perplexity`. Shapes are static, and nothing is read on the host.
-    """
-    means, kept = _sequence_means(nll, mask)
-    bins = torch.where(means.isnan(), _NAN_BIN, (means * _BINS_PER_NAT).clamp(0, _OVERFLOW_BIN)).long()
-    return torch.zeros(_NAN_BIN + 1, dtype=torch.int64, device=nll.device).scatter_add(0, bins, kept.long())
-
-
-def median_from_histogram(histogram: torch.Tensor) -> float:
-    """`median_perplexity` within 1%, from a sum of `perplexity_histogram`s. It is `inf` from about 8e13 up."""
-    counts = torch.as_tensor(histogram).cpu().long()
-    total = int(counts.sum())
-    if total == 0 or counts[_NAN_BIN] > 0:
-        return math.nan
-    middle_ranks = torch.tensor([(total - 1) // 2, total // 2])
-    bins = torch.searchsorted(counts.cumsum(0), middle_ranks, right=True).tolist()
-    return sum(math.inf if index == _OVERFLOW_BIN else math.exp((index + 0.5) / _BINS_PER_NAT) for index in bins) / 2
 
 
 def _sequence_means(nll: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,0 +1,54 @@
+"""Sum the logging outputs of our criterions over XLA devices in 32 bits: counts as int32, and the rest as float32.
+
+fairseq all-reduces them in float64, and a TPU's compiler rejects that step. Counts are exact up to 2 ** 31 an update.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from fairseq.distributed import utils as distributed_utils
+from torch import Tensor
+
+from _xentw_autoload import after_import
+from xentw.repairs.patching import around
+
+
+def _install(trainer_module: ModuleType) -> None:
+    @around(trainer_module.Trainer, "_fast_stat_sync_sum")
+    def sum_in_32_bits(
+        original: Callable[..., Any], trainer: Any, outputs: list[dict[str, Any]], *extras: Any, ignore: bool = False
+    ) -> Any:
+        if not (getattr(trainer, "tpu", False) and getattr(trainer.get_criterion(), "is_xentw", False)):
+            return original(trainer, outputs, *extras, ignore=ignore)
+        keys = list(outputs[0]) if outputs else []
+        values = [torch.as_tensor(sum(output[key] for output in outputs if key in output)) for key in keys]
+        if ignore:
+            values = [torch.zeros_like(value) for value in values]
+        # Always floats, because the trainer turns a dummy batch's sample size into one, on that rank alone.
+        values += [torch.as_tensor(extra).float() for extra in extras]
+        sums = _all_reduce(values, trainer.device, trainer.data_parallel_process_group)
+        return [dict(zip(keys, sums, strict=False))] if outputs else [], sums[len(keys) :]
+
+
+def _all_reduce(values: Sequence[Tensor], device: torch.device, group: Any) -> list[Tensor]:
+    sums = list(values)
+    # Counts widen again afterwards, because fairseq's meters add them up over an epoch in their own dtype.
+    for sent, returned in ((torch.float32, torch.float32), (torch.int32, torch.int64)):
+        alike = [index for index, value in enumerate(values) if value.is_floating_point() == sent.is_floating_point]
+        on_host = [index for index in alike if values[index].device.type == "cpu"]
+        on_device = [index for index in alike if index not in on_host]
+        # The host's numbers move as one vector: moved singly, a 0 or a 1 would become a constant, and so a new graph.
+        parts = [
+            [values[index].to(sent).reshape(-1) for index in indices] for indices in (on_host, on_device) if indices
+        ]
+        if parts:
+            buffer = distributed_utils.all_reduce(torch.cat([torch.cat(part).to(device) for part in parts]), group)
+            order = on_host + on_device
+            for index, total in zip(order, buffer.split([values[index].numel() for index in order]), strict=True):
+                sums[index] = total.reshape(values[index].shape).to(returned, copy=True)
+    return sums
+
+
+after_import("fairseq.trainer", _install)
