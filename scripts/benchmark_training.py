@@ -6,15 +6,17 @@ DATA holds tokenised train.SOURCE and train.TARGET. Run it with the Python of an
 """
 
 import argparse
-import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+
+from results import Row, save, use_huge_pages
+
+from xentw.cli import logs, pipeline
 
 TRAINING = (
     "--arch transformer --encoder-layers 3 --decoder-layers 3 --encoder-embed-dim 256 --encoder-ffn-embed-dim 512"
@@ -23,23 +25,18 @@ TRAINING = (
     " --disable-validation --no-save --log-format json --log-interval 1"
 )
 CRITERIONS = {
-    "stock": "label_smoothed_cross_entropy",
-    "unfused xentw": "label_smoothed_xent_w --smoothing-convention fairseq --fuse-projection off",
+    "stock fairseq": "label_smoothed_cross_entropy",
+    "xentw, not fused": "label_smoothed_xent_w --smoothing-convention fairseq --fuse-projection off",
     "xentw": "label_smoothed_xent_w --smoothing-convention fairseq",
 }
 WARM_UP = 2
 
 
-def command(name: str, *arguments: object) -> list[str]:
-    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
-
-
 class Training:
     """A `fairseq-train` process that is paused between its updates."""
 
-    def __init__(self, arguments: list[object]) -> None:
-        words = command("fairseq-train", *arguments)
-        self.process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    def __init__(self, command: pipeline.Command) -> None:
+        self.process = pipeline.start(command)
         os.kill(self.process.pid, signal.SIGSTOP)
         self.seconds: list[float] = []
         self.words: list[float] = []
@@ -49,12 +46,12 @@ class Training:
         start, lines = time.perf_counter(), []
         os.kill(self.process.pid, signal.SIGCONT)
         for line in self.process.stdout:
-            if "| train_inner |" in line:
+            logger, _, record = logs.parse_line(line)
+            if logger == "train_inner":
                 os.kill(self.process.pid, signal.SIGSTOP)
                 self.seconds.append(time.perf_counter() - start)
-                record = json.loads(line.split(" | ")[-1])
-                self.words.append(float(record["wpb"]))
-                self.losses.append(float(record["loss"]))
+                self.words.append(record["wpb"])
+                self.losses.append(record["loss"])
                 return
             lines.append(line)
         sys.exit("".join(lines))
@@ -69,13 +66,10 @@ class Training:
         return os.wait4(self.process.pid, 0)[2].ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def report(runs: dict[str, Training]) -> None:
-    print(f"{'':18}{'words/s':>9}{'speed-up':>10}{'peak MiB':>10}{'last loss':>11}{'largest gap in loss':>21}")
-    for name, run in runs.items():
-        speed, stock = run.words_a_second(), runs["stock"]
-        gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, stock.losses, strict=True))
-        timing = f"{speed:9.0f}{speed / stock.words_a_second():9.2f}x"
-        print(f"{name:18}{timing}{run.finish():10.0f}{run.losses[-1]:11.3f}{gap:21.3f}")
+def row(name: str, run: Training, stock: Training) -> Row:
+    gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, stock.losses, strict=True))
+    losses = {"last_loss": run.losses[-1], "largest_gap_in_loss": round(gap, 3)}
+    return {"name": name, "words_a_second": run.words_a_second(), "mib": run.finish(), **losses}
 
 
 def main() -> None:
@@ -84,25 +78,32 @@ def main() -> None:
     parser.add_argument("--source", required=True)
     parser.add_argument("--target", required=True)
     parser.add_argument("--updates", type=int, default=20)
+    parser.add_argument("--output", type=Path, help="the JSON file to keep the table in (default: print only)")
     arguments, extra_flags = parser.parse_known_args()
     if arguments.updates <= WARM_UP:
         parser.error(f"--updates must be over {WARM_UP}, since those are not timed")
+    use_huge_pages()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         text = ["-s", arguments.source, "-t", arguments.target, "--trainpref", arguments.data / "train"]
-        done = subprocess.run(command("fairseq-preprocess", *text, "--destdir", folder), capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
+        pipeline.run(["fairseq-preprocess", *text, "--destdir", folder], Path(folder) / "output.log")
         runs = {}
         for name, criterion in CRITERIONS.items():
             flags = f"{TRAINING} --max-update {arguments.updates} --criterion {criterion}".split()
-            runs[name] = Training([folder, *flags, "--save-dir", Path(folder) / "unused", *extra_flags])
+            runs[name] = Training(
+                ["fairseq-train", folder, *flags, "--save-dir", Path(folder) / "unused", *extra_flags]
+            )
             cleanup.callback(runs[name].process.kill)
         # The runs take turns, so that a drift in the machine's speed hits them all.
         for _ in range(arguments.updates):
             for run in runs.values():
                 run.update()
-        report(runs)
+        rows = [row(name, run, runs["stock fairseq"]) for name, run in runs.items()]
+    save(arguments.output, "training", rows)
+    print(f"\nThe losses differ from stock's by at most {max(row['largest_gap_in_loss'] for row in rows):.3f} bits.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except OSError as error:
+        sys.exit(f"error: {error}")

@@ -4,6 +4,7 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ import pytest
 import xentw
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
+from tests.support.sweeps import SMALL_MODEL, launch_folder
 from tests.support.training import COMMON, TRANSFORMER
+from xentw.cli import pipeline
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -38,7 +41,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert "torch" in namespace
 
 
-# The commands of the other pages need a cluster, or are run by the tests of sweeps and repairs.
+# The commands of the other pages need a cluster, or have tests of their own.
 SHELL_EXAMPLES = [
     pytest.param(block, id=f"{page}-{index}")
     for page in ("README.md", "flags.md", "weights.md", "utilities.md")
@@ -71,6 +74,43 @@ def test_shell_examples(block, text, data, tmp_path):
         else:
             result = run(command, *arguments, cwd=tmp_path)
     assert result.series("loss")[0] > 0
+
+
+def commands(page):
+    return "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_getting_started_runs_as_written(text, tmp_path):
+    (tmp_path / "text").mkdir()
+    for file in text.iterdir():
+        shutil.copy(file, tmp_path / "text" / file.with_suffix({".src": ".en", ".tgt": ".de"}[file.suffix]).name)
+    printed = {}
+    for line in commands("getting-started.md"):
+        name, *arguments = shlex.split(line)
+        if name.startswith(("fairseq-", "xentw")):
+            printed[name] = run(name, *arguments, cwd=tmp_path).output
+        else:
+            printed[name] = subprocess.check_output(line, shell=True, cwd=tmp_path, text=True)
+    assert all(
+        f"| {key} " in printed["fairseq-train"] for key in ("nll_loss", "nll_rare", "nll_middle", "nll_frequent")
+    )
+    assert "BLEU4 = " in printed["tail"]
+    translations = (tmp_path / "translations.de").read_text().splitlines()
+    assert len(translations) == 20
+    assert translations == pipeline.read_translations(tmp_path / "results")
+
+
+@pytest.mark.slow
+def test_the_commands_on_sweeps_run_with_a_small_model(data, tmp_path):
+    launch_folder(tmp_path, data)
+    printed = ""
+    for name, *arguments in map(shlex.split, commands("sweeps.md")):
+        printed += run(name, *arguments, *SMALL_MODEL * ("--config-dir" in arguments), cwd=tmp_path).output
+    shown = blocks("sweeps.md", "text")[0].splitlines()[0]
+    assert f"\n{shown}\n" in f"\n{printed}"
+    assert len(list(tmp_path.glob("multirun/*/*/optimization_results.yaml"))) == 1
 
 
 def test_the_flag_tables_match_the_configs():

@@ -104,7 +104,9 @@ def _take_line(run: Run, logger: str, message: str, record: Record) -> None:
         while curve and next(reversed(curve)) >= updates:
             curve.popitem()
         curve[updates] = record
-    elif message.startswith("Crashed! "):
+    elif logger == "fairseq.nan_detector" and " detected in " in message and run.status != "failed":
+        run.status, run.cause = "failed", f"it diverged: {message}"  # The detector may then crash, hiding this.
+    elif message.startswith("Crashed! ") and not run.cause.startswith("it diverged"):
         run.status, run.cause = "failed", message.removeprefix("Crashed! ")
     elif logger == "fairseq_cli.train" and message.startswith("done training"):
         run.status = "finished"

@@ -10,8 +10,8 @@ _SIZES = {"train": 20_000, "valid": 300, "test": 300}
 _WORDS_OF_KIND = {"adjective": 200, "noun": 600, "verb": 200}
 
 
-def _invent_words(consonants: str, vowels: str, generator: random.Random) -> list[str]:
-    syllables = [consonant + vowel for consonant in consonants for vowel in vowels]
+def _invent_words(consonants: str, generator: random.Random) -> list[str]:
+    syllables = [consonant + vowel for consonant in consonants for vowel in "aeiou"]
     words = [first + second for first in syllables for second in syllables]
     return generator.sample(words, sum(_WORDS_OF_KIND.values()))
 
@@ -22,17 +22,13 @@ def write_corpus(folder: Path) -> None:
     The source puts the verb before the object, and adjectives before their noun. The target does the opposite.
     """
     generator = random.Random(0)
-    pairs = zip(
-        _invent_words("bdfglrvw", "aeiou", generator), _invent_words("hkmnpstz", "aeiou", generator), strict=True
-    )
+    languages = [_invent_words(consonants, generator) for consonants in ("bdfglrvw", "hkmnpstz")]
+    pairs = zip(*languages, strict=True)
     lexicon = {kind: list(itertools.islice(pairs, size)) for kind, size in _WORDS_OF_KIND.items()}
-    shares = {
-        kind: list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
-        for kind, words in lexicon.items()
-    }
+    shares = list(itertools.accumulate(1 / rank for rank in range(1, max(_WORDS_OF_KIND.values()) + 1)))
 
     def draw(kind: str, count: int = 1) -> list[tuple[str, str]]:
-        return generator.choices(lexicon[kind], cum_weights=shares[kind], k=count)
+        return generator.choices(lexicon[kind], cum_weights=shares[: len(lexicon[kind])], k=count)
 
     def sentence() -> tuple[str, str]:
         subject, verb, thing = draw("noun"), draw("verb"), draw("noun")
