@@ -88,7 +88,7 @@ def _load_plugin(_: "ModuleType") -> None:
 
 if ENABLED:
     after_import("fairseq", _load_plugin)
-    # A module of these packages that is imported first would import fairseq, and so the plugin, while it is itself half
-    # defined. Loading the plugin as soon as the package exists breaks that cycle.
-    after_import("xentw.criterions", _load_plugin)
-    after_import("xentw.tasks", _load_plugin)
+# Whoever imports these asks for the plugin, as `--user-dir xentw` does, so its failure is an error. Loading it at once
+# also keeps a module of theirs from importing fairseq, and so the plugin, while that module is half defined.
+for _package in ("xentw.criterions", "xentw.tasks"):
+    after_import(_package, lambda _: __import__("xentw.plugin"))

@@ -67,8 +67,37 @@ def test_a_failing_plugin_only_warns(python):
     assert "imported\n" in output
 
 
-def test_the_variable_turns_it_off(python):
-    assert python("import fairseq", env={"XENTW_AUTOLOAD": "0"}) == ""
+def real_tail():
+    """The end of the real `xentw/__init__.py`, which is all that it does about fairseq."""
+    source = Path(importlib.util.find_spec("xentw").origin).read_text(encoding="utf-8")
+    return {"xentw/__init__.py": "import sys\n" + source[source.index("if sys.modules") :]}
+
+
+def test_importing_the_library_after_fairseq_survives_a_failing_plugin(python):
+    output = python("import fairseq, xentw; print('imported')", real_tail() | {"xentw/plugin.py": "1 / 0"})
+    assert output.count("xentw could not be loaded") == 1
+    assert "imported\n" in output
+
+
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("import fairseq", ""),
+        ("import fairseq, xentw", ""),
+        ("import xentw, fairseq", ""),
+        ("import fairseq, xentw.plugin", "plugin loaded\n"),
+        ("import fairseq, xentw.tasks", "plugin loaded\n"),  # as --user-dir does
+        ("import xentw.criterions", "plugin loaded\n"),
+    ],
+)
+def test_with_the_hook_off_the_plugin_loads_only_when_asked_for(python, code, output):
+    files = real_tail() | {"xentw/tasks/__init__.py": "", "xentw/criterions/__init__.py": ""}
+    assert python(code, files, env={"XENTW_AUTOLOAD": "0"}) == output
+
+
+def test_a_bare_clone_needs_no_pth_file(python):
+    forget = "import sys; sys.meta_path.remove(sys.modules.pop('_xentw_autoload')._Finder)"
+    assert python(f"{forget}; import fairseq; print('first'); import xentw", real_tail()) == "first\nplugin loaded\n"
 
 
 def test_a_command_can_be_patched_although_it_is_what_imports_fairseq(python):
@@ -82,7 +111,7 @@ def test_a_command_can_be_patched_although_it_is_what_imports_fairseq(python):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["xentw", "xentw.criterions.base", "xentw.repairs.last_batch", "xentw.plugin"])
+@pytest.mark.parametrize("first", ["xentw", "xentw.criterions.base", "xentw.repairs.data", "xentw.plugin"])
 def test_the_real_plugin_loads_whatever_is_imported_first(tmp_path, first):
     code = f"import {first}, fairseq; print(list(fairseq.criterions.CRITERION_REGISTRY))"
     output = run("python", "-c", code, cwd=tmp_path).output

@@ -31,6 +31,6 @@ __all__ = [
     "utils",
 ]
 
-# As under `--user-dir xentw`. Otherwise the start-up hook loads the plugin after fairseq.
+# The start-up hook decides whether the plugin loads. A bare clone has no `.pth` file to have imported it.
 if sys.modules.get("fairseq") is not None:
-    import xentw.plugin  # noqa: F401
+    import _xentw_autoload  # noqa: F401

@@ -9,6 +9,8 @@ import torch
 
 from tests.support.ranks import call_in_fork
 
+pytestmark = pytest.mark.host
+
 
 def _copy_until_the_disk_is_full(source, destination):
     from fairseq.file_io import PathManager

@@ -10,6 +10,8 @@ from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, load_checkpoint, logged
 from tests.support.training import STOCK, train
 
+pytestmark = pytest.mark.host
+
 FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 20 --save-interval-updates 5".split()
 WEIGHTS = "--class-weight-scheme inverse_sqrt".split()
 MULTIPLE_OF_EIGHT = "--required-batch-size-multiple 8".split()  # The default. Validation ends with a batch of 4.
@@ -52,31 +54,6 @@ def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, 
     assert_same_parameters(tmp_path, save_dir)
 
 
-def test_resuming_with_changed_weights_warns_but_fine_tuning_does_not(unbroken, data, tmp_path):
-    checkpoint = unbroken[1] / "checkpoint1.pt"
-    flags = ["--disable-validation", "--no-save"]
-    assert CHANGED in train(data, tmp_path, *flags, "--restore-file", checkpoint, "--max-update", 9).output
-    assert CHANGED not in train(data, tmp_path, *flags, "--finetune-from-model", checkpoint, "--max-update", 1).output
-
-
-def test_a_stock_checkpoint_resumes_with_the_optimizers_state(data, tmp_path):
-    flags = [*FLAGS, "--max-update", 10, "--report-accuracy"]
-    stock = train(data, tmp_path / "stock", *flags, criterion=STOCK)
-    restore = ["--restore-file", tmp_path / "stock/checkpoint_1_5.pt"]
-    ours = train(data, tmp_path / "ours", *flags, *restore, "--smoothing-convention", "fairseq")
-    assert ours.series("num_updates") == [6, 7, 8, 9, 10]
-    assert ours.series("loss") == pytest.approx(stock.series("loss")[5:], abs=0.0011)
-    assert ours.series("train_loss", "train") == pytest.approx(stock.series("train_loss", "train"), abs=0.0011)
-    adam = load_checkpoint(tmp_path / "ours")["last_optimizer_state"]["state"]
-    assert {state["step"] for state in adam.values()} == {10}
-
-
-@pytest.mark.slow
-def test_another_criterions_checkpoint_is_still_refused(data, tmp_path):
-    train(data, tmp_path, "--max-update", 1, "--disable-validation", criterion="cross_entropy")
-    assert "Criterion does not match" in train(data, tmp_path, "--max-update", 2, check=False).output
-
-
 def test_validate_gives_the_trainers_loss(unbroken, data):
     trained, save_dir = unbroken
     flags = ["--task", "translation", "--cpu", "--batch-size", 8, "--log-format", "json", "--num-workers", 0]
@@ -89,7 +66,7 @@ def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, dat
     with_xentw = translations(run("fairseq-generate", *generation(data, save_dir)))
     assert len(with_xentw) == 20
 
-    # The command of docs/repairs.md, in a process where importing xentw fails.
+    # The command of docs/checkpoints.md, in a process where importing xentw fails.
     script = save_dir / "generate.py"
     script.write_text("import sys; sys.modules['xentw'] = None\n" + manual_script())
     without = run("python", script, *generation(data, save_dir), "--required-batch-size-multiple", 1, env=WITHOUT_XENTW)
@@ -97,7 +74,7 @@ def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, dat
 
 
 def manual_script():
-    page = (Path(__file__).parents[2] / "docs/repairs.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text(encoding="utf-8")
     return re.search(r"<<'EOF'\n(.*?)^EOF$", page, re.DOTALL | re.MULTILINE)[1]
 
 

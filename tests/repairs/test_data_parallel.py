@@ -51,7 +51,7 @@ def on_one_rank(data, tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "normaliser", "backend"),
     [
-        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        pytest.param(*case, marks=pytest.mark.host if case in QUICK else pytest.mark.slow)
         for case in [(a, b, c) for a in LAYOUTS for b in NORMALISERS for c in ("legacy_ddp", "pytorch_ddp")]
     ],
 )
@@ -84,6 +84,7 @@ def test_two_fused_ranks_equal_two_unfused(data, tmp_path, backend, tied):
     assert_same_parameters(tmp_path / "on", tmp_path / "off", atol=1e-5)
 
 
+@pytest.mark.host
 def test_the_stock_criterion_keeps_fairseqs_handling_of_dummy_batches(data, tmp_path):
     flags = [*SGD, "--batch-size", 24, "--update-freq", 2, "--max-update", 1, "--disable-validation", "--no-save"]
     result = train_on_two_ranks(data, tmp_path, *flags, criterion=STOCK)
@@ -132,6 +133,7 @@ def test_ranks_that_read_different_weights_all_stop(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_path):
     flags = [*OPTIONS, "--dropout", 0.1, "--batch-size", 5, "--save-interval-updates", 3, "--no-epoch-checkpoints"]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
@@ -155,6 +157,7 @@ def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_pa
     assert_same_parameters(broken, whole)
 
 
+@pytest.mark.host
 def test_the_variables_that_torchrun_sets_start_ranks_on_cpu(data, tmp_path):
     flags = ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--max-update", 1, "--no-save"]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
@@ -167,6 +170,7 @@ def test_the_variables_that_torchrun_sets_start_ranks_on_cpu(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_the_manuals_torchrun_command_trains_two_ranks(data, tmp_path):
     launcher = ["--nnodes", 1, "--node-rank", 0, "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     launcher += ["--master-port", free_port(), "-m", "fairseq_cli.train"]

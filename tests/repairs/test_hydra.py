@@ -1,3 +1,6 @@
+import contextlib
+import sqlite3
+
 import pytest
 import torch
 import yaml
@@ -5,6 +8,8 @@ import yaml
 from tests.support.commands import run
 from tests.support.sweeps import TINY_SWEEP, job_log, launch_folder, validations
 from tests.support.training import STOCK
+
+pytestmark = pytest.mark.host
 
 # The second job improves at every epoch, but never reaches the first job's best.
 GOOD_THEN_SLOW = ["optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
@@ -62,11 +67,15 @@ def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_th
     assert validations(folder / "continued")[0] < validations(folder / "sweep/0")[0]
 
 
-def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path):
+def optuna_search(**settings):
     import hydra
 
     options = "hydra.sweeper.optuna_config" if hydra.__version__.startswith("1.0.") else "hydra.sweeper"
-    search = ["hydra/sweeper=optuna", f"{options}.n_trials=1", f"{options}.direction=maximize"]
+    return ["hydra/sweeper=optuna", *(f"{options}.{key}={value}" for key, value in settings.items())]
+
+
+def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path):
+    search = optuna_search(n_trials=1, direction="maximize")
     # Maximising a falling loss makes the first validation the best, and only the last is saved.
     overrides = ["checkpoint.maximize_best_checkpoint_metric=true", "checkpoint.save_interval=3"]
     space = "criterion.label_smoothing=interval(0.0,0.2)"
@@ -74,6 +83,28 @@ def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path)
     losses = validations(tmp_path / "sweep/0", "loss")
     assert losses[0] > losses[1] > losses[2]
     assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == losses[0]
+
+
+@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_jobs_without_a_score_are_failed_trials_and_none_wins(data, tmp_path, stored):
+    storage = {"storage": "sqlite:///study.db", "study_name": "tiny"} if stored else {}
+    crashes = ["common.suppress_crashes=true", "criterion.label_smoothing=interval(2.0,3.0)"]
+    arguments = [*TINY_SWEEP, *optuna_search(n_trials=2, **storage), *crashes]
+    result = run("fairseq-hydra-train", *arguments, cwd=launch_folder(tmp_path, data), check=False)
+    assert (result.returncode, result.output.count("Crashed! ")) == (1, 2)
+    assert "no job gave a score" in result.output
+    assert not (tmp_path / "sweep/optimization_results.yaml").exists()
+    if stored:
+        with contextlib.closing(sqlite3.connect(tmp_path / "study.db")) as study:
+            assert study.execute("select state from trials").fetchall() == [("FAIL",), ("FAIL",)]
+
+
+@pytest.mark.slow
+def test_the_command_run_as_a_module_is_repaired_too(data, tmp_path):
+    arguments = [*TINY_SWEEP, *optuna_search(n_trials=1), "optimization.max_epoch=1"]  # with a relative task.data
+    run("python", "-m", "fairseq_cli.hydra_train", *arguments, cwd=launch_folder(tmp_path, data))
+    best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"]
+    assert [best] == validations(tmp_path / "sweep/0", "loss")
 
 
 @pytest.mark.slow

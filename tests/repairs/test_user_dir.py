@@ -19,6 +19,7 @@ def test_with_the_hook(data, tmp_path, spelling):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_path_without_the_hook(data, tmp_path):
     result = train(data, tmp_path, *ONE_UPDATE, "--user-dir", PACKAGE, cwd=tmp_path, env=HOOK_OFF, fresh=True)
     assert result.series("num_updates") == [1]

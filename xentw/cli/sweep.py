@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 # First, because it sets up logging: otherwise a module of fairseq's does so, at the DEBUG level.
-from fairseq_cli import train
+from fairseq_cli import train  # noqa: F401
 
 # isort: split
 import hydra
@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 
 import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
 from xentw.cli import resuming
-from xentw.repairs import hydra_job_state, hydra_score
+from xentw.repairs import hydra_jobs
 
 logger = logging.getLogger("xentw.sweep")
 
@@ -55,16 +55,16 @@ class _Jobs:
         if (save_dir := Path(cfg.checkpoint.save_dir).resolve()) in self.save_dirs and any(save_dir.glob("*.pt")):
             sys.exit(f"xentw sweep: error: the jobs share {save_dir}, so each would resume the one before")
         self.save_dirs.add(save_dir)
-        hydra_job_state.forget_patience(train)  # For every criterion here, or the scores would not compare.
+        hydra_jobs.forget_patience()  # For every criterion here, or the scores would not compare.
         objective = cfg.checkpoint.best_checkpoint_metric
         try:
-            score = hydra_score.run_job(cfg)
+            score = hydra_jobs.run_job(cfg)
         except Exception as error:
-            score = hydra_score.worst_score(cfg)
+            score = hydra_jobs.worst_score(cfg)
             logger.exception("this job failed")
             if isinstance(error, KeyError) and error.args == (objective,):
                 logger.error("validation logs no %r; set checkpoint.best_checkpoint_metric to what it logs", objective)
-        if score == hydra_score.worst_score(cfg):
+        if score == hydra_jobs.worst_score(cfg):
             self.failed.append(Path.cwd())
         logger.info("best %s of this job: %g", objective, score)
         return score
@@ -111,7 +111,7 @@ def main(argv: list[str]) -> int:
     if options.multirun:
         resuming.guard_used_folders()
     jobs = _Jobs()
-    hydra_score.entry_point(jobs)()
+    hydra_jobs.entry_point(jobs)()
 
     for folder in jobs.failed:
         print(f"xentw sweep: the job in {folder} failed or gave no score", file=sys.stderr)

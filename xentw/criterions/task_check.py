@@ -3,7 +3,6 @@
 That task reads keys from its criterion's config, so it would fail on a missing key before any criterion is built.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from fairseq import tasks
@@ -11,11 +10,16 @@ from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.tasks.sentence_prediction import SentencePredictionTask
 
 from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
-from xentw.repairs.patching import around
+from xentw.repairs.patching import Call, Patches, around, repair
 
 
-@around(tasks, "setup_task")
-def _check_criterion(original: Callable[..., Any], cfg: Any, **keywords: Any) -> Any:
+@repair("fairseq.tasks", is_feature=True)
+def task_check(module: Any) -> Patches:
+    """Name the right criterion when one for tokens is given a classification task."""
+    yield around(module, "setup_task", _check_criterion)
+
+
+def _check_criterion(call: Call, cfg: Any) -> Any:
     task = getattr(cfg, "_name", None)
     if issubclass(tasks.TASK_REGISTRY.get(task, object), SentencePredictionTask):
         criterion = getattr(getattr(getattr(cfg, "_parent", None), "criterion", None), "_name", None)
@@ -24,4 +28,4 @@ def _check_criterion(original: Callable[..., Any], cfg: Any, **keywords: Any) ->
                 f"{criterion} scores tokens, but the task {task} has one label a sentence: "
                 "use --criterion sentence_prediction_xent_w"
             )
-    return original(cfg, **keywords)
+    return call()

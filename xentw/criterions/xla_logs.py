@@ -3,25 +3,24 @@
 fairseq all-reduces them in float64, and a TPU's compiler rejects that step. Counts are exact up to 2 ** 31 an update.
 """
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from fairseq.distributed import utils as distributed_utils
 from torch import Tensor
 
-from _xentw_autoload import after_import
-from xentw.repairs.patching import around
+from xentw.repairs.patching import Call, Patches, around, repair
 
 
-def _install(trainer_module: ModuleType) -> None:
-    @around(trainer_module.Trainer, "_fast_stat_sync_sum")
-    def sum_in_32_bits(
-        original: Callable[..., Any], trainer: Any, outputs: list[dict[str, Any]], *extras: Any, ignore: bool = False
-    ) -> Any:
+@repair("fairseq.trainer", is_feature=True)
+def xla_logs(trainer_module: Any) -> Patches:
+    """Sum the logs of xentw's criterions over XLA devices in 32 bits, since a TPU's compiler rejects float64."""
+
+    def sum_in_32_bits(call: Call, self: Any, logging_outputs: list[Any], extra_stats_to_sum: Any, ignore: bool) -> Any:
+        trainer, outputs, extras = self, logging_outputs, extra_stats_to_sum
         if not (getattr(trainer, "tpu", False) and getattr(trainer.get_criterion(), "is_xentw", False)):
-            return original(trainer, outputs, *extras, ignore=ignore)
+            return call()
         keys = list(outputs[0]) if outputs else []
         values = [torch.as_tensor(sum(output[key] for output in outputs if key in output)) for key in keys]
         if ignore:
@@ -30,6 +29,8 @@ def _install(trainer_module: ModuleType) -> None:
         values += [torch.as_tensor(extra).float() for extra in extras]
         sums = _all_reduce(values, trainer.device, trainer.data_parallel_process_group)
         return [dict(zip(keys, sums, strict=False))] if outputs else [], sums[len(keys) :]
+
+    yield around(trainer_module.Trainer, "_fast_stat_sync_sum", sum_in_32_bits)
 
 
 def _all_reduce(values: Sequence[Tensor], device: torch.device, group: Any) -> list[Tensor]:
@@ -49,6 +50,3 @@ def _all_reduce(values: Sequence[Tensor], device: torch.device, group: Any) -> l
             for index, total in zip(order, buffer.split([values[index].numel() for index in order]), strict=True):
                 sums[index] = total.reshape(values[index].shape).to(returned, copy=True)
     return sums
-
-
-after_import("fairseq.trainer", _install)

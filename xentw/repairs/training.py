@@ -1,26 +1,25 @@
 """Which trainer is running, so that a run that uses no xentw criterion keeps fairseq's own numbers."""
 
-import logging
 import weakref
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from xentw.repairs.patching import around
-
-logger = logging.getLogger("xentw.repairs")
+from xentw.repairs.patching import Call, Patches, around, logger, repair
 
 _latest: "weakref.ref[Any] | None" = None
 _announced: set[str] = set()
 
 
-def track_trainers(trainer_module: ModuleType) -> None:
-    @around(trainer_module.Trainer, "__init__")
-    def remember(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+@repair("fairseq.trainer", is_feature=True)
+def trainer_tracking(module: Any) -> Patches:
+    """Note which trainer is running, for the repairs that act only under xentw's criterions."""
+
+    def remember(call: Call, self: Any) -> None:
         global _latest
-        original(trainer, *args, **kwargs)
-        _latest = weakref.ref(trainer)
+        call()
+        _latest = weakref.ref(self)
         _announced.clear()
+
+    yield around(module.Trainer, "__init__", remember)
 
 
 def current_trainer() -> Any:

@@ -1,29 +1,29 @@
-"""Accept `--user-dir xentw`, or the package's path, when xentw is already loaded.
-
-fairseq looks for a bare name only beside itself and in the working directory, and refuses a loaded package as "not
-globally unique" unless the path is spelled exactly as it was imported.
-"""
+"""`--user-dir xentw`."""
 
 import importlib
-from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from xentw.repairs.patching import around
-
-TARGET = "fairseq.utils"
-
-_PACKAGE = Path(__file__).resolve().parents[1]
+from xentw.repairs.patching import Call, Patches, around, repair
 
 
-def install(utils: ModuleType) -> bool:
-    @around(utils, "import_user_module")
-    def recognise_xentw(original: Callable[[Any], None], args: Any) -> None:
+@repair("fairseq.utils", is_feature=True)
+def user_dir(utils: Any) -> Patches:
+    """Accept `--user-dir xentw`, or the package's path, when xentw is already loaded.
+
+    fairseq looks for a bare name only beside itself and in the working directory, and refuses a loaded package as "not
+    globally unique" unless the path is spelled exactly as it was imported.
+    """
+
+    package = Path(__file__).resolve().parents[1]
+
+    def recognise_xentw(call: Call, args: Any) -> None:
         folder = getattr(args, "user_dir", None)
-        if folder is not None and (Path(folder) == Path("xentw") or Path(folder).resolve() == _PACKAGE):
-            importlib.import_module("xentw.plugin")  # Asked for by name, so a failure is an error and not a warning.
-        else:
-            original(args)
+        if folder is None or not (Path(folder) == Path("xentw") or Path(folder).resolve() == package):
+            return call()
+        try:
+            importlib.import_module("xentw.plugin")
+        except Exception as error:  # Asked for by name, so this is an error, and no sign that the repair is a misfit.
+            raise RuntimeError(f"--user-dir {folder}: the plugin does not load into this fairseq: {error!r}") from error
 
-    return True
+    yield around(utils, "import_user_module", recognise_xentw)

@@ -1,13 +1,12 @@
 """A `--user-dir` that logs what each step cost on the XLA device, as "xla_train_step" and "xla_valid_step"."""
 
+import functools
 import json
 import logging
 
 import torch_xla.debug.metrics as metrics
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion as Stock
 from fairseq.trainer import Trainer
-
-from xentw.repairs.patching import around
 
 
 def totals():
@@ -19,15 +18,18 @@ def totals():
     }
 
 
-def _measure(original, *args, **kwargs):
-    before = totals()
-    result = original(*args, **kwargs)
-    cost = {name: count - before.get(name, 0) for name, count in totals().items()}
-    logging.getLogger(f"xla_{original.__name__}").info(json.dumps(cost))
-    return result
+def _measured(step):
+    @functools.wraps(step)
+    def measure(*args, **kwargs):
+        before = totals()
+        result = step(*args, **kwargs)
+        cost = {name: count - before.get(name, 0) for name, count in totals().items()}
+        logging.getLogger(f"xla_{step.__name__}").info(json.dumps(cost))
+        return result
+
+    return measure
 
 
 # Lets the repairs act on the stock criterion too: without them it would see only some of the batches.
-Stock.is_xentw, Stock.weights_digest = True, ""
-around(Trainer, "train_step")(_measure)
-around(Trainer, "valid_step")(_measure)
+Stock.is_xentw, Stock.weights_digest, Stock.resumes_from = True, "", (Stock.__name__,)
+Trainer.train_step, Trainer.valid_step = _measured(Trainer.train_step), _measured(Trainer.valid_step)

@@ -1,0 +1,119 @@
+"""Resuming under another criterion or other weights, through `fairseq-train`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.comparing import assert_same_logs, load_checkpoint, logged
+from tests.support.ranks import train_on_two_ranks
+from tests.support.training import CRITERION, STOCK, train
+
+SUPPORT = Path(__file__).parents[1] / "support"
+FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 10 --save-interval-updates 5 --report-accuracy".split()
+CHANGED = "weights or smoothing prior have changed"
+RESTARTED = "the search for the best checkpoint starts again"
+
+
+@pytest.fixture(scope="module")
+def stock(data, tmp_path_factory):
+    save_dir = tmp_path_factory.mktemp("stock")
+    return train(data, save_dir, *FLAGS, "--keep-best-checkpoints", 1, criterion=STOCK), save_dir
+
+
+def best_of(save_dir):
+    return load_checkpoint(save_dir, "checkpoint_best.pt")["extra_state"]["best"]
+
+
+@pytest.mark.host
+def test_stock_to_ours_and_back_equals_the_unbroken_run(stock, data, tmp_path):
+    whole, save_dir = stock
+    shutil.copy(save_dir / "checkpoint_1_5.pt", tmp_path / "checkpoint_last.pt")
+    ours = train(data, tmp_path, *FLAGS, "--smoothing-convention", "fairseq", "--max-update", 7)
+    back = train(data, tmp_path, *FLAGS, criterion=STOCK)
+    assert ours.series("loss") + back.series("loss") == pytest.approx(whole.series("loss")[5:], abs=0.0011)
+    assert back.series("train_loss", "train") == pytest.approx(whole.series("train_loss", "train"), abs=0.0011)
+    assert {state["step"] for state in load_checkpoint(tmp_path)["last_optimizer_state"]["state"].values()} == {10}
+    assert "valid_best_loss" in ours.records("valid")[0]
+    assert RESTARTED not in ours.output + back.output
+
+
+def test_the_default_criterions_checkpoint_resumes(data, tmp_path):
+    train(data, tmp_path, "--max-update", 1, criterion="cross_entropy")
+    resumed = train(data, tmp_path, "--max-update", 2)
+    assert resumed.series("num_updates") == [2]
+    assert RESTARTED not in resumed.output
+
+
+def test_an_unrelated_criterions_checkpoint_is_still_refused(stock, data, tmp_path):
+    import torch
+
+    state = load_checkpoint(stock[1])
+    state["optimizer_history"][-1]["criterion_name"] = "CtcCriterion"
+    torch.save(state, tmp_path / "checkpoint_last.pt")
+    assert "Criterion does not match" in train(data, tmp_path, "--max-update", 11, check=False).output
+
+
+@pytest.mark.parametrize(
+    ("weight", "flags"),
+    [(0.01, []), (100, []), pytest.param(100, ["--reset-optimizer", "--max-update", 1], marks=pytest.mark.slow)],
+)
+def test_a_loss_with_a_new_meaning_keeps_the_old_best_and_starts_again(stock, data, tmp_path, weight, flags):
+    save_dir = shutil.copytree(stock[1], tmp_path / "run")
+    old = {file.name: file.read_bytes() for file in save_dir.glob("checkpoint?best*")}
+    (tmp_path / "weights").write_text(f"</s> {weight}\nt0 {weight}\n")
+    weights = ["--class-weights", tmp_path / "weights", "--keep-best-checkpoints", 1]
+    result = train(data, save_dir, *FLAGS, *weights, "--max-update", 11, *flags)
+
+    assert len(old) == 2
+    for name, content in old.items():
+        assert (save_dir / name.replace(".pt", ".until_10.pt")).read_bytes() == content
+    (score,) = result.series("valid_loss", "valid")
+    assert best_of(save_dir) == score
+    assert (score > best_of(stock[1])) == (weight > 1)
+    assert len(list(save_dir.glob(f"checkpoint.best_loss_{score:.3f}?.pt"))) == 1
+    assert result.output.count(RESTARTED) == 1
+    assert "checkpoint_best.until_10.pt" in result.output
+    assert "consider --best-checkpoint-metric nll_loss" in result.output
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_two_ranks_start_again_together_and_the_plateau_schedule_too(data, tmp_path):
+    flags = "--lr-scheduler reduce_lr_on_plateau --lr-patience 0 --batch-size 32 --label-smoothing 0.1".split()
+    train_on_two_ranks(data, tmp_path, *flags, "--max-epoch", 2, criterion=STOCK)
+    old = (tmp_path / "checkpoint_best.pt").read_bytes()
+    result = train_on_two_ranks(data, tmp_path, *flags, "--max-epoch", 4, "--z-loss", 1)
+    assert result.series("lr") == [0.01, 0.01]
+    assert best_of(tmp_path) == min(result.series("valid_loss", "valid"))
+    assert [file.read_bytes() for file in tmp_path.glob("*until*")] == [old]
+
+
+def test_a_fact_is_saved_and_a_change_of_it_noticed(data, tmp_path):
+    def with_teacher(teacher, last):
+        flags = ["--user-dir", SUPPORT / "with_a_fact", "--max-update", last]
+        return train(data, tmp_path, *flags, criterion="with_a_fact", env={"TEACHER": teacher}).output
+
+    with_teacher("a", 1)
+    assert "WARNING | xentw" not in with_teacher("a", 2)
+    output = with_teacher("b", 3)
+    assert "the teacher changed since" in output
+    assert "(changed: teacher)" in output
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A run of xentw 0.1.0 (commit bb3e450): its flags, its later log, and its checkpoint after 5 updates."""
+    for name in ("checkpoint_last.pt", "checkpoint_best.pt"):
+        shutil.copy(SUPPORT / "released/checkpoint.pt", tmp_path / name)
+    return json.loads((SUPPORT / "released/run.json").read_text())
+
+
+def test_a_released_checkpoint_resumes_whole(released, data, tmp_path):
+    result = train(data, tmp_path, *released["flags"].split(), criterion=CRITERION)
+    for tag, expected in released["log"].items():
+        found = [{key: row[key] for key in expected[0]} for row in logged(result, tag)]
+        assert_same_logs(found, expected)
+    assert CHANGED not in result.output
+    assert RESTARTED not in result.output

@@ -1,0 +1,105 @@
+"""Repairs of `--tpu`."""
+
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xentw.repairs import training
+from xentw.repairs.patching import Call, Patch, Patches, around, repair
+
+
+@repair("torch_xla.core.xla_model")
+def xla_names(xla_model: Any) -> Patches:
+    """Supply what `--tpu` expects of an older torch-xla: `xrt_world_size`, `get_ordinal` and memory in kilobytes."""
+
+    def in_kilobytes(call: Call) -> dict[str, float]:
+        if training.current_trainer() is None:
+            return call()
+        try:
+            memory = call()
+        except RuntimeError:  # Not every device reports its memory, and the trainer only logs it.
+            return {"kb_free": math.nan, "kb_total": math.nan}
+        total, used = memory["bytes_limit"], memory["bytes_used"]
+        return {**memory, "kb_free": (total - used) / 1024, "kb_total": total / 1024}
+
+    if not hasattr(xla_model, "xrt_world_size"):
+        yield Patch(xla_model, "xrt_world_size", lambda: xla_model.runtime.world_size())
+        yield Patch(xla_model, "get_ordinal", lambda: xla_model.runtime.global_ordinal())
+        yield around(xla_model, "get_memory_info", in_kilobytes)
+
+
+@repair("torch_xla.distributed.xla_multiprocessing")
+def xla_launch(multiprocessing: Any) -> Patches:
+    """Launch `--tpu` on several devices: torch-xla now starts a rank on each one, and refuses fairseq's count."""
+    from fairseq.distributed import utils as distributed
+
+    def on_every_device(call: Call, fn: Callable[..., Any], nprocs: int | None) -> Any:
+        return call(fn=_run_rank, nprocs=None) if fn is distributed.distributed_main else call()
+
+    yield around(multiprocessing, "spawn", on_every_device)
+
+
+def _run_rank(index: int, main: Callable[..., Any], cfg: Any, *others: Any) -> None:
+    importlib.import_module("xentw.plugin")  # `--user-dir` would load it only after the ranks have met.
+    from fairseq.distributed import utils as distributed
+    from torch_xla import runtime
+
+    if (threads := runtime.addressable_device_count()) > 1:
+        raise ValueError(
+            f"torch-xla runs {threads} devices as threads of one process here, as on TPU v2 and v3, but fairseq keeps "
+            "its rank and its meters in globals: use one device, or hardware with one device a process (TPU v4 on)"
+        )
+    if (asked := cfg.distributed_training.distributed_world_size) != (found := runtime.world_size()):
+        raise ValueError(f"--distributed-world-size is {asked}, but torch-xla uses every device, and found {found}")
+    distributed.distributed_main(index, main, cfg, *others)
+
+
+@repair("fairseq.utils")
+def xla_loader(utils: Any) -> Patches:
+    """Feed `--tpu` every batch, and record the true position in a mid-epoch checkpoint.
+
+    fairseq counts the batches that torch-xla's thread has prefetched as consumed: it drops those fetched before it
+    first looks, and a checkpoint skips the rest. Here a batch is taken only when it is used. fairseq's own workers and
+    buffer still prepare batches ahead, on the host.
+    """
+    from fairseq.data.iterators import CountingIterator
+
+    def without_prefetch(call: Call, itr: Any) -> Any:
+        trainer = training.current_trainer()
+        if not training.applies(trainer, "--tpu takes each batch only when it is used, so that none is skipped"):
+            return call()
+        return CountingIterator(_on_device(itr, trainer.device), start=itr.n, total=len(itr))
+
+    if utils.xm is not None:
+        yield around(utils, "tpu_data_loader", without_prefetch)
+
+
+def _on_device(batches: Iterator[Any], device: Any) -> Iterator[Any]:
+    import torch_xla
+    from torch_xla.core.xla_model import send_cpu_data_to_device
+
+    for batch in batches:
+        torch_xla.sync()  # Ends the previous step's graph, as torch-xla's own loader does.
+        yield send_cpu_data_to_device([batch], device)[0]
+
+
+@repair("fairseq.trainer")
+def xla_tied_weights(module: Any) -> Patches:
+    """Keep shared embeddings shared under `--tpu` on several devices.
+
+    Moving a model to XLA gives each use of a shared parameter its own copy. The trainer ties them again, but with
+    several devices it does so before the move.
+    """
+
+    def move_then_tie(call: Call, args: Any, model: Any, device: Any) -> Any:
+        shared = args.tpu and module._catalog_shared_params(model)
+        if shared and training.applies(training.current_trainer(), "shared parameters stay shared on the XLA device"):
+            model.to(device)
+            for first, *others in shared:
+                for path in others:
+                    module._set_module_by_path(model, path, model.get_parameter(first))
+        return call()
+
+    if module.utils.xm is not None:
+        yield around(module.models, "DistributedFairseqModel", move_then_tie)
