@@ -10,6 +10,7 @@ COMMANDS = {
     "weights": "write an editable class-weights file from the counts of the training targets",
     "sweep": "fairseq-hydra-train, with each job's best validation score returned to Hydra's sweeper",
     "report": "rank the runs of a sweep, and write an HTML page with their curves",
+    "to-stock": "write a copy of a checkpoint that fairseq validates and resumes without xentw",
     "doctor": "list versions, backends and active repairs",
 }
 EXTRA_OF_PACKAGE = dict.fromkeys(("fairseq", "fairseq_cli", "hydra", "omegaconf", "sacrebleu", "yaml"), "fairseq")
@@ -23,7 +24,7 @@ def install_command(extra: str) -> str:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="xentw",
         usage="xentw [-h] [--version] COMMAND [ARGUMENT ...]",
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
     command = _build_parser().parse_args(argv[:1] or ["--help"]).command
     try:
         # Imported late, so that one command never needs another's optional packages.
-        return import_module(f"xentw.cli.{command}").main(argv[1:])
+        return import_module(f"xentw.cli.{command.replace('-', '_')}").main(argv[1:])
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRA_OF_PACKAGE:
