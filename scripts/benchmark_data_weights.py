@@ -1,14 +1,13 @@
-"""Time the loading of data weights files, and measure what stays in memory.
-
-python scripts/benchmark_data_weights.py [--sentences N] [--words N]
-"""
+"""Time the loading of data weights files, beside `numpy.loadtxt`, which checks nothing against the data."""
 
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from results import save
 
 from xentw.weights.data_file import read_data_weights
 
@@ -21,26 +20,27 @@ def write(path: Path, sentences: int, weights_a_line: int) -> None:
             file.write(b"".join(lines[: sentences - start]))
 
 
+def timed(name: str, load: Callable[..., object], *arguments: object) -> dict[str, object]:
+    start = time.perf_counter()
+    load(*arguments)
+    return {"name": name, "seconds": time.perf_counter() - start}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sentences", type=int, default=10_000_000)
+    parser.add_argument("--sentences", type=int, default=2_000_000)
     parser.add_argument("--words", type=int, default=20, help="in each sentence")
+    parser.add_argument("--output", help="a JSON file to keep the tables in")
     options = parser.parse_args()
     lengths = np.full(options.sentences, options.words + 1, dtype=np.int32)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "train.weights"
         write(path, 1, 1)
-        read_data_weights(path, "sentence", lengths[:1])  # compiles the parser, or loads it from Numba's cache
+        read_data_weights(path, "sentence", lengths[:1])  # compiles the parser, or loads it from the cache
         for kind, weights_a_line in (("sentence", 1), ("token", options.words)):
             write(path, options.sentences, weights_a_line)
-            start = time.perf_counter()
-            weights = read_data_weights(path, kind, lengths)
-            seconds = time.perf_counter() - start
-            held = sum(array.nbytes for array in vars(weights).values())
-            print(
-                f"{kind:8} {len(weights):,} lines, {path.stat().st_size / 1e6:,.0f} MB of text:"
-                f" {seconds:.1f} s, {held / 1e6:,.0f} MB held"
-            )
+            rows = [timed("numpy.loadtxt", np.loadtxt, path), timed("xentw", read_data_weights, path, kind, lengths)]
+            save(options.output, f"{kind} weights", rows, sentences=options.sentences, bytes=path.stat().st_size)
 
 
 if __name__ == "__main__":

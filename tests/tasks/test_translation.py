@@ -108,6 +108,7 @@ def test_no_weight_lands_on_a_wrong_row_or_token(shards, kind, condition):
     assert sentences == expected_sentences if expected_sentences else 0 < sentences < 420
 
 
+@pytest.mark.host
 def test_the_end_of_a_sentence_weighs_one(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, **_):
@@ -170,6 +171,7 @@ def test_only_training_needs_a_weights_file(text, data, tmp_path):
         assert run("fairseq-generate", data, *flags, *task).output.count("\nH-") == 20
 
 
+@pytest.mark.host
 def test_bad_input(shards, tmp_path):
     with pytest.raises(ValueError, match="sentence or token, got 'word'"):
         setup_task(shards[0], "word")

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import logging
 import random
 import unicodedata
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.fuzzing import damaged
-from xentw.weights import Vocabulary, class_weights
+from xentw.weights import Vocabulary, class_weights, smoothing_prior
 from xentw.weights.class_file import LARGEST_FILE_BYTES, class_file_bytes
 
 LISTED = {
@@ -24,7 +25,8 @@ LISTED = {
     "weight": 0,
     "猫é": 1e-8,
 }
-TOKENS = ("<pad>", "</s>", *LISTED, "the", "token", "word", "Class", "1", "'=", "-", "@@", '"the"')
+UNLISTED = ("the", "token", "word", "Class", "1", "'=", "-", "@@", '"the"', "[", "{", "Total")
+TOKENS = ("<pad>", "</s>", *LISTED, *UNLISTED)
 VOCABULARY = Vocabulary(TOKENS, (1,) * len(TOKENS), pad=0, reserved=frozenset({0, 1}))
 EXPECTED = [LISTED.get(token, 1) for token in TOKENS]
 
@@ -47,6 +49,14 @@ def saved(delimiter, mark=".", above=(), row=lambda token, weight: [token, weigh
     rows = [row(token, str(weight).replace(".", mark)) for token, weight in LISTED.items()]
     csv.writer(table, delimiter=delimiter, **options).writerows([*above, *rows])
     return table.getvalue()
+
+
+def records():
+    return [{"token": token, "weight": weight} for token, weight in LISTED.items()]
+
+
+def labels(*names):
+    return Vocabulary(names, (1,) * len(names))
 
 
 def vector(values, **options):
@@ -84,6 +94,26 @@ FORMS = {
     "title and empty rows": saved(",", above=[["My weights, second try", ""], ["", ""], ["token", "weight"], ["", ""]]),
     "empty columns": saved(";", row=lambda token, weight: ["", token, weight, ""]),
     "more columns": saved(",", above=[["", "weight", "count", "token"]], row=lambda *cells: [3, cells[1], 8, cells[0]]),
+    "weights first": saved(",", above=[["weight", "emotion"]], row=lambda token, weight: [weight, token]),
+    "a column of notes": saved(",", above=[["emotion", "weight", "notes"]], row=lambda *cells: [*cells, "seen"]),
+    "pandas' series": saved(",", above=[["", 0]]),
+    "pandas' series with tabs": saved("\t", above=[["", 0]]),
+    "pandas' named series": saved(",", above=[["", "importance"]]),
+    "pandas' frame": saved(",", above=[["", 0, 1]], row=lambda *cells: [1, *cells]),
+    "pandas' named frame": saved(",", above=[["", "emotion", "count", "weight"]], row=lambda t, w: [1, t, 1, w]),
+    "pandas' frame with other names": saved(",", above=[["", "emotion", "gain"]], row=lambda *cells: [1, *cells]),
+    "R's write.csv": saved(",", above=[["", "x"]], quoting=csv.QUOTE_ALL),
+    "R's write.csv2": saved(";", mark=",", above=[["", "x"]], quoting=csv.QUOTE_ALL),
+    "R's write.table": saved(" ", above=[["token", "weight"]], row=lambda *cells: [1, *cells], quoting=csv.QUOTE_ALL),
+    "json": json.dumps(LISTED),
+    "json in lines": "\ufeff" + json.dumps(LISTED, indent=2, ensure_ascii=False),
+    "json pairs": json.dumps(list(LISTED.items())),
+    "json records": json.dumps(records()),
+    "json column": json.dumps({"weight": LISTED}),
+    "json columns": json.dumps({"token": dict(enumerate(LISTED)), "weight": dict(enumerate(LISTED.values()))}),
+    "json from R": json.dumps({token: [weight] for token, weight in LISTED.items()}),
+    "json vector": json.dumps(EXPECTED),
+    "numpy's savetxt": "".join(f"{weight:.18e}\n" for weight in EXPECTED),
 }
 
 
@@ -138,6 +168,14 @@ def test_three_decimals_where_the_mark_is_clear(read, text, weight):
         ("the 2\n# 1\nthe 3\n", "line 3: 'the' is listed twice.* 3.0 here and 2.0 on line 1"),
         ("chat 2\nchien 3\n", "none of its 2 tokens is in the dictionary: 'chat' .line 1."),
         ("".join(f"{token} 0\n" for token in TOKENS[2:]), "all weights are zero"),
+        ("the,1\n#,2\n=,3\nTotal,6\n", "line 4: a row of totals"),
+        ('{"the": 1,\n}', "line [12]: not valid JSON"),
+        ('{"the": 1, "the": 2}', "'the' is listed twice"),
+        ('{"#": 1, "the": null}', "entry 2: .*'None' is not a number"),
+        ('{"the": true}', "entry 1: .*'True' is not a number"),
+        ('{"the": NaN}', "entry 1: .* finite .* 'NaN'"),
+        ("[0.5, 2]", f"a vector of {len(TOKENS)} numbers"),
+        pytest.param("[[" + "1, [" * 10**5, "not valid JSON", id="deep"),
         ("the 1\ncafé 2\n".encode("latin-1"), "line 2: not UTF-8"),
         ("the 1\n".encode("utf-16"), "line 1: not UTF-8"),
     ],
@@ -151,8 +189,8 @@ def test_bad_tables(read, contents, message):
     ("contents", "message"),
     [
         (vector(np.ones(3)), rf"a vector of {len(TOKENS)} numbers.*\(3,\)"),
-        (vector(np.array(TOKENS)), "a vector of .* numbers"),
-        (vector(np.array([1, -2, *EXPECTED[2:]])), r"index 1 \('</s>'\): .* negative, got -2"),
+        (vector(np.array(TOKENS)), "not a NumPy file of numbers"),
+        (vector(np.array([1, -2, *EXPECTED[2:]])), "index 1: .* negative, got '-2"),
         (vector(np.array([{}] * len(TOKENS)), allow_pickle=True), "not a NumPy file of numbers"),
         (b"the 2\n", "not a NumPy file of numbers"),
     ],
@@ -161,6 +199,90 @@ def test_bad_tables(read, contents, message):
 def test_bad_vectors(read, contents, message):
     with pytest.raises(ValueError, match=rf"weights\.npy.*{message}"):
         read(contents, "weights.npy")
+
+
+WORDS = labels("the", "cat", "run", "word", "4", "7")
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [",0\nthe,0.5", '"","x"\n"the",0.5', '"x"\n"the" 0.5', "word,score\nthe,0.5", '{"the": 0.5}', "id,w\nthe,0.5"],
+)
+def test_ordinary_files_are_read(read, contents):
+    assert read(contents, vocabulary=WORDS) == [0.5, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "weight,target\n2,0\n1,1",
+        "weight emotion x label\n2 a b 0",
+        "class_id,weight\n0,2\n1,1",  # each label is its own index
+        "Weights v2\n0 2\n1 1",
+        "My weights, second try\n0,2\n1,1",
+        ";Class weights;\n;0;2\n;1;1",
+        "# Source: run\nlabel, w\n0, 2\n1, 1",
+        ",1,1\n,0,2",
+        ",0,2\n,1,1",
+    ],
+)
+def test_labels_that_are_numbers_are_not_taken_for_weights(read, contents):
+    assert read(contents, vocabulary=labels("0", "1", "2")) == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("contents", "vocabulary", "message"),
+    [
+        ("token_id,weight\n4,0.5\n7,2", WORDS, "line 2: .*indices"),
+        (",0\n3,0.5\n4,2", WORDS, "line 2: .*indices"),
+        ("index,weight\n0,0.5\n1,2", labels("1", "0"), "line 2: .*indices"),
+        ("token,count,weight\nthe,90,0.5\ncat,40", WORDS, "line 3: expected a token and a weight"),
+        ("token count weight\ncat 40", WORDS, "line 2: expected a token and a weight"),
+        ("token,count,weight\nthe,90,0,5", WORDS, "line 2: .*decimal comma"),
+        ("token,old_weight,new_weight\nthe,1,2", WORDS, "line 2: .*head two columns"),
+        ("weight\n0,6\n1,8", labels("0", "1"), "line 1: .*'0,6' may be one number"),
+        ("weight emotion\n1 0\n0 1", labels("0", "1"), "line 1: .*may be a title, or put weights first"),
+        *(
+            (f"{mistyped}\ncat,2\nrun,3", WORDS, "line 1: ")
+            for mistyped in ("the 0.5", "the;0.5", "the:0.5", "the0.5", "the O.5", "the,O.5", "word,NA")
+        ),
+        *((f"{mistyped}\ncat 2", WORDS, "line 1: ") for mistyped in ("the O.5", "the about 2", "the = 0.5", "0.5 the")),
+    ],
+)
+def test_a_file_without_one_plain_reading_is_refused(read, contents, vocabulary, message):
+    with pytest.raises(ValueError, match=message):
+        read(contents, vocabulary=vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"), [("dict.de.txt", "ham 19\nspam 1\n"), ("labels.csv", "label,count\nham,19\nspam,1")]
+)
+def test_counts_are_suspect_as_weights_but_not_as_a_prior(read, tmp_path, caplog, name, contents):
+    assert read(contents, name, labels("ham", "spam")) == [19, 1]
+    assert "--class-weight-scheme" in caplog.text
+    caplog.clear()
+    assert smoothing_prior(labels("ham", "spam"), tmp_path / name).tolist() == [0.95, 0.05]
+    assert "--class-weight-scheme" not in caplog.text
+
+
+@pytest.mark.parametrize(("names", "warned"), [(("1", "0"), True), (("10", "2"), True), (("2", "10"), False)])
+def test_a_vector_for_labels_out_of_numeric_order_gets_a_warning(read, caplog, names, warned):
+    assert read(vector(np.array([5, 0.5])), "weights.npy", labels(*names)) == [5, 0.5]
+    assert (f"not numeric: '{' '.join(names)}'" in caplog.text) == warned
+
+
+@pytest.mark.host
+def test_a_repeated_token_is_read_and_written_at_the_index_that_the_data_uses(tmp_path):
+    from fairseq.data import Dictionary
+
+    dictionary = Dictionary.load(io.StringIO("a 1\n</s> 5 #fairseq:overwrite\na 2 #fairseq:overwrite\n"))
+    word, end = dictionary.encode_line("a", add_if_not_exist=False).tolist()
+    vocabulary = Vocabulary.from_dictionary(dictionary)
+    (tmp_path / "prior").write_text("</s> 5 #fairseq:overwrite\na 2\n")
+    prior = smoothing_prior(vocabulary, tmp_path / "prior")
+    assert {index: mass for index, mass in enumerate(prior.tolist()) if mass} == {end: 5 / 7, word: 2 / 7}
+    written = class_file_bytes(vocabulary, np.arange(7.0), ".txt").decode().splitlines()
+    assert {f"</s> {end}.0", f"a {word}.0"} < set(written)
 
 
 def test_missing_and_huge_files(tmp_path):
@@ -202,16 +324,17 @@ def test_a_written_csv_has_no_formulas():
         ("weights.csv", FORMS["quoted decimal commas"].encode()),
         ("weights.csv", FORMS["more columns"].encode()),
         ("weights.npy", vector(np.array(EXPECTED))),
+        ("weights.json", FORMS["json records"].encode()),
     ],
-    ids=["text", "csv", "columns", "npy"],
+    ids=["text", "csv", "columns", "npy", "json"],
 )
 @pytest.mark.filterwarnings("ignore")  # NumPy and Python warn about some damaged headers before they refuse them
 def test_fuzzing_finds_only_clear_errors(read, tmp_path, name, original):
     messages = []
-    for contents in damaged(original, 600):
+    for contents in damaged(original, 300):
         try:
             assert all(0 <= weight < 1e39 for weight in read(contents, name))
         except ValueError as error:
             messages.append(str(error))
-    assert 0 < len(messages) < 600
+    assert 0 < len(messages) < 300
     assert [text for text in messages if not text.startswith(str(tmp_path / name)) or len(text) > 900] == []

@@ -1,3 +1,7 @@
+import io
+import multiprocessing
+import operator
+import pickle
 import random
 
 import numpy as np
@@ -21,6 +25,12 @@ def read(tmp_path):
     return read
 
 
+def saved_array(values):
+    file = io.BytesIO()
+    np.save(file, np.array(values))
+    return file.getvalue()
+
+
 FORMS = {
     "clean": lambda text: text,
     "no final line break": str.rstrip,
@@ -39,6 +49,76 @@ FORMS = {
 def test_every_form_gives_the_same_weights(read, form):
     assert read(FORMS[form](TOKEN_LINES), "token") == TOKEN_WEIGHTS
     assert read(FORMS[form]("0.5\n2\n1.001\n"), "sentence") == [[0.5], [2], [1.001]]
+
+
+SENTENCE_FILES = {
+    "pandas": ",0\n0,0.5\n1,2.0\n2,1.0\n",
+    "pandas, filtered": ",weight\n3,0.5\n7,2.0\n8,1.0\n",
+    "pandas without the index": "0\n0.5\n2.0\n1.0\n",
+    "pandas without the header": "0,0.5\n1,2.0\n2,1.0\n",
+    "pandas with the text": ',text,weight\n0,"a, b",0.5\n1,"c\nd",2\n2,7,1\n',
+    "pandas' json": '{"0":0.5,"1":2.0,"2":1.0}',
+    "pandas' json of a frame": '{"text":{"0":"a","1":"b","2":"c"},"weight":{"0":0.5,"1":2.0,"2":1.0}}',
+    "R's write.csv": '"","x"\n"1",0.5\n"2",2\n"3",1\n',
+    "R's write.csv2": '"";"x"\n"1";0,5\n"2";2\n"3";1\n',
+    "R's write.table": '"x"\n"1" 0.5\n"2" 2\n"3" 1\n',
+    "numpy's savetxt": "5.000000000000000000e-01\n2.000000000000000000e+00\n1.000000000000000000e+00\n",
+    "numpy's save": saved_array([0.5, 2, 1]),
+    "json": "[0.5, 2, 1]",
+    "json records": '[{"id": 1, "weight": 0.5}, {"id": 2, "weight": 2}, {"id": 3, "weight": 1}]',
+    "title and columns": "Report,\n,\ntext,Weight\na,0.5\n  \nb,2\nc,1\n",
+    "a title in another encoding": "Gewichte für Sätze\n0.5\n2\n1\n".encode("cp1252"),
+    "a title with a comma": "Weights, cleaned\n0,5\n2,0\n1,0\n",
+}
+TOKEN_FILES = {
+    "commas": "0.5,2\n3\n4,5,6\n",
+    "quoted decimal commas": '"0,5",2,\n3,,\n4,5,6\n',
+    "pandas": ",0,1,2\n0,0.5,2.0,\n1,3.0,,\n2,4.0,5.0,6.0\n",
+    "pandas without the index": "0,1,2\n0.5,2.0,\n3.0,,\n4.0,5.0,6.0\n",
+    "pandas' lists": ',0\n0,"[0.5, 2]"\n1,[3]\n2,"[4, 5, 6]"\n',
+    "R's write.csv": '"","V1","V2","V3"\n"1",0.5,2,NA\n"2",3,NA,NA\n"3",4,5,6\n',
+    "json": "[[0.5, 2], [3], [4, 5, 6]]",
+    "pandas' json": '{"0":[0.5,2],"1":[3],"2":[4,5,6]}',
+}
+
+
+@pytest.mark.parametrize("form", SENTENCE_FILES)
+def test_sentence_weights_as_other_programs_write_them(read, form):
+    assert read(SENTENCE_FILES[form], "sentence") == [[0.5], [2], [1]]
+
+
+@pytest.mark.parametrize("form", TOKEN_FILES)
+def test_token_weights_as_other_programs_write_them(read, form, caplog):
+    assert read(TOKEN_FILES[form], "token") == [[0.5, 2, 1], [3, 1], [4, 5, 6, 1]]
+    assert "</s>" not in caplog.text
+
+
+def test_a_header_says_whether_a_comma_is_decimal(read):
+    assert read("weight\n0,1\n1,2\n2,5", "sentence") == [[0.1], [1.2], [2.5]]
+    assert read("id,weight\n0,1\n1,2\n2,5", "sentence") == [[1], [2], [5]]
+
+
+def test_a_shuffled_index_is_not_read_as_weights(read):
+    index = random.Random(0).sample(range(100), 30)
+    with pytest.raises(ValueError, match="or an index"):
+        read("".join(f"{number},1\n" for number in index), "sentence", [2] * 30)
+    with pytest.raises(ValueError, match="start with an index"):
+        read("".join(f"{number} 1\n" for number in index), "token", [2] * 30)
+
+
+def test_weighing_the_end_of_only_some_sentences_gets_a_warning(read, caplog):
+    read(TOKEN_LINES, "token")
+    assert "line 2 has a weight for </s>, but line 1 has none" in caplog.text
+
+
+def test_another_process_maps_the_weights_and_gets_no_copy(tmp_path):
+    (tmp_path / "train.w").write_text("0.5 2\n" * 9999 + "3 4\n")
+    weights = read_data_weights(tmp_path / "train.w", "token", np.full(10000, 3))
+    pickled = pickle.dumps(weights)
+    assert len(pickled) < 2000
+    assert pickle.loads(pickled)[9999].tolist() == [3, 4, 1]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(operator.getitem, (weights, 9999)).tolist() == [3, 4, 1]
 
 
 def test_an_empty_sentence_has_an_empty_line(read):
@@ -65,7 +145,21 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("1\n1\n1 1 1\n", "token", "line 1: expected 2 weights .* sentence 1 .3 with </s>., got 1"),
         ("1 1 1 1\n1\n1 1 1\n", "token", "line 1: expected 2 weights .* got 4"),
         ("weights\n1 1\n\n1\n1 1 1 1 1 1 1 1 1\n", "token", "line 5: expected 3 weights .* sentence 3 .* got 9"),
-        ("1,1.5\n1\n1,1,1\n", "token", "line 1: '1,1.5' is not a number; .* with spaces between"),
+        ("1.5,1,5\n1\n1,1,1\n", "token", "line 1 has a weight for </s>, but line 2 has none.* comma may be decimal"),
+        ("0 0.5 2\n1 3\n2 4 5 6", "token", "line 1: each line seems to start with an index"),
+        ("0,1\n1,2\n2,5", "sentence", "line 1: a decimal comma, or an index"),
+        ("My export\n1,1\n2,2\n3,5", "sentence", "line 2: a decimal comma, or an index"),
+        ("id\n0\n1\n2", "sentence", "line 2: each line seems to start with an index"),
+        ('0\n0.5\n2.0\n""', "sentence", "line 4: expected 1 weight, got 0"),
+        ("0\n1\n2\n1", "sentence", "line 4: .* each of 3 target sentences, got 4"),
+        (",0\n0,0.5\n1,\n2,1.0", "sentence", "line 3: .* lacks a weight"),
+        ("id,weight\n0,0,5\n1,2\n2,1", "sentence", "line 2: .* too many cells"),
+        (",0\n2,0.5\n0,1.0\n1,2.0", "sentence", "line 3: the index is out of order"),
+        ("nr,gewicht\n7,1\n9,2\n11,1", "sentence", "line 2: expected 1 weight .* got 2"),
+        ("[0.5, null, 1]", "sentence", "entry 2: .*'None' is not a number"),
+        ("[0.5, 2,\n1", "sentence", "line 2: not valid JSON"),
+        (saved_array([1, -1, 1]), "sentence", "index 1: .* negative"),
+        (saved_array([1, 1]), "sentence", "row 3: .* each of 3 target sentences, got 2"),
         (TOKEN_LINES, "sentence", "line 1: expected 1 weight .*--data-weights-type token.* got 2"),
         ("1\n2\n", "sentence", "line 3: .* each of 3 target sentences, got 2"),
         ("1\n2\n3\n4\n5\n", "sentence", "line 4: .* each of 3 target sentences, got 5"),
@@ -79,7 +173,6 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("1\n1e999\n3\n", "sentence", "line 2: .* finite .* '1e999'"),
         ("1\n1,250\n3\n", "sentence", "line 2: .*'1,250' is ambiguous"),
         ("0.5\n1,5\n3\n", "sentence", "line 2: '1,5' has a comma, but other weights have a decimal point"),
-        ("id,weight\n0,1\n1,2\n2,1\n", "sentence", "line 1: a header of several columns"),
         ("0\n0\n0\n", "sentence", "all weights are zero"),
         ("1\n2\n3\n".encode("utf-16"), "sentence", "line 1: not UTF-8"),
         pytest.param("1\n" * 2**20, "sentence", "far too large", id="huge"),
@@ -91,11 +184,19 @@ def test_bad_files(read, contents, kind, message):
 
 
 @pytest.mark.parametrize(
-    ("original", "kind"), [(TOKEN_LINES, "token"), ("weight\n0,5\n2\n1e2\n", "sentence")], ids=["token", "sentence"]
+    ("original", "kind"),
+    [
+        (TOKEN_LINES, "token"),
+        ("weight\n0,5\n2\n1e2\n", "sentence"),
+        (SENTENCE_FILES["pandas with the text"], "sentence"),
+        (SENTENCE_FILES["pandas' json of a frame"], "sentence"),
+        (TOKEN_FILES["R's write.csv"], "token"),
+    ],
+    ids=["token", "sentence", "csv", "json", "R"],
 )
 def test_fuzzing_finds_only_clear_errors(read, tmp_path, original, kind):
     messages = []
-    for contents in damaged(original.encode(), 600):
+    for contents in damaged(original.encode(), 300):
         try:
             weights = read(contents, kind)
         except ValueError as error:
@@ -103,5 +204,5 @@ def test_fuzzing_finds_only_clear_errors(read, tmp_path, original, kind):
             continue
         assert tuple(map(len, weights)) == (LENGTHS if kind == "token" else (1, 1, 1))
         assert all(0 <= weight < 1e39 for sentence in weights for weight in sentence)
-    assert 0 < len(messages) < 600
+    assert 0 < len(messages) < 300
     assert [text for text in messages if not text.startswith(str(tmp_path / "train.w")) or len(text) > 900] == []

@@ -42,7 +42,7 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
     if source == "unigram":
         mass = vocabulary.target_counts("the unigram smoothing prior", "Give a file of `token count` lines instead.")
     else:
-        mass, _ = _read(Path(source), vocabulary)
+        mass, _ = _read(Path(source), vocabulary, prior=True)
         if vocabulary.pad is not None:
             mass[vocabulary.pad] = 0
         if not mass.any():

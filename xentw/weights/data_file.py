@@ -1,159 +1,160 @@
 """Data weights files: a line for each target sentence, with its weight or with a weight for each of its tokens."""
 
 import codecs
+import csv
+import io
 import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
-from xentw.weights.numbers import LARGEST_WEIGHT, decimal_marks, is_number, parse_weight, shown
+from xentw.weights import formats
+from xentw.weights.formats import INDEX, NAMELESS, VALUE, WEIGHT, decoded, is_number, named, shown
+from xentw.weights.store import DataWeights
 
 logger = logging.getLogger(__name__)
 
 KINDS = ("sentence", "token")
 
 _LARGEST_BYTES_PER_TOKEN = 64
-_MOST_TITLE_LINES = 10
-_LINE = re.compile(rb"([^\r\n]*)(\r\n?|\n)")
-_TRAILING_COMMA = re.compile(rb",(?=,{0,99}[ \t\r\n])")  # after a number, or of the empty columns to its right
-_FIELD = re.compile(rb'[^ \t;"\r\n]+')
+_PEEK = 2**16  # bytes of a line that are looked at to tell a header
+_FIELD = re.compile(rb'[^ \t;"\n]+')
 
 
-@dataclass(frozen=True)
-class SentenceWeights:
-    values: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        """The sentence's weight, as a vector of one."""
-        return self.values[index : index + 1]
-
-
-@dataclass(frozen=True)
-class TokenWeights:
-    values: np.ndarray  # every line's numbers, end to end
-    starts: np.ndarray  # of each line in `values`, and then the end
-    lengths: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        """A weight for each token of the sentence. `</s>` weighs 1 unless the line has a weight for it."""
-        listed = self.values[self.starts[index] : self.starts[index + 1]]
-        return listed if len(listed) == self.lengths[index] else np.append(listed, 1.0)
-
-
-def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> SentenceWeights | TokenWeights:
+def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> DataWeights:
     """Read the weights of the target sentences that have these `lengths`, `</s>` included."""
-    lengths = np.array(lengths)  # a copy: a memory-mapped dataset unmaps its lengths when it is collected
-    tokens = int(lengths.sum())
+    tokens, sentences, per_token = int(lengths.sum()), len(lengths), kind == "token"
     if path.stat().st_size > _LARGEST_BYTES_PER_TOKEN * tokens + 2**20:
         raise ValueError(f"{path}: {path.stat().st_size} bytes is far too large for the weights of {tokens} tokens")
-    values, counts, title = _read_numbers(path, tokens if kind == "token" else len(lengths))
-    lines = _sentence_lines(path, counts, title, len(lengths))
-    counts = counts[lines]
-    wrong = (counts < lengths - 1) | (counts > lengths) if kind == "token" else counts != 1
-    if wrong.any():
-        sentence = int(wrong.argmax())
-        length, count = lengths[sentence], counts[sentence]
-        if kind == "token":
-            expected = f"{length - 1} weights for the tokens of target sentence {sentence + 1} ({length} with </s>)"
+    text, place, title, commas = path.read_bytes().removeprefix(codecs.BOM_UTF8), f"{path}, line", [], False
+    if text.startswith(b"\x93NUMPY"):
+        array, place = np.atleast_1d(formats.read_array(path)), f"{path}, row"
+        values, counts = array.reshape(-1), np.full(len(array), array[:1].size)
+    else:
+        if re.match(rb"\s*[\[{]", text):
+            place = f"{path}, entry"
+            text = _weight_columns(place, 0, *formats.json_table(path, decoded(path, text)), per_token)
         else:
-            expected = "1 weight" + (" (for one a token, pass --data-weights-type token)" if count else "")
-        raise ValueError(f"{path}, line {len(title) + lines[sentence] + 1}: expected {expected}, got {count}")
-    starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-    values = values[: starts[-1]]
+            text, title = _below_title(path, text, sentences, per_token)
+        text, commas = _without_separating_commas(text, per_token)
+        values, counts = _scan(path, place, len(title), text, tokens if per_token else 2 * sentences)
+
+    # Empty lines are passed over only where that makes the count right.
+    lines = np.arange(sentences) if len(counts) >= sentences and not counts[sentences:].any() else counts.nonzero()[0]
+    if len(lines) != sentences:
+        line = len(title) + 1 + (lines[sentences] if len(lines) > sentences else lines.max(initial=-1) + 1)
+        got = f"{len(lines)}" + (f"; line {len(title)}, {shown(title[-1])}, is not a number" if title else "")
+        raise ValueError(f"{place} {line}: expected weights for each of {sentences} target sentences, got {got}")
+    counts, lines = counts[lines], lines + len(title) + 1
+    if not per_token and (counts == 2).all() and _counts_up(values[: 2 * sentences : 2]):
+        values, counts = values[1::2], counts - 1
+    if (wrong := (counts < lengths - 1) | (counts > lengths) if per_token else counts != 1).any():
+        at = wrong.argmax()
+        expected = "1 weight" + (" (for one a token, pass --data-weights-type token)" if counts[at] else "")
+        if per_token:
+            expected = f"{lengths[at] - 1} weights for the tokens of target sentence {at + 1} ({lengths[at]} with </s>)"
+        raise ValueError(f"{place} {lines[at]}: expected {expected}, got {counts[at]}")
+
+    values, ends = values[: counts.sum()], counts == lengths
     if len(values) and values.max() == 0:
         raise ValueError(f"{path}: all weights are zero")
-    return TokenWeights(values, starts, lengths) if kind == "token" else SentenceWeights(values)
+    if (ends.all() if per_token else named(title[-1:], INDEX)) and _may_be_index(values[np.cumsum(counts) - counts]):
+        raise ValueError(f"{place} {lines[0]}: each line seems to start with an index; remove that column")
+    plain = per_token or named(title[-1:], WEIGHT) or b"." in text or b'"' in text
+    if not plain and text.count(b",") == sentences and _may_be_index(values // 1):
+        raise ValueError(f"{place} {lines[0]}: a decimal comma, or an index? Head the file `weight` or `id,weight`")
+    if per_token and ends.any() and not ends.all():
+        mixed = f"{place} {lines[ends.argmax()]} has a weight for </s>, but line {lines[ends.argmin()]} has none"
+        if commas:
+            raise ValueError(f"{mixed}, so a comma may be decimal or a cell empty; put spaces between the weights")
+        logger.warning("%s; check that the weights are for the same tokens as the text", mixed)
+    return DataWeights(values, counts, lengths if per_token else None)
 
 
-def _read_numbers(path: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
-    """The file's numbers, how many each line below the title has, and the title's lines."""
-    from xentw.weights.scanner import scan  # here, so that only those who use data weights wait for Numba
-
-    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    if not text.endswith((b"\n", b"\r")):
-        text += b"\n"
-    if b"," in text:
-        text = _TRAILING_COMMA.sub(b"", text)
-    title = _title(path, text)
-    text, title_lines = text[len(title) :], len(title.splitlines())
-    mark = _decimal_mark(path, text, title_lines)
-    if title and b"," in title.splitlines()[-1] and mark == ",":
-        # Under `id,weight`, the row `7,2` is two columns, and must not be read as 7.2.
-        raise ValueError(f"{path}, line {title_lines}: a header of several columns; keep only the column of weights")
-    # Pages that are never written cost nothing, so both arrays are sized for the worst case.
-    values, counts = np.empty(capacity), np.empty(text.count(b"\n") + text.count(b"\r"), dtype=np.int64)
-    lines, fault = scan(np.frombuffer(text, dtype=np.uint8), ord(mark), LARGEST_WEIGHT, values, counts)
-    if fault >= 0:
-        _explain(f"{path}, line {title_lines + lines + 1}", text, fault, mark)
-    return values, counts[:lines], title.splitlines()
-
-
-def _title(path: Path, text: bytes) -> bytes:
-    """The lines of words at the top. If one is really a faulty weight, the count of the others comes out wrong."""
-    end = 0
-    for number, line in zip(range(1, _MOST_TITLE_LINES + 1), _LINE.finditer(text), strict=False):
-        field = _FIELD.search(line[1])
-        if field is None:
+def _below_title(path: Path, text: bytes, sentences: int, per_token: bool) -> tuple[bytes, list[str]]:
+    """The lines of weights, and those above them. If one of those is a faulty weight, the count comes out wrong."""
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+    file, top, title, start = io.BytesIO(text), [], [], 0
+    for number in range(1, 11):
+        top.append(line := file.readline()[:_PEEK].decode(errors="replace").rstrip("\n"))
+        if not (first := re.split(r'[\s,;"]', line.lstrip(' \t,;"'))[0]):
             continue
-        first = _decoded(field[0], f"{path}, line {number}")
-        if is_number(first) or not (first[0].isalpha() or first[0] == "#"):
+        # Without its index, pandas heads the columns 0, 1, ... Its weights differ from that in having a point.
+        numbered = number == 1 and line == ",".join(map(str, range(line.count(",") + 1 if per_token else 1)))
+        numbered = numbered and text.rstrip().count(b"\n") == sentences
+        numbered = numbered and (b'""' in text or not re.search(rb"[\n,]\d+(?![\d.e])", text[len(line) :]))
+        nameless = number == 1 and NAMELESS.match(text[:_PEEK].decode(errors="replace"))
+        if not (numbered or nameless or (re.match(r"#|[^\W\d_]", first) and not is_number(first))):
             break
-        logger.info("%s, line %d: skipped as a title: %s", path, number, shown(line[1].decode(errors="replace")))
-        end = line.end()
-    return text[:end]
+        logger.info("%s, line %d: skipped as a title or header: %s", path, number, shown(line))
+        title, start = [line.strip(' \t,;"') for line in top], file.tell()
+        below = text[start : start + _PEEK].lstrip(b"\n").partition(b"\n")[0].decode(errors="replace")
+        for mark in "\t;,|":
+            headings, row = ([c.strip() for c in next(csv.reader([x], delimiter=mark))] for x in (line, below))
+            headed = named(headings, WEIGHT) or named(headings, VALUE) or is_number(below)
+            tabular = any(headings[1:]) and len(row) > 1 and re.search(r"\d", below)
+            if tabular and (INDEX.fullmatch(headings[0]) or (headed and ", " not in line)):  # not "Weights, cleaned"
+                rows = csv.reader(io.StringIO(decoded(path, text[start:], number + 1)), delimiter=mark)
+                return _weight_columns(f"{path}, line", number, headings, rows, per_token), title
+    return text[start:], title
 
 
-def _decimal_mark(path: Path, text: bytes, title_lines: int) -> str:
-    """The comma, if the file has commas and no points. Raises when those commas may be thousands separators."""
-    if b"," not in text or b"." in text:
-        return "."
-    first = next(field for field in _FIELD.finditer(text) if b"," in field[0])
-    spellings = (field[0].decode(errors="replace") for field in _FIELD.finditer(text, first.start()))
-    if not any(decimal_marks([spelling]) for spelling in spellings):
-        line = title_lines + len(text[: first.end()].splitlines())
-        _explain(f"{path}, line {line}", text, first.start(), mark=".")
-    return ","
+def _weight_columns(place: str, above: int, headings: list[str], rows: Iterable[list[str]], per_token: bool) -> bytes:
+    """A table's weights alone, with a line for each row."""
+    indexed = bool(headings and INDEX.fullmatch(headings[0]))
+    found = (named(headings, WEIGHT) or named(headings, VALUE)) if indexed or not per_token else []
+    columns = slice(found[0], found[0] + 1) if len(found) == 1 else slice(indexed, None)
+    lines, previous, number = io.StringIO(), -1, above
+    try:
+        for number, row in enumerate(rows, above + 1):
+            cells = " ".join(row[columns]).replace("\n", " ")
+            if per_token:  # lists in cells, and what R and JSON pad short rows with
+                cells = re.sub(r"( NA| None){1,9999}$", "", cells).strip("[]")
+            if (found or indexed) and (any(row[len(headings) :]) or not (cells or per_token)) and "".join(row).strip():
+                raise ValueError(f"{place} {number}: {shown(' | '.join(row))} lacks a weight, or has too many cells")
+            if indexed and row and row[0].isdecimal() and previous > (previous := int(row[0][:18])):
+                raise ValueError(f"{place} {number}: the index is out of order; sort the rows by it, or remove it")
+            lines.write(cells + "\n")
+    except csv.Error as error:
+        raise ValueError(f"{place} {number + 1}: not valid CSV ({error})") from None
+    return lines.getvalue().encode(errors="replace")
 
 
-def _explain(where: str, text: bytes, offset: int, mark: str) -> NoReturn:
-    """Raise the error for the field at `offset`."""
-    field = _decoded(next(_FIELD.finditer(text, offset))[0], where)
-    if "," in field and not is_number(field):
-        raise ValueError(
-            f"{where}: {shown(field)} is not a number; a line holds only weights, with spaces between them"
-        )
-    parse_weight(field, where, marks={mark})
+def _without_separating_commas(text: bytes, per_token: bool) -> tuple[bytes, bool]:
+    """The lines with no commas but decimal ones, and whether nothing but a comma stood between their numbers."""
+    text = text if text.endswith(b"\n") else text + b"\n"
+    if b"," not in text:
+        return text, False
+    alone = (per_token or re.match(rb"[01],[\d.]+\n[12],", text)) and not re.search(rb'[ \t;"]\S', text)
+    if alone and (b"." in text or re.search(rb"\d,\d+,\d", text)):
+        return text.replace(b",", b" "), True
+    if b'",' in text or b',"' in text:
+        return re.sub(rb'("[^"\n]*")|,', rb"\1 ", text), False
+    return re.sub(rb",(?=,{0,99}[ \t\n])", b"", text), False  # after a number, or of the empty columns to its right
+
+
+def _scan(path: Path, place: str, above: int, text: bytes, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers, and how many each line has."""
+    from xentw.weights.scanner import scan_lines  # here, so that only those who use data weights wait for Numba
+
+    proofs = (formats.decimal_marks([field[0].decode(errors="replace")]) for field in _FIELD.finditer(text))
+    mark = "," if b"," in text and b"." not in text and any(proofs) else "."
+    values, counts = np.empty(most), np.zeros(text.count(b"\n"), dtype=np.int64)  # Unwritten pages cost nothing.
+    line, fault = scan_lines(np.frombuffer(text, dtype=np.uint8), ord(mark), formats.LARGEST_WEIGHT, values, counts)
+    if fault < 0:
+        return values, counts
+    where, field = f"{place} {above + line + 1}", decoded(path, next(_FIELD.finditer(text, fault))[0], above + line + 1)
+    formats.parse_weight(field, where, marks={mark})
     raise ValueError(f"{where}: {shown(field)} has a comma, but other weights have a decimal point; use one of the two")
 
 
-def _decoded(field: bytes, where: str) -> str:
-    try:
-        return field.decode()
-    except UnicodeDecodeError:
-        raise ValueError(f"{where}: not UTF-8 text; save the file as UTF-8") from None
+def _counts_up(column: np.ndarray) -> bool:
+    return len(column) > 1 and column[0] in (0, 1) and bool((np.diff(column) == 1).all())
 
 
-def _sentence_lines(path: Path, counts: np.ndarray, title: list[bytes], sentences: int) -> np.ndarray:
-    """The index of each sentence's line. Empty lines are passed over only where that makes the count right."""
-    if len(counts) >= sentences and not counts[sentences:].any():
-        return np.arange(sentences)
-    filled = np.flatnonzero(counts)
-    if len(filled) == sentences:
-        return filled
-    lines = filled[-1] + 1 if len(filled) else 0
-    line = len(title) + (filled[sentences] if len(filled) > sentences else lines) + 1
-    notes = f"; line {len(title)}, {shown(title[-1].decode(errors='replace'))}, is not a number" if title else ""
-    notes += f"; line {len(title) + counts.argmin() + 1} is empty" if len(filled) < lines else ""
-    raise ValueError(
-        f"{path}, line {line}: expected a line of weights for each of {sentences} target sentences,"
-        f" got {len(filled)}{notes}"
-    )
+def _may_be_index(column: np.ndarray) -> bool:
+    """A filtered or shuffled index is still more different whole numbers than weights would be."""
+    distinct = not (column[:1000] % 1).any() and len(np.unique(column[:1000])) == len(column[:1000]) >= 20
+    return distinct or (len(column) > 2 and _counts_up(column))

@@ -4,34 +4,27 @@ import numpy as np
 
 from xentw.kernels.cpu.compiling import compiled
 
-_LINE_FEED, _RETURN, _PLUS, _MINUS, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b"\n\r+-09eE"
+_LINE_FEED, _PLUS, _MINUS, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b"\n+-09eE"
 _LARGEST_MANTISSA = 10**17  # one more digit still fits in an int64, and is past what a float64 resolves
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(309)])
-
-_IS_SEPARATOR = np.isin(np.arange(256), list(b' \t;"\r\n'))  # a spreadsheet adds the quotes and semicolons
+_IS_SEPARATOR = np.isin(np.arange(256), list(b' \t;"\n'))  # a spreadsheet adds the quotes and semicolons
 
 
 @compiled
-def scan(
-    text: np.ndarray, decimal_mark: int, largest: float, values: np.ndarray, counts: np.ndarray
-) -> tuple[int, int]:
-    """Put the numbers of `text` (bytes that end in a line break) in `values`, and how many each line has in `counts`.
+def scan_lines(text: np.ndarray, mark: int, most: float, values: np.ndarray, counts: np.ndarray) -> tuple[int, int]:
+    """Put the numbers of `text`, which ends in a line feed, in `values` while they fit, and count each line's.
 
-    Numbers past the end of `values` are only counted. Returns the number of lines read, and the offset of the first
-    field that is not a number in [0, largest], or -1.
+    Returns the number of lines read, and the offset of the first field that is not a number in [0, most], or -1.
     """
-    position = lines = stored = on_this_line = 0
+    position = lines = stored = 0
     while position < len(text):
         byte = text[position]
         if _IS_SEPARATOR[byte]:
             position += 1
-            if byte == _LINE_FEED or (byte == _RETURN and (position == len(text) or text[position] != _LINE_FEED)):
-                counts[lines] = on_this_line
-                lines += 1
-                on_this_line = 0
+            lines += byte == _LINE_FEED
             continue
 
-        # The final line break ends every loop below, so none of them can run off the end.
+        # The final line feed ends every loop below, so none of them can run off the end.
         start = position
         negative = byte == _MINUS
         position += negative or byte == _PLUS
@@ -46,7 +39,7 @@ def scan(
                     exponent -= in_fraction
                 else:
                     exponent += not in_fraction
-            elif byte == decimal_mark and not in_fraction:
+            elif byte == mark and not in_fraction:
                 in_fraction = True
             else:
                 break
@@ -65,10 +58,10 @@ def scan(
         # Correctly rounded up to 15 digits, since both operands are then exact; a few ulp off at worst beyond that.
         scale = _POWERS_OF_TEN[min(abs(exponent), len(_POWERS_OF_TEN) - 1)]
         value = mantissa * scale if exponent > 0 else mantissa / scale
-        if not digits or not _IS_SEPARATOR[text[position]] or value > largest or (negative and value > 0):
+        if not digits or not _IS_SEPARATOR[text[position]] or value > most or (negative and value > 0):
             return lines, start
         if stored < len(values):
             values[stored] = value
             stored += 1
-        on_this_line += 1
+        counts[lines] += 1
     return lines, -1

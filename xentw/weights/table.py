@@ -1,163 +1,139 @@
-"""Find the tokens and weights in a table as people type it or spreadsheets save it.
-
-Any string can be a token, `,` and `"` among them, so the vocabulary is what tells one reading of a line from another.
-"""
+"""Find the tokens and weights in a table. Any string can be a token, so the vocabulary tells the readings apart."""
 
 import csv
 import logging
 import re
-import unicodedata
 from collections.abc import Container, Iterator
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
-from xentw.weights.numbers import decimal_marks, is_number, parse_weight, shown
+from xentw.weights.formats import INDEX, NAMELESS, VALUE, WEIGHT, is_number, named, shown
 
 logger = logging.getLogger(__name__)
 
-# A spreadsheet runs a cell that starts like this as a formula, unless it has one more apostrophe in front.
-FORMULA = re.compile(r"'*[=+\-@]")
-
-_BLANKS = " "  # the separator that stands for spaces and tabs
-_TOKEN_HEADING = re.compile(r"(token|word|label|class|symbol)s?", re.IGNORECASE)
-_WEIGHT_HEADING = re.compile(r"(.*[ _-])?weights?", re.IGNORECASE)
-_OTHER_VALUE_HEADING = re.compile(r"w|value|prior|count|frequency|probability", re.IGNORECASE)
+_TOKEN = re.compile(r"(token|word|label|class|symbol|target|piece)s?", re.I)
+_WORD = re.compile(r"(?!(nan|inf|infinity|na|null|none)$)[^\W\d]{2,}", re.I)  # as opposed to a faulty weight
 
 
-class Entry(NamedTuple):
-    line: int
-    token: str
-    weight: float
-
-
-class _Row(NamedTuple):
-    line: int
+class Row(NamedTuple):
+    where: str
     text: str
     cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+    filled: list[str]
 
 
-def read_table(path: Path, known: Container[str]) -> list[Entry]:
-    """Every `token weight` row of a text or CSV file, whether or not its token is among the `known`."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8 text or CSV") from None
-    separator, rows = _best_split(lines, known, prefer_csv=path.suffix.lower() == ".csv")
-    start = _first_entry(rows, known)
-    if start == len(rows):
-        found = f"line {rows[0].line} is {shown(rows[0].text)}" if rows else "the file is empty"
-        raise ValueError(f"{path}: expected lines of `token weight`, found none; {found}")
+def split_table(path: Path, text: str, known: Container[str]) -> tuple[str, list[str], list[Row]]:
+    """The separator (a space for any blanks), the headings if there are any, and the rows below them."""
+    lines = re.split(r"\r\n?|\n", text.replace(" #fairseq:overwrite", ""))
+
+    def fit(separator: str) -> tuple[int, int, int]:
+        wide = [row.filled for row in _rows(lines[:1000], separator, known) if len(row.filled) > 1]
+        numeric = [[a for a, b in permutations(cells[:5], 2) if is_number(b) and b[-1] != ","] for cells in wide]
+        return sum(any(token in known for token in beside) for beside in numeric), sum(map(bool, numeric)), len(wide)
+
+    separator = max(",;| " if path.suffix.lower() == ".csv" else " ,;|", key=fit)
+    rows = list(_rows(lines, separator, known))
+    start = 1 if NAMELESS.match(text) else _first_entry(rows, separator, known)
     for row in rows[:start]:
-        logger.info("%s, line %d: skipped as a title or header: %s", path, row.line, shown(row.text))
-    header = rows[start - 1] if start else _Row(0, "", [])
-    body = [row for row in rows[start:] if row.cells != header.cells]  # joined files repeat their header
-    pairs = list(_pairs(path, body, header, separator, known))
-
-    marks = decimal_marks(weight for _, _, weight in pairs) or ({","} if separator == ";" else set())
-    guarded = separator != _BLANKS and not any(token.startswith(tuple("=+-@")) for _, token, _ in pairs)
-    return [
-        Entry(line, _dictionary_spelling(token, known, guarded), parse_weight(weight, f"{path}, line {line}", marks))
-        for line, token, weight in pairs
-    ]
+        logger.info("%s, %s: skipped as a title or header: %s", path, row.where, shown(row.text))
+    if start >= len(rows):
+        found = f"{rows[0].where} is {shown(rows[0].text)}" if rows else "the file is empty"
+        raise ValueError(f"{path}: expected lines of `token weight`, found none; {found}")
+    header = rows[start - 1] if start else Row("", "", [], [])
+    body = [row for row in rows[start:] if row.cells != header.cells] or rows[start:]  # joined files repeat a header
+    return separator, _headings(path, header, body, separator), body
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == _BLANKS:
-        cells = line.split("\t") if "\t" in line.strip() else re.split(" +", line.strip(" \t"))
-        # Other white space, such as U+3000, may be a token, so it separates only when nothing else does.
-        cells = cells if len(cells) > 1 else line.split()
-    else:
-        # Line by line, so that an unquoted `"` token cannot swallow the rows after it.
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-        except csv.Error:
-            cells = line.split(separator)
-    return [cell.strip(" \t") for cell in cells]
+def _rows(lines: list[str], separator: str, known: Container[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if separator != " ":
+            try:  # line by line, so that an unquoted `"` token cannot swallow the rows after it
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+            except csv.Error:
+                cells = line.split(separator)
+        elif "\t" in line.strip() or re.fullmatch(r"\t\S+", line):
+            cells = line.split("\t")
+        else:  # Other white space, such as U+3000, may be a token, so it separates only when nothing else does.
+            cells = re.split(" +", line.strip(" \t")) if " " in line.strip(" \t") else line.split()
+        cells = [cell.strip(" \t") for cell in cells]
+        cells = [c[1:-1].replace('""', '"') if c[:1] == c[1:][-1:] == '"' and c not in known else c for c in cells]
+        if any(cells) and line.strip():
+            yield Row(f"line {number}", line, cells, list(filter(None, cells)))
 
 
-def _best_split(lines: list[str], known: Container[str], prefer_csv: bool) -> tuple[str, list[_Row]]:
-    """The separator under which most rows hold a known token and a number, and the rows that are not empty."""
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    marks = [mark for mark in ",;|" if 4 * sum(mark in line for _, line in numbered) >= len(numbered)]
-
-    def rows(separator: str) -> list[_Row]:
-        split = (_Row(number, line, _split(line, separator)) for number, line in numbered)
-        return [row for row in split if any(row.cells)]
-
-    def fit(reading: tuple[str, list[_Row]]) -> tuple[int, int, int]:
-        wide = [row.filled for row in reading[1] if len(row.filled) > 1]
-        numeric = [cells for cells in wide if any(map(is_number, cells))]
-        return sum(cells[0] in known for cells in numeric), len(numeric), len(wide)
-
-    separators = [*marks, _BLANKS] if prefer_csv else [_BLANKS, *marks]
-    return max(((separator, rows(separator)) for separator in separators), key=fit)
-
-
-def _is_header(row: _Row) -> bool:
-    named = any(_WEIGHT_HEADING.fullmatch(cell) or _OTHER_VALUE_HEADING.fullmatch(cell) for cell in row.cells)
-    return named and not any(map(is_number, row.cells))
-
-
-def _is_entry(row: _Row, known: Container[str]) -> bool:
-    """Whether a row at the top of a file is meant as an entry, even a faulty one, which must not pass for a title."""
-    cells = row.filled
-    if _is_header(row):
-        return False
-    if cells[0] in known:
-        return len(cells) <= 2 or any(character.isdigit() for character in cells[1])
-    return is_number(cells[-1]) and (len(cells) <= 2 or row.text.rsplit(cells[-1], 1)[0][:-1] in known)
-
-
-def _first_entry(rows: list[_Row], known: Container[str]) -> int:
-    """The index of the first row below any title and header."""
-    start = None
+def _first_entry(rows: list[Row], separator: str, known: Container[str]) -> int:
     for index, row in enumerate(rows):
-        if _is_header(row) and _named_columns(row) and not _is_header(rows[min(index + 1, len(rows) - 1)]):
-            return index + 1  # all above is a title, even if it looks like an entry, as "Run 7" does
-        if _is_entry(row, known):
-            start = index if start is None else start
-            if row.filled[0] in known:
-                break
-    return len(rows) if start is None else start
+        if len(row.filled) == 2 and row.filled[0] in known and is_number(row.filled[1]):
+            break
+        columns = named(row.cells, _TOKEN) or (row.filled[1:] and not _may_be_prose(row, separator))
+        if columns and _is_header(row) and not any(map(_is_header, rows[index + 1 : index + 2])):
+            return index + 1  # All above is a title, even "Run 7".
+    return next((i for i, row in enumerate(rows) if not _is_header(row) and _may_be_entry(row, known)), len(rows))
 
 
-def _named_columns(header: _Row) -> tuple[int, int] | None:
-    tokens = [index for index, cell in enumerate(header.cells) if _TOKEN_HEADING.fullmatch(cell)]
-    weights = [index for index, cell in enumerate(header.cells) if _WEIGHT_HEADING.fullmatch(cell)]
-    return (tokens[0], weights[0]) if len(tokens) == len(weights) == 1 else None
+def _is_header(row: Row) -> bool:
+    cells = row.cells
+    pair = len(cells) == 2 and (not cells[0] or _TOKEN.fullmatch(cells[0])) and _WORD.fullmatch(cells[1])
+    return bool(pair or named(cells, WEIGHT) or named(cells, VALUE)) and not any(map(is_number, cells))
 
 
-def _pairs(
-    path: Path, rows: list[_Row], header: _Row, separator: str, known: Container[str]
-) -> Iterator[tuple[int, str, str]]:
-    """The line number, token and weight of each row."""
-    columns = _named_columns(header)
+def _may_be_prose(row: Row, separator: str) -> bool:
+    return (separator == " " and "\t" not in row.text.strip() and row.cells[:1] != [""]) or ", " in row.text
+
+
+def _may_be_entry(row: Row, known: Container[str]) -> bool:
+    """Whether a row at the top may be meant as an entry, even a mistyped one, which must not pass for a title."""
+    cells, words = row.filled, re.findall(r'[^\s,;|:="]+', row.text) or [""]
+    weight = " ".join(words[1:] if len(words) <= 3 and words[0] != "#" else words[1:2])
+    cuts = ((row.text[:end].strip(), row.text[end:].strip(" \t,;|:=")) for end in range(1, 60))
+    return bool(
+        (len(cells) <= 2 and (cells[0] in known or is_number(cells[-1]) or (is_number(cells[0]) and cells[1] in known)))
+        or ((cells[0] in known or words[0] in known) and any(map(str.isdigit, weight)))
+        or any(token in known and is_number(rest) for token, rest in cuts)  # with another separator, or none
+    )
+
+
+def _headings(path: Path, header: Row, body: list[Row], separator: str) -> list[str]:
+    """The header's cells, in line with the columns; none when the line above the entries is only a title."""
+    cells, first, where = header.cells, body[0], f"{path}, {header.where}"
+    if len(cells) == 1 and (named(cells, WEIGHT) or cells[0].isalpha()) and all(is_number(row.text) for row in body):
+        raise ValueError(f"{where}: under one heading, {shown(first.text)} may be one number; write `token,weight`")
+    if separator == " " and first.text.startswith('"') and header.text.startswith('"'):
+        return [""] * (len(first.cells) - len(cells)) + cells  # R's write.table has no heading for the row names
+    fits = named(cells, VALUE) or any(len(row.cells) == len(cells) for row in body)
+    if not _may_be_prose(header, separator) or (fits and (named(cells, _TOKEN) or named(cells, INDEX))):
+        return cells if any(cells[1:]) else []
+    if len(cells) == 2 and cells[0].lower() == "weight" and all(map(is_number, first.filled)):
+        raise ValueError(f"{where}: {shown(header.text)} may be a title, or put weights first; write `weight label`")
+    return []
+
+
+def pairs(path: Path, separator: str, headings: list[str], rows: list[Row], known: Container[str]) -> list[Row]:
+    """The rows, each cut down to a token and a weight. Before them comes a row with those two columns' headings."""
+    table = list(zip(headings, *(row.cells for row in rows if len(row.cells) == len(headings)), strict=True))
+    used = [column for column, cells in enumerate(table) if any(cells)]
+    tokens, weights = named(headings, _TOKEN), named(headings, WEIGHT)
+    if len(used) == 2:
+        numeric = is_number(rows[0].filled[0]) or rows[0].filled[0] not in known
+        swapped = tokens == used[1:] or (weights == used[:1] and headings[used[1]] and numeric)
+        tokens, weights = (used[1:], used[:1]) if swapped else (used[:1], used[1:])
+    weights = weights or named(headings, VALUE) or (used[2:] if headings[:1] == [""] else [])
+    if len(tokens) != 1:  # the one column that holds tokens, other than an index or counts
+        tokens = [c for c in tokens or used if c not in weights and any(cell in known for cell in table[c][1:])]
+        tokens = [c for c in tokens if not VALUE.fullmatch(headings[c])]
+        tokens = [c for c in tokens if not INDEX.fullmatch(headings[c])] or tokens
+    columns = [*tokens, *weights] if len(tokens) == len(weights) == 1 else []
+    result = [Row("", "", [headings[column] for column in columns] or ["token", "weight"], [])]
     for row in rows:
-        cells = row.filled
-        if columns and len(row.cells) == len(header.cells):
-            cells = [row.cells[column] for column in columns]
+        cells = row.filled[::-1] if columns > sorted(columns) else row.filled
+        if columns and (len(row.cells) == len(headings) or len(used) > 2):
+            cells = row.cells if len(row.cells) > len(headings) else ["".join(row.cells[c : c + 1]) for c in columns]
         elif len(row.cells) > 2 and row.cells[-1] and (joined := separator.join(row.cells[:-1])) in known:
             cells = [joined, row.cells[-1]]  # a token that holds the separator, and was not quoted
         if len(cells) != 2 or not all(cells):
-            hint = ""
-            if len(cells) > 2:
-                hint = "; with more than two columns, head two of them `token` and `weight`"
-                hint += ", and quote a weight that has a decimal comma" if separator == "," else ""
-            raise ValueError(f"{path}, line {row.line}: expected a token and a weight, got {shown(row.text)}{hint}")
-        yield row.line, cells[0], cells[1]
-
-
-def _dictionary_spelling(token: str, known: Container[str], guarded: bool) -> str:
-    """Undo what saving did to a token. `guarded`: the file has no token that could start a formula."""
-    if token not in known and len(token) > 2 and token[0] == token[-1] == '"':
-        token = token[1:-1].replace('""', '"')
-    if token not in known and unicodedata.normalize("NFC", token) in known:
-        token = unicodedata.normalize("NFC", token)  # text pasted on macOS may have its accents as separate characters
-    if token.startswith("'") and FORMULA.match(token) and token[1:] in known and (guarded or token not in known):
-        return token[1:]
-    return token
+            hint = "; head two columns `token` and `weight`, and in CSV quote a weight that has a decimal comma"
+            got = shown(row.text) + (hint if len(cells) > 2 else "")
+            raise ValueError(f"{path}, {row.where}: expected a token and a weight, got {got}")
+        result.append(row._replace(cells=cells))
+    return result
