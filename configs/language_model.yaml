@@ -35,6 +35,8 @@ criterion:
   class_weights: null
   class_weight_scheme: null
   class_weight_param: null
+  class_counts: data
+  corpus_weights: null
   normalize_by: tokens
   ignore_prefix_size: 0
   loss_temperature: 1.0

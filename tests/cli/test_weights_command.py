@@ -1,4 +1,5 @@
 import collections
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.classification import write_classification
 from tests.support.commands import run
 from tests.support.training import binarise
 from xentw.cli.main import main
-from xentw.weights import Vocabulary, class_weights
+from xentw.weights import Vocabulary, class_weights, smoothing_prior
 
 
 def weights_command(data, output, *flags):
@@ -30,9 +31,10 @@ def assert_inverse_counts(output, dictionary_file, *text_files):
 def test_what_it_writes_reads_back(text, data, tmp_path, capsys, suffix):
     assert weights_command(data, tmp_path / f"weights{suffix}") == 0
     assert_inverse_counts(tmp_path / f"weights{suffix}", data / "dict.tgt.txt", text / "train.tgt")
-    heaviest, lightest = (table.splitlines()[1].split() for table in capsys.readouterr().out.split("\n\n")[1:3])
-    assert heaviest[1] == "1"
-    assert lightest[2] in ("t0", "</s>")
+    printed = capsys.readouterr().out
+    assert "the mean target weighs 1," in printed
+    assert re.search(r"heaviest: t\d+ [\d.]+ \(n=1\)", printed)
+    assert re.search("lightest: (t0|</s>) ", printed)
 
 
 def test_shards_and_parts_are_all_counted(text, data, tmp_path):
@@ -63,6 +65,45 @@ def test_classification_data(tmp_path):
     assert weights_command(write_classification(tmp_path / "data"), tmp_path / "weights") == 0
     weights = class_weights(Vocabulary(("ham", "spam"), (0, 0)), file=tmp_path / "weights")
     assert weights.tolist() == pytest.approx([0.5 / 0.95, 0.5 / 0.05])
+
+
+def _cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # fairseq's half-built datasets
+@pytest.mark.parametrize(
+    ("extension", "size", "flags"),
+    [
+        *(("bin", size, []) for size in (-2, -1, 0)),
+        *(("idx", size, []) for size in (-8, 12, 0)),
+        ("bin", -2, ["--task", "translation"]),
+        ("idx", 0, ["--task", "translation"]),
+    ],
+)
+def test_case_47_damaged_data_is_named(data, tmp_path, capsys, extension, size, flags):
+    damaged = shutil.copytree(data, tmp_path / "data") / f"train.src-tgt.tgt.{extension}"
+    _cut(damaged, size)
+    assert weights_command(damaged.parent, tmp_path / "weights", *flags) == 1
+    assert str(damaged) in capsys.readouterr().err
+    assert not (tmp_path / "weights").exists()
+
+
+def test_data_of_another_dictionary_is_named(data, tmp_path, capsys):
+    folder = shutil.copytree(data, tmp_path / "data")
+    (folder / "dict.tgt.txt").write_text("t0 1\n")
+    assert weights_command(folder, tmp_path / "weights") == 1
+    assert re.search(r"tgt\.bin holds the index .* another dictionary", capsys.readouterr().err)
+
+
+def test_case_45_a_dictionary_that_repeats_the_specials(tmp_path):
+    (tmp_path / "dict.txt").write_text("</s> 1 #fairseq:overwrite\na 1\n")
+    (tmp_path / "train").write_text("a a a\n")
+    assert weights_command(tmp_path, tmp_path / "weights") == 0
+    assert "</s> 2.0\n" in (tmp_path / "weights").read_text()  # 1 of 4 targets; the unused index would weigh 1
+    (tmp_path / "prior").write_text("</s> 5\na 2\n")
+    vocabulary = Vocabulary.from_dictionary(Dictionary.load(str(tmp_path / "dict.txt")))
+    assert smoothing_prior(vocabulary, tmp_path / "prior").tolist() == pytest.approx([0, 0, 5 / 7, 0, 0, 2 / 7])
 
 
 @pytest.mark.slow

@@ -1,21 +1,31 @@
 """Where a criterion's weights come from: the classes', the smoothing prior, the frequency bands and a batch's own."""
 
-import functools
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Optional
 
-import numpy as np
-from fairseq.data import data_utils
+import torch
 from fairseq.dataclass import FairseqDataclass
+from omegaconf import open_dict
 from torch import Tensor
 
 from xentw import weights
+from xentw.corpora.naming import corpus_names, mark_corpora
+from xentw.criterions.class_counts import CLASS_COUNTS, label_vocabulary, run_config, token_vocabulary, train_subset
 from xentw.criterions.flags import flag
+from xentw.criterions.metrics import log_bits
 from xentw.losses.modules import ExactBuffers
-from xentw.weights.counts import count_tokens, label_vocabulary
+from xentw.losses.options import check_choice
+from xentw.weights.classes import check_scheme
+from xentw.weights.corpora import corpus_weights
+from xentw.weights.summary import summarise
+
+logger = logging.getLogger("xentw")
+
+# The corpora's names follow these in a logging output's key, because fairseq reduces metrics without the criterion.
+_NLL, _TOKENS = "corpus_nll:", "corpus_tokens:"
 
 
 @dataclass
@@ -26,6 +36,8 @@ class WeightingConfig(FairseqDataclass):
     class_weights: Optional[str] = flag(None, "file with a token and its weight on each line")
     class_weight_scheme: Optional[str] = flag(None, "derive class weights from counts", weights.SCHEMES)
     class_weight_param: Optional[float] = flag(None, "beta of effective_number, or T of exponential and chi_square")
+    class_counts: str = flag("data", "where schemes, the unigram prior and the bands get counts", CLASS_COUNTS)
+    corpus_weights: Optional[str] = flag(None, "NAME=W,... for language pairs, train, train1, ... or speech manifests")
 
 
 class Weighting(ExactBuffers):
@@ -34,66 +46,99 @@ class Weighting(ExactBuffers):
     class_weight: Tensor | None
     smoothing_prior: Tensor | None
     bands: Tensor | None
+    corpus_weight: Tensor | None  # and a last one of 1, for rows of no named corpus
 
     def __init__(self, cfg: Any, task: Any, *, labels: bool = False) -> None:
         """`cfg` is the criterion's whole config. With `labels`, the classes are a classifier's labels, not tokens."""
         super().__init__()
-        self.task = task
-        # Built only if a flag needs it, since some tasks have no dictionary of their targets.
-        vocabulary = functools.cache(
-            lambda: _labels(cfg, task) if labels else weights.Vocabulary.from_dictionary(task.target_dictionary)
-        )
-        file, scheme, param = cfg.class_weights, cfg.class_weight_scheme, cfg.class_weight_param
-        class_weight = prior = None
-        if (file, scheme, param) != (None, None, None):
-            class_weight = weights.class_weights(vocabulary(), file=file, scheme=scheme, param=param)
-        if cfg.smoothing_prior is not None:
-            prior = weights.smoothing_prior(vocabulary(), cfg.smoothing_prior)
-        bands = weights.frequency_bands(vocabulary()) if not labels and cfg.report_frequency_bands else None
-        self.register_buffer("bands", bands, persistent=False)
+        check_choice("--class-counts", cfg.class_counts, CLASS_COUNTS)
+        check_scheme(cfg.class_weight_scheme, cfg.class_weight_param)  # before counting, which takes a while
+        self._tokens: list[str] | None = None
+        self._own_dictionaries: list[Any] = []
+        for name in ("class_weight", "smoothing_prior", "bands", "corpus_weight"):
+            self.register_buffer(name, None, persistent=False)
+        if cfg.corpus_weights is not None:
+            self._weigh_corpora(cfg, task)
+        self._weigh_classes(cfg, task, labels)
 
         digest = hashlib.sha256()
-        for name, vector in (("class_weight", class_weight), ("smoothing_prior", prior)):
-            # Rounding to float32 first also hides last-bit differences between two machines' maths libraries.
-            vector = None if vector is None else vector.float()
-            self.register_buffer(name, vector, persistent=False)
+        for name, vector in (("class_weight", self.class_weight), ("smoothing_prior", self.smoothing_prior)):
             digest.update(name.encode() + (b"" if vector is None else vector.numpy().tobytes()))
         self.digest = digest.hexdigest()
 
     def check_model(self, model: Any) -> None:
-        """A multilingual task names one language's dictionary as its own, and trains decoders with others."""
+        """A task may name one dictionary as its own, and train decoders with others."""
         own = getattr(getattr(model, "decoder", None), "dictionary", None)
-        if own is not None and any(True for _ in self.buffers()):
-            expected = self.task.target_dictionary
-            if own is not expected and own.symbols != expected.symbols:
-                raise RuntimeError(
-                    "class weights, priors and frequency bands follow the task's target dictionary, but this decoder "
-                    "has another. Preprocess every language with one joined dictionary."
-                )
+        if own is None or self._tokens is None or any(own is known for known in self._own_dictionaries):
+            return
+        if own.symbols[: len(own)] != self._tokens:
+            raise RuntimeError(
+                "class weights, priors and frequency bands follow the task's target dictionary, but this decoder "
+                "has another. Preprocess every language with one joined dictionary."
+            )
+        self._own_dictionaries.append(own)
 
     def position_weight(self, sample: Mapping[str, Any]) -> Tensor | None:
         """The batch's own weights: one a sentence (batch, or batch x 1), or one a target (batch x time)."""
-        return sample.get("position_weight")
+        own = sample.get("position_weight")
+        if self.corpus_weight is None:
+            return own
+        if "corpus" not in sample:
+            raise RuntimeError("--corpus-weights needs batches from the datasets that the task's load_dataset made")
+        of_corpus = self.corpus_weight.index_select(0, sample["corpus"]).unsqueeze(1)
+        return of_corpus if own is None else of_corpus * own.reshape(len(own), -1).float()
 
     def logging_outputs(self, sample: Mapping[str, Any], nll: Tensor, kept: Tensor) -> dict[str, Tensor]:
         """Sums to log, from each position's nll (0 where not `kept`). Both have one row for each row of `sample`."""
-        return {}
+        if self.corpus_weight is None:
+            return {}
+        members = sample["corpus"].unsqueeze(1) == torch.arange(len(self.corpus_weight) - 1, device=nll.device)
+        return {
+            _NLL + self._corpora: torch.where(members, nll.float().sum(1, keepdim=True), 0.0).sum(0),
+            _TOKENS + self._corpora: (members * kept.sum(1, keepdim=True)).sum(0),
+        }
 
     @staticmethod
     def log_metrics(totals: Mapping[str, Tensor]) -> None:
         """Log what `logging_outputs` gave, summed over batches and ranks."""
+        for names in (key.removeprefix(_NLL) for key in totals if key.startswith(_NLL)):
+            for name, nll, tokens in zip(names.split(","), totals[_NLL + names], totals[_TOKENS + names], strict=True):
+                if tokens:  # a corpus with no target has no score, which is not a score of 0
+                    log_bits(f"nll_loss_{name}", nll, tokens)
 
+    def _weigh_classes(self, cfg: Any, task: Any, labels: bool) -> None:
+        file, scheme, prior = cfg.class_weights, cfg.class_weight_scheme, cfg.smoothing_prior
+        banded = not labels and cfg.report_frequency_bands
+        if (file, scheme, prior) == (None, None, None) and not banded:
+            return  # and some tasks have no dictionary of their targets
+        counted = scheme is not None or prior == "unigram" or banded
+        vocabulary, origin = (label_vocabulary if labels else token_vocabulary)(cfg, task, counted)
+        self._tokens = list(vocabulary.tokens)
+        # Rounding to float32 also hides last-bit differences between two machines' maths libraries from the digest.
+        class_weight = weights.class_weights(vocabulary, file=file, scheme=scheme, param=cfg.class_weight_param)
+        if class_weight is not None:
+            self.class_weight = class_weight.float()
+            sources = filter(None, [file, scheme and f"the scheme {scheme} on {origin}"])
+            logger.info("class weights from %s", ", and for the rest from ".join(map(str, sources)))
+            for line in summarise(vocabulary, class_weight.tolist()):
+                logger.info("class weights: %s", line)
+        if prior is not None:
+            self.smoothing_prior = weights.smoothing_prior(vocabulary, prior).float()
+            logger.info("smoothing prior from %s", origin if prior == "unigram" else prior)
+        if banded:
+            self.bands = weights.frequency_bands(vocabulary)
+            logger.info("frequency bands from %s", origin)
 
-def _labels(cfg: Any, task: Any) -> weights.Vocabulary:
-    if not hasattr(task, "label_dictionary"):
-        raise ValueError(f"class weights need label names, which {type(task).__name__} does not have")
-    dictionary = task.label_dictionary
-    counts = np.zeros(len(dictionary), dtype=np.int64)
-    # Counted from the data, because a label dictionary is often written by hand, to fix the order of the classes.
-    if cfg.class_weight_scheme is not None or cfg.smoothing_prior == "unigram":
-        prefix = Path(task.cfg.data) / "label" / cfg.train_subset
-        dataset = data_utils.load_indexed_dataset(str(prefix), dictionary, combine=True)
-        if dataset is None:
-            raise FileNotFoundError(f"{prefix}.bin: no such file, so the training labels cannot be counted")
-        counts = count_tokens(dataset, len(dictionary))
-    return label_vocabulary(dictionary, counts, task.cfg.num_classes)
+    def _weigh_corpora(self, cfg: Any, task: Any) -> None:
+        root = run_config(cfg)
+        # Checkpoints keep the names, since `fairseq-validate` may have no training data, or only one language pair.
+        saved = root is not None and "xentw_corpora" in root
+        names = list(root.xentw_corpora) if saved else corpus_names(task, train_subset(cfg, task))
+        weight = corpus_weights(cfg.corpus_weights, names)
+        if root is not None:
+            with open_dict(root):
+                root.xentw_corpora = names
+        mark_corpora(task, names)
+        self._corpora = ",".join(names)
+        self.corpus_weight = torch.cat([weight, torch.ones(1)])
+        logger.info("corpus weights: %s", ", ".join(map("{} {:g}".format, names, weight.tolist())))

@@ -4,8 +4,15 @@ from pathlib import Path
 
 import torch
 
-from xentw.weights.schemes import scheme_weights
+from xentw.weights.schemes import scheme_arguments, scheme_weights
 from xentw.weights.vocabulary import Vocabulary
+
+
+def check_scheme(scheme: str | None, param: float | None) -> None:
+    if scheme is not None:
+        scheme_arguments(scheme, param)
+    elif param is not None:
+        raise ValueError(f"the class weight parameter {param} was given without a class weight scheme")
 
 
 def class_weights(
@@ -15,8 +22,7 @@ def class_weights(
 
     A token that the file lists has the file's weight. Any other has the scheme's, or 1 when there is no scheme.
     """
-    if scheme is None and param is not None:
-        raise ValueError(f"the class weight parameter {param} was given without a class weight scheme")
+    check_scheme(scheme, param)
     if scheme is None and file is None:
         return None
     weights = torch.ones(len(vocabulary), dtype=torch.float64)

@@ -18,7 +18,7 @@ class Vocabulary:
     """Class names and their counts, in index order. A count of 0 means "never seen, or not known"."""
 
     tokens: Sequence[str]
-    counts: Sequence[int]
+    counts: Sequence[float]
     pad: int | None = None
     reserved: frozenset[int] = frozenset()  # special symbols and fillers, as opposed to words
 
@@ -30,22 +30,44 @@ class Vocabulary:
         return len(self.tokens)
 
     @classmethod
-    def from_dictionary(cls, dictionary: Any) -> "Vocabulary":
-        """Read a fairseq dictionary, leaving out the counts that it makes up.
+    def from_dictionary(cls, dictionary: Any, counted: Sequence[float] | None = None) -> "Vocabulary":
+        """A fairseq dictionary's classes, with the counts in `counted`, or else its own, less those that it makes up.
 
         A dictionary file has no line for the special symbols, and loading gives each the count 1. Here they have none,
         except `</s>`: it ends every sentence, so the count of the commonest word is a close estimate.
         """
-        tokens = tuple(dictionary.symbols)
+        tokens = tuple(dictionary.symbols[: len(dictionary)])  # --output-dictionary-size shortens only its length
         special = range(dictionary.nspecial)
         fillers = (index for index, token in enumerate(tokens) if _FILLER.fullmatch(token))
         reserved = frozenset([*special, *fillers])
-        counts = torch.tensor(dictionary.count, dtype=torch.int64).clamp(min=0)
+        if counted is not None:
+            return cls(tokens, tuple(counted), dictionary.pad(), reserved)
+        counts = torch.tensor(dictionary.count[: len(tokens)], dtype=torch.int64).clamp(min=0)
         counts[list(reserved)] = 0
         if int((counts == counts.max()).sum()) > _DUMMY_SHARE * int(counts.count_nonzero()):
             counts[:] = 0
         counts[dictionary.eos()] = counts.max()
         return cls(tokens, tuple(counts.tolist()), dictionary.pad(), reserved)
+
+    @classmethod
+    def from_labels(cls, dictionary: Any, counts: Sequence[float], classes: int | None = None) -> "Vocabulary":
+        """The classes of a classification head, from the label dictionary and the counts of its indices.
+
+        A head has no class for the special symbols, and so no pad. `classes` is its size, if that is known.
+        """
+        first = dictionary.nspecial
+        labels = [token for token in dictionary.symbols[first:] if not _FILLER.fullmatch(token)]
+        classes = len(labels) if classes is None else classes
+        if extra := [index for index in range(first + classes, len(counts)) if counts[index]]:
+            raise ValueError(f"the label {dictionary[extra[-1]]!r} has no class, since --num-classes is {classes}")
+        # A head may have spare classes. Their names hold a space, which no label does.
+        names = dictionary.symbols[first : first + min(classes, len(labels))]
+        spare = range(len(names), classes)
+        return cls(
+            tokens=(*names, *(f"class {index}" for index in spare)),
+            counts=(*counts[first : first + len(names)], *(0 for _ in spare)),
+            reserved=frozenset(spare),
+        )
 
     def target_counts(self, purpose: str, remedy: str) -> Tensor:
         """The counts as float64, with 0 for pad. Raises when there are none, saying what needed them."""

@@ -1,0 +1,158 @@
+"""Name a task's corpora, and have each of its batches say which corpus each row is from."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq import utils
+from fairseq.data import BaseWrapperDataset, indexed_dataset
+from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
+from fairseq.tasks.speech_to_text import SpeechToTextTask
+from fairseq.tasks.translation import TranslationTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+
+from xentw.corpora.epoch import find
+from xentw.corpora.rows import kind
+
+
+def corpus_names(task: Any, split: str) -> list[str]:
+    """The corpora that make up a split, in the order in which the task joins them. Nothing is loaded."""
+    if isinstance(task, MultilingualTranslationTask):
+        return list(task.lang_pairs)
+    if isinstance(task, TranslationMultiSimpleEpochTask):
+        folders, pairs = task.data_manager.get_data_paths_and_lang_pairs(split)
+        return [f"{group}:{pair}".removeprefix("main:") for group in folders for pair in pairs.get(group, ())]
+    if isinstance(task, SpeechToTextTask):
+        return split.split(",")
+    if isinstance(task, TranslationTask):
+        further = (f"{split}{part}" for part in itertools.count(1))
+        return [split, *itertools.takewhile(functools.partial(_exists, task.cfg), further)]
+    raise ValueError(
+        f"--corpus-weights is for translation, the multilingual translation tasks and speech_to_text, not for"
+        f" {type(task).__name__}"
+    )
+
+
+def mark_corpora(task: Any, names: Sequence[str]) -> None:
+    """From now on, each of the task's batches has `corpus`: each row's index into `names`, or their number for none."""
+    if not isinstance(vars(task).get("load_dataset"), _Loader):
+        task.load_dataset = _Loader(task, names)
+        task.load_dataset.mark_loaded()
+
+
+class _Loader:
+    """Stands in for one task's `load_dataset`, since a criterion is built before any data is loaded."""
+
+    def __init__(self, task: Any, names: Sequence[str]) -> None:
+        self.task, self.load, self.names = task, task.load_dataset, list(names)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        result = self.load(*arguments, **options)
+        self.mark_loaded()
+        return result
+
+    def mark_loaded(self) -> None:
+        for split, dataset in self.task.datasets.items():
+            if not isinstance(dataset, _Marked):
+                own = corpus_names(self.task, split)
+                corpora = [self.names.index(name) if name in self.names else len(self.names) for name in own]
+                self.task.datasets[split] = _marker(self.task)(dataset, corpora)
+
+
+class _Marked(BaseWrapperDataset):
+    """`corpora` holds the index to report for each part of the dataset."""
+
+    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+        super().__init__(dataset)
+        self.corpora = torch.tensor(corpora)
+
+    def __getattr__(self, name: str) -> Any:  # tasks read their own datasets' attributes
+        if name == "dataset" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def num_tokens_vec(self, indices: np.ndarray) -> np.ndarray:
+        return self.dataset.num_tokens_vec(indices)
+
+
+class _MarkedById(_Marked):
+    """For train, train1, ..., where a row's id is its index in the whole."""
+
+    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+        super().__init__(dataset, corpora)
+        pairs = find(dataset, "LanguagePairDataset")
+        if pairs is None:
+            raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
+        joined = find(pairs.tgt, "ConcatDataset")
+        self.ends = torch.tensor([len(pairs)] if joined is None else joined.cumulative_sizes)
+
+    def collater(self, samples: list[Any], **options: Any) -> Any:
+        if batch := self.dataset.collater(samples, **options):
+            batch["corpus"] = self.corpora[torch.bucketize(batch["id"], self.ends, right=True)]
+        return batch
+
+
+class _MarkedByKey(_Marked):
+    """For a round robin, whose batch holds one batch for each language pair."""
+
+    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+        super().__init__(dataset, corpora)
+        if kind(dataset) != "RoundRobinZipDatasets" or len(dataset.datasets) != len(corpora):
+            raise ValueError("--corpus-weights needs a task whose batches hold its --lang-pairs and nothing else")
+
+    def collater(self, samples: list[Any]) -> Any:
+        if batch := self.dataset.collater(samples):
+            pairs = batch.values() if self.dataset.eval_key is None else [batch]
+            for pair, corpus in zip(pairs, self.corpora.tolist(), strict=True):
+                pair["corpus"] = torch.full_like(pair["id"], corpus)
+        return batch
+
+
+class _MarkedByItem(_Marked):
+    """For parts that each number their own rows. The collater sorts the rows, so the part travels inside the id."""
+
+    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+        super().__init__(dataset, corpora)
+        if len(corpora) > 1 and len(getattr(dataset, "datasets", ())) != len(corpora):
+            raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
+
+    def __getitem__(self, index: int) -> tuple[int, Any]:
+        item = self.dataset[index]
+        if kind(self.dataset) == "SampledMultiDataset":
+            return item[0], item
+        return self.dataset._get_dataset_and_sample_index(index)[0] if len(self.corpora) > 1 else 0, item
+
+    def collater(self, samples: list[tuple[int, Any]], **options: Any) -> Any:
+        parts = len(self.corpora)
+        if batch := self.dataset.collater([_with_part(item, part, parts) for part, item in samples], **options):
+            batch["corpus"], batch["id"] = self.corpora[batch["id"] % parts], batch["id"] // parts
+        return batch
+
+
+def _marker(task: Any) -> type[_Marked]:
+    if isinstance(task, MultilingualTranslationTask):
+        return _MarkedByKey
+    return _MarkedById if isinstance(task, TranslationTask) else _MarkedByItem
+
+
+def _with_part(item: Any, part: int, parts: int) -> Any:
+    if isinstance(item, tuple):  # beside its part's number, or beside other tasks' targets
+        return tuple(_with_part(member, part, parts) for member in item)
+    if isinstance(item, dict) and "id" in item:
+        return {**item, "id": int(item["id"]) * parts + part}
+    if hasattr(item, "__dataclass_fields__"):  # an utterance
+        return dataclasses.replace(item, index=int(item.index) * parts + part)
+    return item
+
+
+def _exists(cfg: Any, split: str) -> bool:
+    source, target = cfg.source_lang, cfg.target_lang
+    return any(
+        indexed_dataset.dataset_exists(f"{folder}/{split}.{pair}.{source}", impl=cfg.dataset_impl)
+        for folder in utils.split_paths(cfg.data)
+        for pair in (f"{source}-{target}", f"{target}-{source}")
+    )

@@ -1,0 +1,152 @@
+"""Read the rows of a fairseq dataset of tokens many at a time, which is hundreds of times faster than one by one."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from fairseq.data import data_utils
+from fairseq.tokenizer import tokenize_line
+
+
+class Rows(NamedTuple):
+    tokens: np.ndarray  # of all the rows, end to end
+    lengths: np.ndarray  # int64
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Rows":
+        """New rows, each a run of these tokens."""
+        shifts = starts - (lengths.cumsum() - lengths)
+        if (shifts == shifts[0]).all():
+            return Rows(self.tokens[starts[0] : starts[0] + lengths.sum()], lengths)
+        return Rows(self.tokens[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+
+    def with_token(self, token: int | None, *, last: bool = False) -> "Rows":
+        """Each row with `token` before it, or after it."""
+        if token is None:
+            return self
+        tokens = self.tokens.astype(np.promote_types(self.tokens.dtype, np.min_scalar_type(token)), copy=False)
+        return Rows(np.insert(tokens, self.lengths.cumsum() if last else self.starts, token), self.lengths + 1)
+
+
+def kind(dataset: Any) -> str:
+    """The class that makes the dataset's items. A subclass that makes its own is not taken for its parent."""
+    return next((cls.__name__ for cls in type(dataset).__mro__ if "__getitem__" in vars(cls)), type(dataset).__name__)
+
+
+def read_rows(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+    """What `dataset[start]` to `dataset[stop - 1]` hold, short of padding. Stored indices must be below `classes`."""
+    match kind(dataset):
+        case "MMapIndexedDataset" | "IndexedDataset" | "IndexedCachedDataset":
+            return _stored(dataset, start, stop, classes)
+        case "BaseWrapperDataset" | "LRUCacheDataset" | "BucketPadLengthDataset":
+            return read_rows(dataset.dataset, start, stop, classes)
+        case "ConcatDataset":
+            pieces = [read_rows(*piece, classes) for piece in _pieces(dataset, start, stop)]
+            return Rows(*map(np.concatenate, zip(*pieces, strict=True)))
+        case "PrependTokenDataset" | "AppendTokenDataset" as name:
+            rows = read_rows(dataset.dataset, start, stop, classes)
+            return rows.with_token(dataset.token, last=name == "AppendTokenDataset")
+        case "StripTokenDataset":
+            return _stripped(read_rows(dataset.dataset, start, stop, classes), dataset.id_to_strip)
+        case "TruncateDataset" | "RandomCropDataset" as name:
+            rows = read_rows(dataset.dataset, start, stop, classes)
+            lengths = rows.lengths.clip(max=dataset.truncation_length)
+            # A crop moves from epoch to epoch. The middle one stands for them all.
+            offsets = (rows.lengths - lengths) // 2 if name == "RandomCropDataset" else 0
+            return rows.spans(rows.starts + offsets, lengths)
+        case "TokenBlockDataset":
+            return _blocks(dataset, start, stop, classes)
+        case "MonolingualDataset":
+            rows = read_rows(dataset.dataset, start, stop, len(dataset.vocab))
+            if classes < len(dataset.vocab):  # --output-dictionary-size
+                rows = Rows(np.where(rows.tokens < classes, rows.tokens, dataset.tgt_vocab.unk()), rows.lengths)
+            return rows.with_token(dataset.tgt_vocab.bos() if dataset.add_bos_token else None)
+        case "SpeechToTextDataset" | "SpeechToTextMultitaskDataset":
+            return _joined([_transcript(dataset, index) for index in range(start, stop)])
+        case _:
+            if getattr(dataset, "supports_prefetch", False):
+                dataset.prefetch(range(start, stop))
+            return _joined([dataset[index] for index in range(start, stop)])
+
+
+def open_stored(prefix: str, dictionary: Any) -> Any:
+    """The dataset in `prefix`.idx and .bin, or in the text file `prefix`. None if there is neither."""
+    try:
+        return data_utils.load_indexed_dataset(prefix, dictionary)
+    except (AssertionError, KeyError, MemoryError, ValueError, struct.error) as error:
+        files = prefix if Path(prefix).exists() else f"{prefix}.idx or {prefix}.bin"
+        raise ValueError(f"{files} is damaged or cut short ({error}); run fairseq-preprocess again") from None
+
+
+def _stored(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+    if kind(dataset) == "MMapIndexedDataset":
+        path, dtype, base = Path(f"{dataset._path}.bin"), np.dtype(dataset._index.dtype), 0
+        offset, last = dataset._index._pointers[[start, -1]]
+    else:
+        path, dtype, base = Path(f"{dataset.path}.bin"), np.dtype(dataset.dtype), int(dataset.fix_lua_indexing)
+        offset, last = dataset.data_offsets[[start, -2]] * dtype.itemsize
+    expected, found = int(last) + int(dataset.sizes[-1]) * dtype.itemsize, path.stat().st_size
+    if found != expected:
+        raise ValueError(f"{path} is damaged: it has {found} bytes, not {expected}; run fairseq-preprocess again")
+    lengths = dataset.sizes[start:stop].astype(np.int64)
+    tokens = np.fromfile(path, dtype, count=lengths.sum(), offset=offset)
+    tokens -= base
+    for index in (tokens.min(initial=0), tokens.max(initial=0)):
+        if not 0 <= int(index) < classes:
+            raise ValueError(
+                f"{path} holds the index {index}, but its dictionary has {classes} entries;"
+                " it was binarised with another dictionary"
+            )
+    return Rows(tokens, lengths)
+
+
+def _pieces(dataset: Any, start: int, stop: int) -> Iterator[tuple[Any, int, int]]:
+    while start < stop:
+        part, first = dataset._get_dataset_and_sample_index(start)
+        count = min(min(stop, dataset.cumulative_sizes[part]) - start, dataset.real_sizes[part] - first)
+        yield dataset.datasets[part], first, first + count
+        start += count
+
+
+def _stripped(rows: Rows, token: int) -> Rows:
+    starts, lengths = rows.starts, rows.lengths.copy()
+    for leading in (False, True):
+        live = np.flatnonzero(lengths)
+        while len(live):
+            live = live[rows.tokens[starts[live] + (0 if leading else lengths[live] - 1)] == token]
+            starts[live] += leading
+            lengths[live] -= 1
+            live = live[lengths[live] > 0]
+    return rows.spans(starts, lengths)
+
+
+def _blocks(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+    first, offset, last = dataset.block_to_dataset_index[start:stop].astype(np.int64).T
+    begin, end = dataset.slice_indices[start:stop].astype(np.int64).T
+    rows = read_rows(dataset.dataset, int(first[0]), int(last[-1]) + 1, classes)
+    # `denoising` lays out its blocks before it strips `</s>`, so a block may find fewer tokens than it asks for.
+    ends = rows.lengths.cumsum()[last - first[0]]
+    starts = np.minimum(rows.starts[first - first[0]] + offset, ends)
+    return rows.spans(starts, np.minimum(end - begin, ends - starts))
+
+
+def _transcript(dataset: Any, index: int) -> list[int]:
+    """The target of an utterance. Asking the dataset for the item would read its audio."""
+    dictionary, cfg = dataset.tgt_dict, dataset.cfg
+    tokens = [dictionary.index(piece) for piece in tokenize_line(dataset.get_tokenized_tgt_text(index))]
+    tokens += [dictionary.eos()] if dataset.append_eos else []
+    if cfg.prepend_tgt_lang_tag:
+        return [dataset.get_lang_tag_idx(dataset.tgt_langs[index], dictionary), *tokens]
+    if cfg.prepend_bos_and_append_tgt_lang_tag:
+        return [dictionary.bos(), *tokens, dataset.get_lang_tag_idx(dataset.tgt_langs[index], dictionary)]
+    return tokens
+
+
+def _joined(items: list[Any]) -> Rows:
+    arrays = [np.asarray(item).astype(np.int64) for item in items]
+    return Rows(np.concatenate(arrays), np.array([len(array) for array in arrays], dtype=np.int64))
