@@ -125,13 +125,15 @@ def test_two_ranks(pieces, name, tmp_path):
     trained = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)["model"]
     step = torch.cat([(before.detach() - trained[key]).reshape(-1) for key, before in model.named_parameters()])
     assert_close(step, expected / float(sums[:, 1].sum()))
-    assert result.series(f"nll_loss_{doubled}") == pytest.approx([sums[0, 0] / sums[0, 1] / math.log(2)], abs=1e-3)
+    assert result.series(f"nll_loss_{doubled}") == pytest.approx(
+        [float(sums[0, 0] / sums[0, 1]) / math.log(2)], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("kind", ["sentence", "token"])
 def test_they_multiply_data_weights(pieces, tmp_path, kind):
     folder = shutil.copytree(pieces / "pairs", tmp_path / "pairs")
-    for split, weight in (("train", 0.5), ("train1", 3)):
+    for split, weight in (("train", "0.5"), ("train1", "3")):
         targets = data_utils.load_indexed_dataset(str(folder / f"{split}.en-de.de"))
         lines = [f"{weight} " * (size if kind == "token" else 1) + "\n" for size in targets.sizes.tolist()]
         (folder / f"{split}.quality").write_text("".join(lines))
@@ -153,6 +155,7 @@ def test_they_multiply_data_weights(pieces, tmp_path, kind):
         criterion(model, {key: value for key, value in batch.items() if key != "corpus"})
 
 
+@pytest.mark.slow
 def test_validating_one_pair_without_the_training_data(pieces, tmp_path):
     flags = ["--corpus-weights", "en-fr=2", "--class-weight-scheme", "inverse", "--max-epoch", 2, "--num-workers", 1]
     result = train(data_of(pieces, "sampled", shards=True), tmp_path, *flags, model=flags_of("sampled"))

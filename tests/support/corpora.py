@@ -117,7 +117,8 @@ def data_of(root, name, shards=False):
 
 
 def flags_of(name):
-    return " ".join(TASKS[name][1:]).split()
+    """With no name, a model alone."""
+    return " ".join(TASKS[name][1:] if name else TASKS["masked_lm"][2:]).split()
 
 
 def configure(data, name, *flags, criterion=CRITERION):

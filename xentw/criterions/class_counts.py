@@ -55,7 +55,8 @@ def label_vocabulary(cfg: Any, task: Any, counted: bool) -> tuple[Vocabulary, st
             if not _predates_counting(cfg):
                 raise
             logger.warning("%s. Using the label dictionary's counts, so `loss` may differ from training's", error)
-            counts, origin = dictionary.count, "the label dictionary's counts"
+            counts = dictionary.count[: dictionary.nspecial + task.cfg.num_classes]
+            origin = "the label dictionary's counts"
     return Vocabulary.from_labels(dictionary, counts, task.cfg.num_classes), origin
 
 

@@ -56,7 +56,8 @@ class Vocabulary:
         A head has no class for the special symbols, and so no pad. `classes` is its size, if that is known.
         """
         first = dictionary.nspecial
-        labels = [token for token in dictionary.symbols[first:] if not _FILLER.fullmatch(token)]
+        # The task adds `<mask>` to every dictionary that it loads.
+        labels = [token for token in dictionary.symbols[first:] if not _FILLER.fullmatch(token) and token != "<mask>"]
         classes = len(labels) if classes is None else classes
         if extra := [index for index in range(first + classes, len(counts)) if counts[index]]:
             raise ValueError(f"the label {dictionary[extra[-1]]!r} has no class, since --num-classes is {classes}")

@@ -1,0 +1,168 @@
+"""Which counts a criterion takes, what it says about them, and what its checkpoints keep."""
+
+import io
+import logging
+import re
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from fairseq import checkpoint_utils, tasks
+from fairseq.data import BaseWrapperDataset, Dictionary
+from omegaconf import open_dict
+
+from tests.support.building import criterion_for
+from tests.support.commands import run
+from tests.support.corpora import configure, flags_of
+from tests.support.training import train
+
+INVERSE = ("--class-weight-scheme", "inverse")
+CLASSIFIER = "--task sentence_prediction --num-classes 2 --criterion sentence_prediction_xent_w".split()
+
+
+def build(cfg):
+    return tasks.setup_task(cfg.task).build_criterion(cfg.criterion)
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "xentw")
+    return caplog
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("scheme", "released"),
+    [
+        ("inverse", "04dd436216084448"),
+        ("inverse_sqrt", "a46643be1c18c814"),
+        ("effective_number", "57e0d746038ec592"),
+        ("exponential", "1250ff49243cbf48"),
+        ("chi_square", "29d07e7b50e7ff15"),
+    ],
+)
+def test_the_dictionary_gives_the_digest_of_the_first_release(scheme, released, log):
+    lines = "".join(f"w{rank} {1000 // rank}\n" for rank in range(1, 301)) + "madeupword0000 0\n"
+    task = SimpleNamespace(target_dictionary=Dictionary.load(io.StringIO(lines)))
+    flags = {"class_weight_scheme": scheme, "smoothing_prior": "unigram", "smoothing_convention": "nonpad"}
+    assert criterion_for(task, class_counts="dictionary", **flags).weights_digest.startswith(released)
+    assert "cannot count" not in log.text
+    assert criterion_for(task, **flags).weights_digest.startswith(released)
+    assert "cannot count the training targets of SimpleNamespace" in log.text
+
+
+def test_the_prior_and_the_bands_leave_out_what_is_never_a_target(joined):
+    cfg = configure(joined / "pairs", "translation", "--smoothing-prior", "unigram", "--report-frequency-bands")
+    task = tasks.setup_task(cfg.task)
+    english = [index for index, piece in enumerate(task.target_dictionary.symbols) if re.fullmatch("▁?[abcd]+", piece)]
+    weighting = task.build_criterion(cfg.criterion).weighting
+    assert not weighting.smoothing_prior[english].any()
+    assert not weighting.bands[english].any()
+    cfg.criterion.class_counts = "dictionary"
+    assert build(cfg).weighting.smoothing_prior[english].sum() > 0.1
+
+
+def test_the_log_at_start_up(pieces, log):
+    cfg = configure(pieces / "pairs", "sampled", *INVERSE)
+    task = tasks.setup_task(cfg.task)
+    weights = task.build_criterion(cfg.criterion).class_weight
+    assert "class weights from the scheme inverse on the targets counted in train\n" in log.text
+    assert re.search(rf"the mean target weighs 1, and they range from [\d.]+ to {weights.max():.4g}\n", log.text)
+    assert re.search(rf"heaviest: \S+ {weights.max():.4g} \(n=\d+\)", log.text)
+    assert f"special: </s> {weights[2]:.4g} (n=32), <unk> " in log.text
+    german, french = (weights[task.target_dictionary.index(tag)] for tag in ("__de__", "__fr__"))
+    assert f"tags: __de__ {german:.4g} (n=24), __fr__ {french:.4g} (n=8), __en__ 1 (n=0)\n" in log.text
+
+
+@pytest.fixture
+def labels(tmp_path):
+    """Nine labels `1` and one `0`, so that fairseq's first class is the label `1`."""
+    for part, dictionary, text in (("input0", "w 10\n", "w\n" * 10), ("label", "1 9\n0 1\n", "1\n" * 9 + "0\n")):
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "dict.txt").write_text(dictionary)
+        (tmp_path / part / "train").write_text(text)
+    return tmp_path
+
+
+def test_case_44_each_label_is_logged_with_its_weight(labels, log):
+    np.save(labels / "weights.npy", [5.0, 0.5])
+    build(configure(labels, None, *CLASSIFIER, "--class-weights", labels / "weights.npy"))
+    assert "labels: 1 5, 0 0.5\n" in log.text
+    assert any("order" in record.getMessage() for record in log.records if record.levelno == logging.WARNING)
+
+
+def test_labels_are_counted_in_the_data_while_there_is_any(labels, log):
+    (labels / "label/dict.txt").write_text("1 1\n0 1\n")
+    cfg = configure(labels, None, *CLASSIFIER, *INVERSE, "--class-counts", "dictionary")
+    assert build(cfg).class_weight.tolist() == pytest.approx([5 / 9, 5])
+    assert "labels: 1 0.5556 (n=9), 0 5 (n=1)\n" in log.text
+    (labels / "label/train").unlink()
+    with pytest.raises(FileNotFoundError, match="label/train"):
+        build(cfg)
+    with open_dict(cfg.criterion):
+        del cfg.criterion["class_counts"]  # as in a checkpoint of the first release
+    assert build(cfg).class_weight.tolist() == [1, 1]
+    assert "Using the label dictionary's counts" in log.text
+
+
+def test_targets_that_a_subclass_makes_are_not_guessed(joined, log):
+    class Shifted(BaseWrapperDataset):
+        def __getitem__(self, index):
+            return self.dataset[index] | {"target": self.dataset[index]["target"] + 1}
+
+    class Task(tasks.translation.TranslationTask):
+        def load_dataset(self, split, **options):
+            super().load_dataset(split, **options)
+            self.datasets[split] = Shifted(self.datasets[split])
+
+    task = Task.setup_task(configure(joined / "pairs", "translation").task)
+    found = criterion_for(task, class_weight_scheme="inverse")
+    assert re.search("WARNING.*cannot count the training targets of Task: .* Shifted", log.text)
+    assert (
+        found.weights_digest
+        == criterion_for(task, class_weight_scheme="inverse", class_counts="dictionary").weights_digest
+    )
+
+
+def test_a_round_robin_counts_in_the_dictionary_of_its_targets(joined, tmp_path):
+    folder = shutil.copytree(joined / "pairs", tmp_path / "pairs")
+    with (folder / "dict.de.txt").open("a") as file:
+        file.write("only_german 1\n")
+    with pytest.raises(ValueError, match="one joined dictionary"):
+        build(configure(folder, "round_robin", *INVERSE))
+    cfg = configure(folder, "round_robin", *INVERSE, "--lang-pairs", "de-en,fr-en")
+    task = tasks.setup_task(cfg.task)
+    assert len(task.build_criterion(cfg.criterion).class_weight) == len(task.dicts["en"]) == len(task.dicts["de"]) - 1
+
+
+@pytest.mark.host
+def test_checkpoints(joined, tmp_path, log):
+    """A resume, and validation beside other training data, have the run's weights. An old checkpoint keeps its own."""
+    path, model = tmp_path / "checkpoint_last.pt", flags_of("translation")
+    train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 1, model=model)
+    resumed = train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 2, "--seed", 2, model=model)
+    assert "changed since" not in resumed.output
+    other = shutil.copytree(joined / "pairs", tmp_path / "other", ignore=shutil.ignore_patterns("train1*"))
+    flags = "--task translation --cpu --batch-size 8 --log-format json --num-workers 0".split()
+    validated = run("fairseq-validate", other, "--path", path, *flags)
+    assert validated.series("valid_loss", "valid") == resumed.series("valid_loss", "valid")[-1:]
+
+    # A new run that loads this model with its own task, as a teacher or a start, counts its own data.
+    cfg = configure(other, "translation", *INVERSE)
+    task = tasks.setup_task(cfg.task)
+    checkpoint_utils.load_model_ensemble([str(path)], task=task)
+    state = torch.load(path, weights_only=False)
+    assert task.build_criterion(cfg.criterion).weights_digest != state["extra_state"]["xentw_weights_digest"]
+
+    del (
+        state["cfg"]["criterion"]["class_counts"],
+        state["cfg"]["criterion"]["corpus_weights"],
+        state["cfg"]["xentw_counts"],
+    )
+    torch.save(state | {"task_state": {}}, path)
+    _, saved, task = checkpoint_utils.load_model_ensemble_and_task([str(path)])
+    cfg.criterion.class_counts = "dictionary"
+    assert task.build_criterion(saved.criterion).weights_digest == build(cfg).weights_digest
+    assert "from before --class-counts" in log.text
