@@ -48,6 +48,7 @@ def loss_and_gradients(criterion, model, sample):
     return loss.detach(), logging_output, gradients
 
 
+@pytest.mark.host
 def test_training_logs_what_the_stock_criterion_logs(linked, tmp_path):
     flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "24", "--no-save"]
     ours = train(linked, tmp_path, *flags, "--smoothing-convention", "fairseq", criterion=OURS)

@@ -10,6 +10,7 @@ from fairseq import checkpoint_utils
 import xentw.plugin  # noqa: F401
 from tests.support import building
 from tests.support.classification import CLASSIFIER, write_classification
+from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
@@ -112,6 +113,7 @@ def test_scores_pool_batches_and_leave_out_absent_classes(runs):
     assert {key: value / 100 for key, value in found.items()} == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.host
 def test_training_logs_what_the_stock_criterion_logs(tmp_path):
     data = write_classification(tmp_path / "data")
     flags = ["--max-update", "12", "--no-save", "--mha-reg-scale-factor", "0.01", "--ffn-reg-scale-factor", "0.01"]
@@ -124,6 +126,19 @@ def test_training_logs_what_the_stock_criterion_logs(tmp_path):
         for name in (OURS, "sentence_prediction")
     )
     assert_same_logs(ours, stock)
+
+
+@pytest.mark.host
+def test_a_criterion_for_tokens_names_this_one(tmp_path):
+    (tmp_path / "wrong.yaml").write_text(
+        "# @package _global_\ntask: {_name: sentence_prediction, data: unused, num_classes: 2}\n"
+        "criterion: {_name: label_smoothed_xent_w}\nmodel: {_name: roberta}\n"
+    )
+    by_flags = train(tmp_path, tmp_path, model=CLASSIFIER, check=False)
+    by_hydra = run("fairseq-hydra-train", "--config-dir", tmp_path, "--config-name", "wrong", cwd=tmp_path, check=False)
+    for result in (by_flags, by_hydra):
+        assert result.returncode
+        assert f"one label a sentence: use --criterion {OURS}" in result.output
 
 
 def test_bad_settings(runs, tmp_path, monkeypatch):

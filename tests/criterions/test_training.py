@@ -12,6 +12,7 @@ from tests.support.commands import Process
 from tests.support.training import STOCK, TRANSFORMER, binarise, train, train_arguments, write_corpus
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("model", [TRANSFORMER, LSTM, LANGUAGE_MODEL], ids=["transformer", "lstm", "language model"])
 def test_twenty_updates_log_the_stock_criterions_losses(data, monolingual_data, tmp_path, model):
     data = monolingual_data if model is LANGUAGE_MODEL else data
@@ -24,6 +25,7 @@ def test_twenty_updates_log_the_stock_criterions_losses(data, monolingual_data, 
     assert ours.series("valid_loss", "valid") == pytest.approx(stock.series("valid_loss", "valid"), abs=0.0011)
 
 
+@pytest.mark.host
 def test_float16_follows_float32(data, tmp_path):
     flags = ["--max-update", "6", "--class-weight-scheme", "inverse_sqrt", "--label-smoothing", "0.1", "--no-save"]
     flags += ["--fp16-init-scale", "16", "--fp16-no-flatten-grads"]  # fairseq flattens them on CUDA only

@@ -18,17 +18,16 @@ def xla_logs(trainer_module: Any) -> Patches:
     """Sum the logs of xentw's criterions over XLA devices in 32 bits, since a TPU's compiler rejects float64."""
 
     def sum_in_32_bits(call: Call, self: Any, logging_outputs: list[Any], extra_stats_to_sum: Any, ignore: bool) -> Any:
-        trainer, outputs, extras = self, logging_outputs, extra_stats_to_sum
-        if not (getattr(trainer, "tpu", False) and getattr(trainer.get_criterion(), "is_xentw", False)):
+        if not (getattr(self, "tpu", False) and getattr(self.get_criterion(), "is_xentw", False)):
             return call()
-        keys = list(outputs[0]) if outputs else []
-        values = [torch.as_tensor(sum(output[key] for output in outputs if key in output)) for key in keys]
+        keys = list(logging_outputs[0]) if logging_outputs else []
+        values = [torch.as_tensor(sum(log[key] for log in logging_outputs if key in log)) for key in keys]
         if ignore:
             values = [torch.zeros_like(value) for value in values]
         # Always floats, because the trainer turns a dummy batch's sample size into one, on that rank alone.
-        values += [torch.as_tensor(extra).float() for extra in extras]
-        sums = _all_reduce(values, trainer.device, trainer.data_parallel_process_group)
-        return [dict(zip(keys, sums, strict=False))] if outputs else [], sums[len(keys) :]
+        values += [torch.as_tensor(extra).float() for extra in extra_stats_to_sum]
+        sums = _all_reduce(values, self.device, self.data_parallel_process_group)
+        return [dict(zip(keys, sums, strict=False))] if logging_outputs else [], sums[len(keys) :]
 
     yield around(trainer_module.Trainer, "_fast_stat_sync_sum", sum_in_32_bits)
 
