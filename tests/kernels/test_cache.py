@@ -1,6 +1,7 @@
 """The cache of compiled kernels: whatever is wrong with it costs a compile, never a run or a result."""
 
 import contextlib
+import importlib
 import os
 import resource
 import subprocess
@@ -101,6 +102,15 @@ def test_an_upgrade_compiles_again(folder, monkeypatch, owner, name):
     use()
     monkeypatch.setattr(owner, name, getattr(owner, name) + "1")
     assert not use()
+
+
+def test_a_change_to_a_kernels_own_file_compiles_again(folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for number in (1, 22):
+        (tmp_path / "a_kernel_elsewhere.py").write_text(f"NUMBER = {number}\ndef constant(): return NUMBER")
+        importlib.invalidate_caches()
+        assert compiled(importlib.import_module("a_kernel_elsewhere").constant)() == number
+        del sys.modules["a_kernel_elsewhere"]
 
 
 def test_a_file_that_can_be_neither_read_nor_replaced(folder, caplog):

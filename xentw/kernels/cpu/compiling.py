@@ -6,6 +6,7 @@ so two processes can give one file to two dtypes. Here a kernel's file is named 
 
 import contextlib
 import hashlib
+import inspect
 import logging
 import os
 import pickle
@@ -36,7 +37,10 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use. No fastmath, which would break the rules on NaN and -inf; no reference counting."""
+    """Compile on first use. No fastmath, which would break the rules on NaN and -inf; no reference counting.
+
+    The function may use what its own file and `xentw.kernels` define: a change elsewhere would go unnoticed.
+    """
     if function.__closure__:
         raise TypeError(f"{function.__qualname__} is a closure, whose variants would share a name and a cache file")
     kernel = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
@@ -76,12 +80,13 @@ class _KernelCache(NullCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__}.{function.__name__}"
+        self._source = Path(inspect.getfile(function)).read_bytes()  # which may lie outside the kernels' folder
 
     def _path(self, signature: Any, context: Any) -> Path:
         config = numba.config
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         settings = config.OPT, config.BOUNDSCHECK, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
-        key = repr((_SOURCES, signature, context.codegen().magic_tuple(), versions, settings))
+        key = repr((_SOURCES, self._source, signature, context.codegen().magic_tuple(), versions, settings))
         return _folder() / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
