@@ -53,7 +53,8 @@ ensure_environment() {
     pins=constraints/$(pins_for "$folder/bin/python")
     # Without build constraints, the fork would fetch a second torch, and be compiled against that.
     (cd "$root" && "$folder/bin/uv" pip install --quiet -p "$folder" -c "$pins" --build-constraints "$pins" -e ".[$extras]")
-    "$folder/bin/python" -c 'import fairseq_cli.train, numba, torch._dynamo'  # shows a broken install, and leaves bytecode
+    # This shows a broken install, and leaves bytecode.
+    "$folder/bin/python" -c 'import fairseq_cli.train, numba, torch._dynamo' >/dev/null
     echo "$sum" >"$stamp"
 }
 
