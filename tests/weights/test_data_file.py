@@ -151,6 +151,7 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("My export\n1,1\n2,2\n3,5", "sentence", "line 2: a decimal comma, or an index"),
         ("id\n0\n1\n2", "sentence", "line 2: each line seems to start with an index"),
         ('0\n0.5\n2.0\n""', "sentence", "line 4: expected 1 weight, got 0"),
+        ('0\n1\n2\n""', "sentence", "line 4: expected 1 weight, got 0"),
         ("0\n1\n2\n1", "sentence", "line 4: .* each of 3 target sentences, got 4"),
         (",0\n0,0.5\n1,\n2,1.0", "sentence", "line 3: .* lacks a weight"),
         ("id,weight\n0,0,5\n1,2\n2,1", "sentence", "line 2: .* too many cells"),

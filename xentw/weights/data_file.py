@@ -28,7 +28,8 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> DataWeights
     tokens, sentences, per_token = int(lengths.sum()), len(lengths), kind == "token"
     if path.stat().st_size > _LARGEST_BYTES_PER_TOKEN * tokens + 2**20:
         raise ValueError(f"{path}: {path.stat().st_size} bytes is far too large for the weights of {tokens} tokens")
-    text, place, title, commas = path.read_bytes().removeprefix(codecs.BOM_UTF8), f"{path}, line", [], False
+    text, place, commas = path.read_bytes().removeprefix(codecs.BOM_UTF8), f"{path}, line", False
+    title: list[str] = []
     if text.startswith(b"\x93NUMPY"):
         array, place = np.atleast_1d(formats.read_array(path)), f"{path}, row"
         values, counts = array.reshape(-1), np.full(len(array), array[:1].size)
