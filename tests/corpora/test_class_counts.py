@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import yaml
 from fairseq import checkpoint_utils, tasks
 from fairseq.data import BaseWrapperDataset, Dictionary
 from omegaconf import open_dict
@@ -16,6 +17,7 @@ from omegaconf import open_dict
 from tests.support.building import criterion_for
 from tests.support.commands import run
 from tests.support.corpora import configure, flags_of
+from tests.support.sweeps import CONFIGS, SMALL_MODEL, launch_folder
 from tests.support.training import train
 
 INVERSE = ("--class-weight-scheme", "inverse")
@@ -166,3 +168,17 @@ def test_checkpoints(joined, tmp_path, log):
     cfg.criterion.class_counts = "dictionary"
     assert task.build_criterion(saved.criterion).weights_digest == build(cfg).weights_digest
     assert "from before --class-counts" in log.text
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_a_hydra_config_without_the_key_counts_the_data(data, tmp_path):
+    config = yaml.safe_load((CONFIGS / "translation.yaml").read_text())
+    del config["criterion"]["class_counts"]
+    config["criterion"] |= {"class_weight_scheme": "inverse"}
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/old.yaml").write_text("# @package _group_\n" + yaml.safe_dump(config, sort_keys=False))
+    flags = ["--config-dir", "own", "--config-name", "old", "criterion.corpus_weights='train=2'", *SMALL_MODEL]
+    output = run("fairseq-hydra-train", *flags, cwd=launch_folder(tmp_path, data)).output
+    assert "the targets counted in train" in output
+    assert "nll_loss_train" in output

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from fairseq import criterions
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.data import data_utils
 
 from tests.support.building import logged
@@ -44,10 +44,14 @@ def with_models(model, batch):
     return [(model, batch)] if "target" in batch else [(model.models[key], pair) for key, pair in batch.items()]
 
 
+def stock_criterion(task, prefix):
+    return LabelSmoothedCrossEntropyCriterion(task, False, 0.1, prefix)
+
+
 def stock_sums(root, name, cfg, task, model, epoch):
     """The gradient with one corpus counted twice; and that corpus's and the other's nll and number of targets."""
     prefix, pad = cfg.criterion.ignore_prefix_size, task.target_dictionary.pad()
-    stock = criterions.label_smoothed_cross_entropy.LabelSmoothedCrossEntropyCriterion(task, False, 0.1, prefix)
+    stock = stock_criterion(task, prefix)
     model.zero_grad()
     sums = torch.zeros(2, 2, dtype=torch.float64)
     for part, batch in (pair for whole in epoch for pair in with_models(model, whole)):
@@ -130,6 +134,32 @@ def test_two_ranks(pieces, name, tmp_path):
     )
 
 
+@pytest.mark.parametrize("flags", ["", "--add-bos-token --pad-to-fixed-bsz --batch-size 20"])
+def test_a_language_models_block_may_span_two_corpora(pieces, flags):
+    cfg = configure(pieces / "text", "language_model", *STOCK_SMOOTHING, "--corpus-weights", "train1=2", *flags.split())
+    task, model = set_up(cfg)
+    criterion, stock = task.build_criterion(cfg.criterion), stock_criterion(task, 0)
+    task.load_dataset("train", combine=True)
+    dataset, pad, bos = task.dataset("train"), task.target_dictionary.pad(), int(cfg.task.add_bos_token)
+    batch = dataset.collater([dataset[index] for index in range(len(dataset))])
+    loss, _, output = criterion(model, batch)
+    loss.backward()
+    found = gradient(model)
+
+    # In order, the blocks spell out train and then train1. A block's `<s>` goes with its first token.
+    boundary = int(data_utils.load_indexed_dataset(str(pieces / "text/train")).sizes.sum())
+    assert boundary % 12
+    second = torch.arange(12 * len(batch["target"])).reshape(-1, 12) >= boundary
+    second = torch.cat([second[:, :bos], second], 1) & (batch["target"] != pad)
+    model.zero_grad()
+    for target in (batch["target"], batch["target"].masked_fill(~second, pad)):
+        loss, _, own = stock(model, batch | {"target": target})
+        loss.backward()
+    assert_close(found, gradient(model))
+    bits = float(own["nll_loss"] / second.sum()) / math.log(2)
+    assert logged(criterion, [output])["nll_loss_train1"] == pytest.approx(bits, abs=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["sentence", "token"])
 def test_they_multiply_data_weights(pieces, tmp_path, kind):
     folder = shutil.copytree(pieces / "pairs", tmp_path / "pairs")
@@ -172,7 +202,7 @@ def test_validating_one_pair_without_the_training_data(pieces, tmp_path):
     [
         ("translation", "names 'train2', but the corpora are train, train1$"),
         ("sampled", "the corpora are en-de, en-fr$"),
-        ("language_model", "not for LanguageModelingTask"),
+        ("denoising", "not for DenoisingTask"),
     ],
 )
 def test_an_unknown_name_stops_the_start(pieces, name, message):

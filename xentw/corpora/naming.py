@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from fairseq import utils
 from fairseq.data import BaseWrapperDataset, indexed_dataset
+from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
+from xentw.corpora.counting import settings
 from xentw.corpora.epoch import find
 from xentw.corpora.rows import kind
 
@@ -28,17 +30,20 @@ def corpus_names(task: Any, split: str) -> list[str]:
         return [f"{group}:{pair}".removeprefix("main:") for group in folders for pair in pairs.get(group, ())]
     if isinstance(task, SpeechToTextTask):
         return split.split(",")
-    if isinstance(task, TranslationTask):
+    if isinstance(task, TranslationTask | LanguageModelingTask):
         further = (f"{split}{part}" for part in itertools.count(1))
-        return [split, *itertools.takewhile(functools.partial(_exists, task.cfg), further)]
+        return [split, *itertools.takewhile(functools.partial(_exists, settings(task)), further)]
     raise ValueError(
-        f"--corpus-weights is for translation, the multilingual translation tasks and speech_to_text, not for"
-        f" {type(task).__name__}"
+        "--corpus-weights is for translation, the multilingual translation tasks, speech_to_text and language_modeling,"
+        f" not for {type(task).__name__}"
     )
 
 
 def mark_corpora(task: Any, names: Sequence[str]) -> None:
-    """From now on, each of the task's batches has `corpus`: each row's index into `names`, or their number for none."""
+    """From now on, each of the task's batches has `corpus`: an index into `names`, or their number for none.
+
+    It holds one for each row or, where a row may span two corpora, one for each target.
+    """
     if not isinstance(vars(task).get("load_dataset"), _Loader):
         task.load_dataset = _Loader(task, names)
         task.load_dataset.mark_loaded()
@@ -96,6 +101,27 @@ class _MarkedById(_Marked):
         return batch
 
 
+class _MarkedByToken(_Marked):
+    """For a language model, whose blocks are cut from train, train1, ... laid end to end."""
+
+    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+        super().__init__(dataset, corpora)
+        if kind(dataset) != "MonolingualDataset" or kind(dataset.dataset) != "TokenBlockDataset":
+            raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
+        joined, sizes = find(dataset, "ConcatDataset"), dataset.dataset.dataset.sizes
+        sentences = [] if joined is None else joined.cumulative_sizes[:-1]
+        self.starts = torch.tensor([int(sizes[:count].sum(dtype=np.int64)) for count in sentences], dtype=torch.int64)
+
+    def collater(self, samples: list[Any]) -> Any:
+        if batch := self.dataset.collater(samples):
+            rows, width = batch["target"].shape
+            first = np.zeros((rows, 1), dtype=np.int64)  # --pad-to-fixed-bsz adds rows
+            first[: len(samples), 0] = self.dataset.dataset.slice_indices[batch["id"].numpy(), 0]
+            positions = torch.from_numpy(first) + (torch.arange(width) - int(self.dataset.add_bos_token)).clamp(min=0)
+            batch["corpus"] = self.corpora[torch.bucketize(positions, self.starts, right=True)]
+        return batch
+
+
 class _MarkedByKey(_Marked):
     """For a round robin, whose batch holds one batch for each language pair."""
 
@@ -136,6 +162,8 @@ class _MarkedByItem(_Marked):
 def _marker(task: Any) -> type[_Marked]:
     if isinstance(task, MultilingualTranslationTask):
         return _MarkedByKey
+    if isinstance(task, LanguageModelingTask):
+        return _MarkedByToken
     return _MarkedById if isinstance(task, TranslationTask) else _MarkedByItem
 
 
@@ -149,10 +177,9 @@ def _with_part(item: Any, part: int, parts: int) -> Any:
     return item
 
 
-def _exists(cfg: Any, split: str) -> bool:
-    source, target = cfg.source_lang, cfg.target_lang
-    return any(
-        indexed_dataset.dataset_exists(f"{folder}/{split}.{pair}.{source}", impl=cfg.dataset_impl)
-        for folder in utils.split_paths(cfg.data)
-        for pair in (f"{source}-{target}", f"{target}-{source}")
-    )
+def _exists(flags: Any, split: str) -> bool:
+    names = [split]
+    if source := getattr(flags, "source_lang", None):
+        names = [f"{split}.{source}-{flags.target_lang}.{source}", f"{split}.{flags.target_lang}-{source}.{source}"]
+    folders = utils.split_paths(flags.data)
+    return any(indexed_dataset.infer_dataset_impl(f"{folder}/{name}") for folder in folders for name in names)

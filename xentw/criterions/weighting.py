@@ -85,17 +85,20 @@ class Weighting(ExactBuffers):
             return own
         if "corpus" not in sample:
             raise RuntimeError("--corpus-weights needs batches from the datasets that the task's load_dataset made")
-        of_corpus = self.corpus_weight.index_select(0, sample["corpus"]).unsqueeze(1)
+        corpus = sample["corpus"]
+        of_corpus = self.corpus_weight.index_select(0, corpus.reshape(-1)).reshape(len(corpus), -1)
         return of_corpus if own is None else of_corpus * own.reshape(len(own), -1).float()
 
     def logging_outputs(self, sample: Mapping[str, Any], nll: Tensor, kept: Tensor) -> dict[str, Tensor]:
         """Sums to log, from each position's nll (0 where not `kept`). Both have one row for each row of `sample`."""
         if self.corpus_weight is None:
             return {}
-        members = sample["corpus"].unsqueeze(1) == torch.arange(len(self.corpus_weight) - 1, device=nll.device)
+        corpus = sample["corpus"].reshape(-1, 1)  # of each row, or of each target
+        members = corpus == torch.arange(len(self.corpus_weight) - 1, device=nll.device)
+        nll, tokens = (values.reshape(len(corpus), -1).sum(1, keepdim=True) for values in (nll.float(), kept))
         return {
-            _NLL + self._corpora: torch.where(members, nll.float().sum(1, keepdim=True), 0.0).sum(0),
-            _TOKENS + self._corpora: (members * kept.sum(1, keepdim=True)).sum(0),
+            _NLL + self._corpora: torch.where(members, nll, 0.0).sum(0),
+            _TOKENS + self._corpora: (members * tokens).sum(0),
         }
 
     @staticmethod

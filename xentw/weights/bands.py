@@ -17,7 +17,7 @@ def frequency_bands(vocabulary: Vocabulary) -> torch.Tensor:
     share a band, and a class without a count is rare.
     """
     counts = vocabulary.target_counts(
-        "reporting frequency bands", "Write the real counts into the dictionary file, keeping the order of its lines."
+        "reporting frequency bands", "Or write the real counts into the dictionary, keeping the order of its lines."
     )
     distinct, group, members = counts.unique(return_inverse=True, return_counts=True)
     tokens = distinct * members  # of each distinct count, rarest first

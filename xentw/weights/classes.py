@@ -27,7 +27,7 @@ def class_weights(
         return None
     weights = torch.ones(len(vocabulary), dtype=torch.float64)
     if scheme is not None:
-        remedy = f"Count the data with `xentw weights DATA --scheme {scheme} -o FILE`, and use --class-weights FILE."
+        remedy = f"Or write weights with `xentw weights DATA --scheme {scheme} -o FILE`, and use --class-weights FILE."
         weights = scheme_weights(vocabulary.target_counts(f"the class weight scheme {scheme}", remedy), scheme, param)
     if file is not None:
         values, listed = _read(Path(file), vocabulary)
@@ -46,7 +46,7 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
     Pad has no mass, nor has a token without a count, or one that the file does not list.
     """
     if source == "unigram":
-        mass = vocabulary.target_counts("the unigram smoothing prior", "Give a file of `token count` lines instead.")
+        mass = vocabulary.target_counts("the unigram smoothing prior", "Or give a file of `token count` lines.")
     else:
         mass, _ = _read(Path(source), vocabulary, prior=True)
         if vocabulary.pad is not None:

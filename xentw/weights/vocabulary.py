@@ -78,6 +78,7 @@ class Vocabulary:
         if not counts.any():
             raise ValueError(
                 f"{purpose} needs token counts, but the dictionary has only dummy ones (the same count throughout, or"
-                f" none above 0, as is usual with SentencePiece). {remedy}"
+                f" none above 0, as is usual with SentencePiece). Use --class-counts data if the task can be counted."
+                f" {remedy}"
             )
         return counts
