@@ -177,7 +177,7 @@ def test_a_hydra_config_without_the_key_counts_the_data(data, tmp_path):
     del config["criterion"]["class_counts"]
     config["criterion"] |= {"class_weight_scheme": "inverse"}
     (tmp_path / "own").mkdir()
-    (tmp_path / "own/old.yaml").write_text("# @package _group_\n" + yaml.safe_dump(config, sort_keys=False))
+    (tmp_path / "own/old.yaml").write_text("# @package _global_\n" + yaml.safe_dump(config, sort_keys=False))
     flags = ["--config-dir", "own", "--config-name", "old", "criterion.corpus_weights='train=2'", *SMALL_MODEL]
     output = run("fairseq-hydra-train", *flags, cwd=launch_folder(tmp_path, data)).output
     assert "the targets counted in train" in output

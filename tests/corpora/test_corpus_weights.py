@@ -4,6 +4,7 @@ import math
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
@@ -23,12 +24,16 @@ CORPORA = {
     "round_robin": ("en-fr", "en-de"),
     "sampled": ("en-fr", "en-de"),
     "speech": ("train_fr", "train_de"),
+    "language_model": ("train1", "train"),
 }
 STOCK_SMOOTHING = ("--label-smoothing", "0.1", "--smoothing-convention", "fairseq")
 
 
 def doubled_rows(root, name, task, batch):
     """Whether each row is of the doubled corpus: its source is in train1, or its decoder is given the French tag."""
+    if name == "language_model":  # for each target, by its place in the text
+        boundary = len(np.fromfile(root / "text/train.bin", np.uint16))
+        return 12 * batch["id"][:, None] + torch.arange(batch["target"].shape[1]) >= boundary
     if CORPORA[name][0] == "train1":
         second = data_utils.load_indexed_dataset(str(root / "pairs/train1.en-de.en"))
         words = range(2, len(task.source_dictionary) - (4 if name == "mbart" else 0))  # less mBART's tags and <mask>
@@ -57,7 +62,7 @@ def stock_sums(root, name, cfg, task, model, epoch):
     for part, batch in (pair for whole in epoch for pair in with_models(model, whole)):
         doubled = doubled_rows(root, name, task, batch)
         for corpus, rows in enumerate((doubled, ~doubled)):
-            own = batch | {"target": batch["target"].masked_fill(~rows[:, None], pad)}
+            own = batch | {"target": batch["target"].masked_fill(~rows.reshape(len(rows), -1), pad)}
             for _ in range(2 - corpus):
                 loss, _, output = stock(part, own)
                 loss.backward()
@@ -134,23 +139,23 @@ def test_two_ranks(pieces, name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("flags", ["", "--add-bos-token --pad-to-fixed-bsz --batch-size 20"])
-def test_a_language_models_block_may_span_two_corpora(pieces, flags):
+def test_a_block_that_spans_two_corpora_after_a_bos_token(pieces):
+    flags = "--add-bos-token --pad-to-fixed-bsz --batch-size 20"
     cfg = configure(pieces / "text", "language_model", *STOCK_SMOOTHING, "--corpus-weights", "train1=2", *flags.split())
     task, model = set_up(cfg)
     criterion, stock = task.build_criterion(cfg.criterion), stock_criterion(task, 0)
     task.load_dataset("train", combine=True)
-    dataset, pad, bos = task.dataset("train"), task.target_dictionary.pad(), int(cfg.task.add_bos_token)
+    dataset, pad = task.dataset("train"), task.target_dictionary.pad()
     batch = dataset.collater([dataset[index] for index in range(len(dataset))])
     loss, _, output = criterion(model, batch)
     loss.backward()
     found = gradient(model)
 
     # In order, the blocks spell out train and then train1. A block's `<s>` goes with its first token.
-    boundary = int(data_utils.load_indexed_dataset(str(pieces / "text/train")).sizes.sum())
+    boundary = len(np.fromfile(pieces / "text/train.bin", np.uint16))
     assert boundary % 12
     second = torch.arange(12 * len(batch["target"])).reshape(-1, 12) >= boundary
-    second = torch.cat([second[:, :bos], second], 1) & (batch["target"] != pad)
+    second = torch.cat([second[:, :1], second], 1) & (batch["target"] != pad)
     model.zero_grad()
     for target in (batch["target"], batch["target"].masked_fill(~second, pad)):
         loss, _, own = stock(model, batch | {"target": target})
