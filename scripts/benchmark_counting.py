@@ -19,7 +19,7 @@ CLASSES, LENGTH, SENTENCES_AT_ONCE = 32_000, 25, 40_000
 TASKS = {
     "translation": "--source-lang src --target-lang tgt",
     "language_modeling": "--tokens-per-sample 512",
-    "denoising": "--tokens-per-sample 512",
+    "denoising": "--tokens-per-sample 512 --replace-length 1",
 }
 
 

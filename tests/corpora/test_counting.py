@@ -140,9 +140,13 @@ def test_a_tag_beyond_the_stored_type():
     assert rows.tokens.tolist() == [5, 6, 70_000, 70_000, 7, 70_000]
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "sampled" else pytest.mark.slow) for name in EXACT]
+    "name",
+    [
+        "sampled",
+        pytest.param("denoising", marks=pytest.mark.host),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mbart", "round_robin", "speech")),
+    ],
 )
 def test_the_command_writes_the_weights_of_training(pieces, name, tmp_path):
     data, flags = data_of(pieces, name, shards=name != "speech"), TASKS[name][1].split()

@@ -22,7 +22,7 @@ _DECODER = (
 )
 _TINY = " ".join(TRANSFORMER[2:])
 _PAIRS = "--lang-pairs en-de,en-fr --decoder-langtok"
-_DENOISING = f"--arch bart_base {_TINY} --attention-dropout 0 --mask 0.3 --replace-length 1 --rotate 0"
+_DENOISING = f"--arch bart_base {_TINY} --attention-dropout 0 --mask 0.3 --rotate 0"
 
 # For each task: the folder of its data, its own flags, and its model's.
 TASKS = {
@@ -40,7 +40,7 @@ TASKS = {
         f"--arch s2t_transformer {_TINY} --conv-channels 8 --ignore-prefix-size 1 --valid-subset valid_de",
     ),
     "language_model": ("text", "--task language_modeling --tokens-per-sample 12", f"--arch transformer_lm {_DECODER}"),
-    "denoising": ("text", "--task denoising --tokens-per-sample 24", _DENOISING),
+    "denoising": ("text", "--task denoising --tokens-per-sample 24 --replace-length 1", _DENOISING),
     "masked_lm": (
         "text",
         "--task masked_lm --tokens-per-sample 12",
