@@ -27,6 +27,7 @@ def test_a_config_lists_every_criterion_option(config):
     assert set(listed) == {field.name for field in fields if not str(field.default).startswith("${")}
 
 
+@pytest.mark.host
 def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, tmp_path):
     run("fairseq-hydra-train", *GRID, *SMALL_MODEL, cwd=launch_folder(tmp_path, data))
     settings, losses = set(), set()
@@ -46,6 +47,7 @@ def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, t
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_the_language_model_learns(text, tmp_path):
     splits = [f"--{split}pref={text / split}.tgt" for split in ("train", "valid")]
     run("fairseq-preprocess", "--only-source", *splits, cwd=tmp_path)

@@ -44,7 +44,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
 # The commands of the other pages need a cluster, or have tests of their own.
 SHELL_EXAMPLES = [
     pytest.param(block, id=f"{page}-{index}")
-    for page in ("README.md", "flags.md", "weights.md", "utilities.md")
+    for page in ("README.md", "flags.md", "weights.md", "files.md", "utilities.md")
     for index, block in enumerate(blocks(page, "sh|bash"))
     if "fairseq-train" in block
 ]

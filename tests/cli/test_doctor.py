@@ -5,12 +5,15 @@ import pytest
 
 from tests.support.commands import run
 from xentw import repairs
+from xentw.cli import doctor
+from xentw.kernels import describe_backends
 
 
 def rows(result):
     return dict(re.findall(r"^  (\S+) +(.*)$", result.output, re.MULTILINE))
 
 
+@pytest.mark.host
 def test_a_healthy_install(tmp_path):
     result = run("xentw", "doctor", cwd=tmp_path)
     report = rows(result)
@@ -20,6 +23,19 @@ def test_a_healthy_install(tmp_path):
     assert report["safe_loading"].startswith("active")
     # Each host has exactly one of these two faults.
     assert sorted(report[name].split()[0] for name in ("last_batch", "encoder_fast_path")) == ["active", "not"]
+
+
+@pytest.mark.parametrize(
+    ("state", "status"),
+    [("skipped: XENTW_SKIP_REPAIRS", 0), ("skipped: does not fit: no such method", 1), ("failed: it raises", 1)],
+)
+def test_a_repair_that_should_work_and_does_not_is_a_failure(monkeypatch, capsys, state, status):
+    repairs.describe()
+    monkeypatch.setattr(repairs.REPAIRS["last_batch"], "state", state)
+    assert doctor.main([]) == status
+    printed = capsys.readouterr().out
+    assert re.search(f"last_batch +{state}", printed)
+    assert all(f" {words}\n" in printed for words in describe_backends().values())
 
 
 def test_without_fairseq_and_with_the_hook_off(tmp_path):

@@ -205,6 +205,7 @@ def test_the_last_attempt_decides(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_fairseqs_log_formats_give_the_same_curves(data, tmp_path):
     run("fairseq-hydra-train", *TINY_SWEEP, "common.log_format=json,simple", cwd=launch_folder(tmp_path, data))
     from_json, from_simple = (

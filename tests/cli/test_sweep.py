@@ -26,6 +26,7 @@ def optuna(trials):
 SMOOTHINGS = "criterion.label_smoothing=interval(0.0,0.9)"
 
 
+@pytest.mark.host
 def test_optuna_and_the_report_agree_on_the_run_with_the_least_nll(folder):
     run("xentw", "sweep", *TINY_SWEEP, *optuna(4), SMOOTHINGS, cwd=folder)
     scores = [min(validations(folder / "sweep" / job)) for job in "0123"]
@@ -41,12 +42,23 @@ def test_a_named_objective_wins_over_the_default(folder):
     assert optuna_result(folder)["best_value"] == min(validations(job, "loss")) != min(validations(job))
 
 
+@pytest.mark.host
 def test_a_failed_job_is_named_and_the_rest_still_run(folder):
     result = run("xentw", "sweep", *TINY_SWEEP, "criterion.label_smoothing=7,0.1", cwd=folder, check=False)
     assert result.returncode == 1
     assert f"the job in {folder}/sweep/0 failed" in result.output
     rows = [line.split()[:3] for line in run("xentw", "report", "sweep", cwd=folder).output.splitlines()]
     assert rows[1:3] == [["1", "1", "finished"], ["-", "0", "failed"]]
+
+
+@pytest.mark.host
+def test_a_search_in_which_every_job_fails_has_no_winner(folder):
+    impossible = "criterion.label_smoothing=interval(2.0,3.0)"
+    result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), impossible, cwd=folder, check=False)
+    assert result.returncode == 1
+    assert "no job gave a score" in result.output
+    assert not (folder / "sweep/optimization_results.yaml").exists()
+    assert "No run has finished" in run("xentw", "report", "sweep", cwd=folder).output
 
 
 @pytest.mark.slow
@@ -57,6 +69,7 @@ def test_stock_jobs_have_their_own_patience_too(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_search_in_the_wrong_direction_is_refused(folder):
     maximize = "checkpoint.maximize_best_checkpoint_metric=true"
     result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), SMOOTHINGS, maximize, cwd=folder, check=False)
@@ -66,6 +79,7 @@ def test_a_search_in_the_wrong_direction_is_refused(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_the_score_comes_back_from_spawned_ranks(folder):
     # fairseq spawns as many ranks as there are GPUs.
     script = "import sys, torch; torch.cuda.device_count = lambda: 2; from xentw.cli.main import main; sys.exit(main())"

@@ -73,7 +73,7 @@ def line_chart(title: str, lines: list[Line], across: str = "updates", log_x: bo
     to_x = Axis([x for _, points in drawn for x, _ in points], _LEFT, _RIGHT, 1, log_x)
     to_y = Axis([y for _, points in drawn for _, y in points], _BOTTOM, _TOP, 0.001, log_y)
     shapes = [text(210, 10, title, size=14), text((_LEFT + _RIGHT) / 2, _BOTTOM + 30, across)]
-    shapes += [text(to_x(tick), _BOTTOM + 13, f"{tick:g}") for tick in to_x.ticks]
+    shapes += [text(to_x(tick), _BOTTOM + 13, f"{tick:,.9g}") for tick in to_x.ticks]
     for tick, y in zip(to_y.ticks, map(to_y, to_y.ticks), strict=True):
         shapes += [stroke([(_LEFT, y), (_RIGHT, y)], RULE), text(_LEFT - 6, y, f"{tick:g}", "end")]
     for line, points in drawn:

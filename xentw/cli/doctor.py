@@ -17,7 +17,7 @@ _CRITERION = "label_smoothed_xent_w"
 
 
 def main(argv: list[str]) -> int:
-    """Print the report. Return 1 if fairseq is installed but xentw cannot work in it."""
+    """Print the report. Return 1 if fairseq is installed but the plugin or a repair does not work in it."""
     argparse.ArgumentParser("xentw doctor", description="List versions, backends and repairs.").parse_args(argv)
     versions = {name: _version(name) for name in _PACKAGES}
     _print_section("Versions", {"python": platform.python_version(), **versions})
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
 
     described = repairs.describe()
     _print_section("Repairs", {name: f"{state:<10}  {summary}" for name, (state, summary) in described.items()})
-    return int(any(state.startswith("failed") for state, _ in described.values()))
+    return int(any(state.startswith(("failed", "skipped: does not fit")) for state, _ in described.values()))
 
 
 def _version(package: str) -> str:
