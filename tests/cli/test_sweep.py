@@ -2,6 +2,7 @@ import os
 import subprocess
 import sysconfig
 
+import hydra
 import pytest
 import yaml
 
@@ -111,7 +112,8 @@ def test_an_unknown_config_name_lists_the_known_ones(folder):
     "place",
     [
         "--config-dir conf --config-name tiny.yaml",
-        "--config-path {folder}/conf --config-name tiny",
+        # Hydra 1.0 looks for that path inside fairseq.
+        *["--config-path {folder}/conf --config-name tiny"] * (not hydra.__version__.startswith("1.0.")),
         "--config-name config",
     ],
 )
