@@ -25,11 +25,11 @@ def _backend_arguments(test, path):
 
 
 def pytest_generate_tests(metafunc):
-    """In the tests of kernels and losses, `backend` is each backend, and `compiled_backend` each but the reference."""
+    """In the tests of kernels and losses, `backend` is each backend, and `compiled_backend` all but the first."""
     if metafunc.config.getoption("--gpu"):
-        backends = [Backend("reference", "cuda"), Backend("triton", "cuda")]
+        backends = [Backend("reference", "cuda"), Backend("lean", "cuda"), Backend("triton", "cuda")]
     else:
-        backends = [Backend("reference", "cpu"), Backend("cpu", "cpu")]
+        backends = [Backend("reference", "cpu"), Backend("lean", "cpu"), Backend("cpu", "cpu")]
         backends += [Backend("triton", "cpu")] if sys.platform == "linux" else []
     for fixture, values in (("backend", backends), ("compiled_backend", backends[1:])):
         if fixture in _backend_arguments(metafunc, metafunc.definition.path):

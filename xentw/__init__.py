@@ -6,15 +6,15 @@ The public names are those in `__all__`, here and in `xentw.utils`. Every other 
 import sys
 
 from xentw import utils
-from xentw.losses.chunks import Projection
 from xentw.losses.functional import (
     cross_entropy,
     label_smoothed_nll_loss,
     linear_cross_entropy,
     spatial_softmax_with_loss,
 )
-from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss
-from xentw.losses.positions import LossOutput
+from xentw.losses.inputs import Projection
+from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LossOutput
+from xentw.losses.pairs import distillation_loss, rdrop_loss
 from xentw.weights.schemes import class_weights
 
 __version__ = "0.1.0"
@@ -25,8 +25,10 @@ __all__ = [
     "Projection",
     "class_weights",
     "cross_entropy",
+    "distillation_loss",
     "label_smoothed_nll_loss",
     "linear_cross_entropy",
+    "rdrop_loss",
     "spatial_softmax_with_loss",
     "utils",
 ]

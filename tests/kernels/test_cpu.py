@@ -1,6 +1,5 @@
-"""The CPU backend's threads, cache and memory."""
+"""The CPU backend's threads and memory."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,25 +75,8 @@ assert pooled() and torch.get_num_threads() == 3
 if os.fork() == 0:
     os._exit(0 if xentw.cross_entropy(x, y) == expected and pooled() else 1)
 print("child", os.wait()[1])
-from xentw.kernels.cpu import rows
-print("cache hits", sum(rows.statistics.stats.cache_hits.values()))
 """
 
 
-def test_a_fresh_process_loads_cached_kernels_and_may_fork():
-    xentw.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 1]))
-    output = run("python", "-c", FORKS, timeout=200).output
-    assert "child 0" in output
-    assert "cache hits 1" in output
-
-
-@pytest.mark.slow
-def test_kernels_run_on_a_baseline_processor_with_nowhere_to_cache():
-    code = (
-        "import torch, xentw\n"
-        "for dtype in torch.float32, torch.float16:\n"
-        "    print(xentw.cross_entropy(torch.zeros(2, 21, dtype=dtype), torch.tensor([0, 1]), label_smoothing=0.1))"
-    )
-    nowhere = {"NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
-    output = run("python", "-c", code, env={"NUMBA_CPU_NAME": "generic"} | nowhere).output
-    assert output.count("tensor(3.0445)") == 2
+def test_a_fresh_process_imports_little_and_may_fork():
+    assert "child 0" in run("python", "-c", FORKS, timeout=200).output

@@ -8,16 +8,47 @@ import torch
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.commands import run
+from tests.support.counting import launches_of
 from tests.support.oracle import assert_near
 from xentw.kernels import choose_backend
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_for_ampere_and_hopper():
+def test_every_kernel_compiles_for_ampere_and_hopper_without_spilling():
     root = Path(__file__).parents[2]
     output = run("python", "-m", "tests.support.compile_triton", cwd=root, env={"TRITON_INTERPRET": 0}).output
-    for kernel in ("statistics", "gradient"):
-        assert output.count(f"{kernel} for sm_80") == output.count(f"{kernel} for sm_90") == 6
+    for kernel in ("tiles.statistics", "tiles.gradient", "tiles.mean", "pairs.statistics", "pairs.gradients"):
+        assert f"{kernel} for sm_80" in output
+        assert f"{kernel} for sm_90" in output
+    assert "a new row count compiles nothing" in output
+
+
+def _steps():
+    logits, other, hidden, head = (
+        torch.randn(shape).bfloat16().requires_grad_() for shape in ((12, 64), (12, 64), (12, 8), (64, 8))
+    )
+    target = torch.arange(1, 13)
+    options = {"weight": torch.rand(64), "ignore_index": 1, "label_smoothing": 0.1, "backend": "triton"}
+    module = xentw.CrossEntropyLoss(reduction="sum", **options)
+    return {
+        "module": (4, lambda: gradient_of(module.evaluate(logits, target, predict=True).loss, logits)),
+        "function": (4, lambda: gradient_of(xentw.cross_entropy(logits, target, **options), logits)),
+        "weighted": (
+            5,
+            lambda: gradient_of(xentw.cross_entropy(logits, target, convention="weighted", **options), logits),
+        ),
+        "fused": (16, lambda: gradient_of(xentw.linear_cross_entropy(hidden, head, target, **options), hidden, head)),
+        "distillation": (5, lambda: gradient_of(xentw.distillation_loss(logits, other, target, **options), logits)),
+        "rdrop": (6, lambda: gradient_of(xentw.rdrop_loss(logits, other, target, **options), logits, other)),
+    }
+
+
+@pytest.mark.parametrize("name", ["module", "function", "weighted", "fused", "distillation", "rdrop"])
+def test_a_step_takes_few_launches_and_never_waits_for_the_device(name):
+    most, step = _steps()[name]
+    work = launches_of(step)
+    assert not {"item", "_local_scalar_dense", "nonzero", "is_nonzero"} & {*work}
+    assert 3 <= len(work) <= most, work
 
 
 @pytest.mark.gpu

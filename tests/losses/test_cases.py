@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xentw
-from tests.support.backends import gradient_of
+from tests.support.backends import as_projection, gradient_of
 
 P = torch.tensor([0.1, 0.2, 0.3, 0.4]).log()
 W = torch.tensor([1.0, 2, 3, 4])
@@ -29,11 +29,7 @@ def loss(request, backend):
         target = torch.tensor(target, dtype=torch.int64)
         if request.param == "planes":
             return backend.cross_entropy(logits.T.contiguous().T, target, **options)
-        if request.param == "fused" and logits.isfinite().all():
-            return backend.linear_cross_entropy(
-                logits, torch.eye(logits.shape[1], dtype=logits.dtype), target, **options
-            )
-        return backend.cross_entropy(logits, target, **options)
+        return backend.cross_entropy(as_projection(logits) if request.param == "fused" else logits, target, **options)
 
     return call
 
@@ -134,7 +130,7 @@ def test_mixed_precision_leaves_a_modules_weights_alone(kind):
 @pytest.mark.parametrize("bad", [-3, 4, 5, 2**40])
 def test_a_bad_target_gives_no_plausible_loss(loss, backend, bad):
     logits = rows(P, P)
-    if backend.device == "cpu":
+    if backend.reads_values:
         with pytest.raises(ValueError, match=f"target {bad} at position 1 "):
             loss(logits, [0, bad])
     else:
@@ -163,19 +159,28 @@ def test_temperature_comes_before_the_softmax(loss):
     assert [loss(logits, [1], temperature=2).item() for _ in range(2)] == near([0.287682] * 2)
 
 
-@pytest.mark.parametrize("input_kind", ["logits", "log_probs"])
 @pytest.mark.parametrize("weight", [None, torch.zeros(4)])
-def test_nan_is_not_swallowed(loss, input_kind, weight):
+def test_nan_is_not_swallowed(loss, weight):
     logits = rows([0, 0, NAN, 0], [0, 0, NAN, 0])
-    result = loss(logits, [0, 0], input_kind=input_kind, weight=weight)
+    result = loss(logits, [0, 0], weight=weight)
     assert result.isnan()
     assert gradient_of(result, logits).isnan().all()
 
 
-def test_an_overflowed_logit_shows(loss):
+@pytest.mark.parametrize("planar", [False, True])
+def test_nor_is_a_nan_among_log_probabilities(backend, planar):
+    scores = rows([0, 0, NAN, 0], [0, 0, NAN, 0])
+    given = scores.T.contiguous().T if planar else scores
+    result = backend.cross_entropy(given, torch.tensor([0, 0]), input_kind="log_probs", weight=torch.zeros(4))
+    assert result.isnan()
+    assert gradient_of(result, scores).isnan().all()
+
+
+@pytest.mark.parametrize("softcap", [None, 5])
+def test_an_overflowed_logit_shows(loss, softcap):
     logits = rows([0, INF, 0], [0, INF, 0])
-    result = loss(logits, [0, 0])
-    assert not result.isfinite()
+    result = loss(logits, [0, 0], softcap=softcap)
+    assert result.isnan()
     assert gradient_of(result, logits).isnan().any()
 
 
@@ -191,3 +196,36 @@ def test_large_logits_lose_nothing(loss):
     logits = rows([1e6, 1e6 + 1], [-3e38, -3e38])
     expected = [math.log1p(math.e) - 0.1, math.log(2)]
     assert loss(logits, [0, 0], label_smoothing=0.2, reduction="none").tolist() == near(expected)
+
+
+def test_the_cap_comes_before_the_temperature(loss):
+    assert loss(rows([4, 1, -2], [4, 1, -2]), [1, 1], softcap=3, temperature=2).item() == near(1.262570)
+
+
+def test_the_cap_does_not_revive_a_masked_class(loss):
+    logits = rows([-2, -3, -4, -INF], [-2, -3, -4, -INF])
+    result = loss(logits, [0, 0], softcap=1)
+    assert result.item() == near(1.076627)
+    gradient = gradient_of(result, logits)
+    assert gradient[:, 3].tolist() == [0, 0]
+    assert gradient.isfinite().all()
+
+
+def test_a_negative_position_weight_is_an_error_where_it_counts(loss, backend):
+    weight = torch.tensor([1.0, -100])
+    assert loss(rows(P, P), [3, -100], position_weight=weight).item() == near(0.916291)
+    if backend.reads_values:
+        with pytest.raises(ValueError, match=r"position_weight must be at least 0, not -100\.0 at position 1"):
+            loss(rows(P, P), [3, 3], position_weight=weight)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_targets_and_weights_may_be_reused_before_backward(backend, reduction):
+    for source in (lambda logits: logits, as_projection):
+        logits, target, weight = rows(P, P), torch.tensor([0, 3]), W.clone()
+        options = {"weight": weight, "label_smoothing": 0.2, "convention": "torch", "reduction": reduction}
+        first, second = (backend.cross_entropy(source(logits), target, **options) for _ in range(2))
+        expected = gradient_of(first.sum(), logits)
+        target.fill_(-100), weight.fill_(7)
+        second *= 1  # as fairseq does to the loss of a dummy batch
+        assert torch.equal(gradient_of(second.sum(), logits), expected)

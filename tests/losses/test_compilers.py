@@ -1,4 +1,4 @@
-"""The whole family under torch.compile and on XLA, against its own eager CPU results."""
+"""The whole family under torch.compile, other tracers and XLA, against its own eager CPU results."""
 
 from pathlib import Path
 
@@ -34,7 +34,8 @@ def test_fullgraph_on_the_reference():
 @pytest.mark.parametrize("name", ["every option", "fused"])
 def test_changing_shapes_stop_recompiling(name):
     # Importing torch-xla, as fairseq does where it is installed, turns dynamic shapes off.
-    with torch._dynamo.config.patch(recompile_limit=2, automatic_dynamic_shapes=True):
+    limit = "recompile_limit" if hasattr(torch._dynamo.config, "recompile_limit") else "cache_size_limit"
+    with torch._dynamo.config.patch({limit: 2, "automatic_dynamic_shapes": True}):
         for rows in (3, 4, 5, 9):
             check(FAMILY[name], "aot_eager", rows)
 
@@ -60,3 +61,9 @@ def test_the_first_call_may_be_a_compiled_one():
 def test_xla_needs_no_fallback_or_transfer():
     output = run("python", "-m", "tests.support.family_on_xla", cwd=Path(__file__).parents[2]).output
     assert output.count(" matches") == len(FAMILY)
+
+
+@pytest.mark.xla
+def test_xla_passes_over_the_logits_four_times_and_indexes_nothing():
+    output = run("python", "-m", "tests.support.xla_graph", cwd=Path(__file__).parents[2]).output
+    assert output.splitlines()[-1] == "reduce reduce reduce reduce"

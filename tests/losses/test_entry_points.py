@@ -1,6 +1,7 @@
 """The modules, the two compatibility functions, and what bad arguments give."""
 
 import doctest
+import inspect
 
 import pytest
 import torch
@@ -9,14 +10,59 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.oracle import assert_near, expected_loss, random_problem
-from xentw.losses import functional
+from xentw.losses import functional, pairs
+from xentw.losses.options import Options
 
 X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
 
 
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(functional)
+@pytest.mark.parametrize("module", [functional, pairs])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 3) == (0, True)
+
+
+def test_signatures_and_help_keep_in_step_with_the_options():
+    of_a_pair = {"divergence", "alpha", "distillation_temperature"}
+    declared = {name: default for name, default in Options._field_defaults.items() if name not in of_a_pair}
+    for entry_point in (xentw.cross_entropy, xentw.linear_cross_entropy, xentw.LinearCrossEntropyLoss):
+        defaults = {name: value.default for name, value in inspect.signature(entry_point).parameters.items()}
+        assert {name: ({"input_kind": "logits"} | defaults)[name] for name in declared} == declared
+    assert all(f"        {name}: " in inspect.getsource(xentw.cross_entropy).split('"""')[1] for name in declared)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_evaluate_tells_of_each_position(backend, fused):
+    torch.manual_seed(0)
+    hidden, matrix = (
+        torch.randn(2, 3, 4, device=backend.device, requires_grad=True),
+        torch.randn(7, 4, device=backend.device),
+    )
+    logits, target = F.linear(hidden, matrix), torch.tensor([[0, 1, 6], [1, 3, 2]], device=backend.device)
+    weight, shares, kept = torch.rand(7, device=backend.device), torch.rand(2, 1, device=backend.device), target != 1
+    module = xentw.CrossEntropyLoss(weight, dim=-1, ignore_index=1, label_smoothing=0.1, backend=backend.name)
+    source = xentw.Projection(hidden, matrix) if fused else logits
+    found = module.evaluate(source, target, position_weight=shares, predict=True)
+    assert found.loss == module(source, target, position_weight=shares)
+    assert_near(found.nll, F.cross_entropy(logits.mT, target, ignore_index=1, reduction="none").cpu())
+    assert_near(found.weight, (weight[target] * shares * kept).cpu())
+    assert torch.equal(found.prediction, logits.argmax(-1) * kept)
+    assert [tensor.requires_grad for tensor in found] == [True, False, False, False]
+    assert module.evaluate(source, target).prediction is None
+
+
+def test_a_module_follows_every_change_to_its_options_and_weights():
+    module, x = xentw.CrossEntropyLoss(torch.ones(4), convention="weighted", label_smoothing=0.1), torch.randn(3, 4)
+    module(x, Y)
+    module.weight.data[0], module.softcap = 5, 2
+    options = {"weight": torch.tensor([5.0, 1, 1, 1]), "convention": "weighted", "label_smoothing": 0.1, "softcap": 2}
+    assert_near(module(x, Y), expected_loss(x, Y, **options))
+
+
+def test_a_module_that_was_pickled_without_a_cap_has_none():
+    module = xentw.CrossEntropyLoss()
+    del module.softcap
+    assert module(X, Y).item() == pytest.approx(1.386294)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -79,6 +125,10 @@ def test_spatial_softmax_scales_only_the_gradient():
         ({"label_smoothing": torch.nan}, ValueError, "not nan"),
         ({"label_smoothing": "0.1"}, TypeError, "must be a number, not str"),
         ({"temperature": 0}, ValueError, "temperature must be finite and above 0, not 0"),
+        ({"softcap": 0}, ValueError, "softcap must be finite and above 0, not 0"),
+        ({"softcap": 1, "input_kind": "probs"}, ValueError, "softcap needs logits"),
+        ({"target": None}, TypeError, "target must be a tensor"),
+        ({"input": xentw.Projection(X, X), "dim": 0}, ValueError, "classes last"),
         ({"focal_gamma": -1}, ValueError, "focal_gamma .* not -1"),
         ({"convention": "keras"}, ValueError, "nonpad, weighted, fairseq, torch, not 'keras'"),
         ({"reduction": "avg"}, ValueError, "none, sum, mean, not 'avg'"),

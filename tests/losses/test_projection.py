@@ -3,37 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import xentw
 from tests.support.backends import gradient_of
+from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_loss, random_problem
 from xentw.losses import chunks
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    for name in ("_CPU_CHUNK", "_DEVICE_CHUNK"):
-        monkeypatch.setattr(chunks, name, (0, 6))
 
 
 def projection(shape, classes, width=8, dtype=torch.float32):
     tensors = torch.randn(*shape, width), torch.randn(classes, width) / 2, torch.randn(classes)
     return [tensor.to(dtype).requires_grad_() for tensor in tensors]
-
-
-class Watch(TorchDispatchMode):
-    """Counts the multiplications in matmuls, and finds the largest tensor made."""
-
-    multiplications = largest = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
-            self.multiplications += args[-2].numel() * args[-1].shape[1]
-        if isinstance(result, torch.Tensor):
-            self.largest = max(self.largest, result.numel())
-        return result
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -133,10 +113,16 @@ def test_a_second_backward_gives_the_same_bits_in_new_memory(backend):
     assert torch.equal(gradient_of(result, weight), kept)
 
 
-def test_double_backward_raises(backend):
-    hidden, weight, _ = projection((3,), 5)
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(backend.linear_cross_entropy(hidden, weight, torch.arange(3)), hidden, create_graph=True)
+def test_double_backward_counts_a_tied_weight_once(backend):
+    _, weight, _ = projection((3,), 5)
+    target = torch.arange(3)
+    losses = (
+        backend.linear_cross_entropy(weight[2:] * 2, weight, target),
+        F.cross_entropy(weight[2:] * 2 @ weight.T, target),
+    )
+    found, expected = (torch.autograd.grad(loss, weight, create_graph=True)[0] for loss in losses)
+    assert_near(found, expected, floor=1)
+    assert_near(gradient_of(found.square().sum(), weight), gradient_of(expected.square().sum(), weight), floor=1)
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -147,7 +133,7 @@ def test_matmuls_and_memory(reduction, trained, matmuls):
     hidden, weight, _ = projection((60,), 100)
     target = torch.arange(60).masked_fill(torch.arange(60) % 3 == 0, -100)
     weight.requires_grad_(trained != 1)
-    with Watch() as watch, torch.set_grad_enabled(trained > 0):
+    with watch_work() as watch, torch.set_grad_enabled(trained > 0):
         result = xentw.linear_cross_entropy(hidden, weight, target, reduction=reduction, position_weight=torch.rand(60))
         if trained:
             result.sum().backward()
@@ -157,7 +143,16 @@ def test_matmuls_and_memory(reduction, trained, matmuls):
 
 def test_chunks_follow_the_byte_budget_down_to_a_floor():
     cpu = torch.device("cpu")
-    assert chunks.chunk_rows(4096, 32768, torch.float32, cpu) == 683
-    assert chunks.chunk_rows(4096, 32768, torch.bfloat16, cpu) == 1366
-    assert chunks.chunk_rows(4096, 1 << 20, torch.float32, cpu) == 256
-    assert chunks.chunk_rows(769, 32768, torch.float32, cpu) == 385
+    assert chunks.chunk_rows(4096, 32768, [torch.float32], cpu) == 683
+    assert chunks.chunk_rows(4096, 32768, [torch.bfloat16], cpu) == 1366
+    assert chunks.chunk_rows(4096, 1 << 20, [torch.float32], cpu) == 256
+    assert chunks.chunk_rows(769, 32768, [torch.float32], cpu) == 385
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [((7, 5), torch.bfloat16, False), ((7, 0), torch.float16, True), ((8, 0), torch.bfloat16, True)],
+)
+def test_wide_products_are_asked_only_of_gpus_that_have_them(monkeypatch, capability, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert chunks._widens.__wrapped__(torch.device("cuda"), dtype) == (expected and torch.__version__ >= "2.8")

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.oracle import assert_near, expected_loss, random_problem
+from xentw.kernels import lean
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -38,7 +39,7 @@ def test_random_problems_match_float64(backend, seed):
         x += 12 * F.one_hot(target.clamp(0, classes - 1), classes) * (torch.rand(*shape, 1) < 0.8)
     kind = chance.choice(["logits", "logits", "log_probs", "probs"])
     if kind != "logits":
-        options["z_loss"] = 0
+        options |= {"z_loss": 0, "softcap": None}
         x = x.log_softmax(-1) if kind == "log_probs" else (x.softmax(-1) + 0.01) / (1 + 0.01 * classes)
     x = random_layout(x.movedim(-1, dim).contiguous().to(dtype), dim, chance).requires_grad_()
     exact = x.detach().double().requires_grad_()
@@ -66,7 +67,7 @@ def test_the_torch_convention_is_torchs(backend, shape, reduction, layout):
     assert_near(found, expected)
     gradient = gradient_of(found.sum(), x)
     assert_near(gradient, gradient_of(expected.sum(), x))
-    assert backend.name == "reference" or gradient.stride() == x.stride()
+    assert backend.name in ("reference", "lean") or gradient.stride() == x.stride()
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -75,7 +76,9 @@ def test_float64_passes_gradcheck_twice(seed, soft):
     target, options = random_problem(seed, (2, 3), 5)
     options["focal_gamma"] = [0, 0.5, 2][seed % 3]
     kind = ["logits", "logits", "log_probs", "probs"][seed % 4]
-    options |= {"dim": 1, "input_kind": kind, "z_loss": 0.1 if kind == "logits" else 0}
+    options |= {"dim": 1, "input_kind": kind, "z_loss": 0.1} | (
+        {} if kind == "logits" else {"z_loss": 0, "softcap": None}
+    )
     x = torch.randn(2, 5, 3).double()
     x = {"logits": x, "log_probs": x.log_softmax(1), "probs": x.softmax(1)}[kind].requires_grad_()
     target = torch.randn(2, 5, 3).double().softmax(1).requires_grad_() if soft else target
@@ -143,10 +146,41 @@ def test_position_weights_get_a_gradient(backend):
     )
 
 
-def test_double_backward_raises_on_kernels(compiled_backend):
+def test_double_backward_works_on_kernels_too(compiled_backend):
+    target, options = random_problem(3, (3,), 4)
     x = torch.randn(3, 4, requires_grad=True)
-    with pytest.raises(RuntimeError, match="backend='reference'"):
-        torch.autograd.grad(compiled_backend.cross_entropy(x, torch.tensor([0, 1, 2])), x, create_graph=True)
+    found, expected = (
+        gradient_of(torch.autograd.grad(loss(x, target, **options).sum(), x, create_graph=True)[0].square().sum(), x)
+        for loss in (compiled_backend.cross_entropy, expected_loss)
+    )
+    assert_near(found, expected, floor=1)
+
+
+def test_double_backward_notices_a_changed_target():
+    x, target = torch.randn(3, 4, requires_grad=True), torch.tensor([0, 1, 2])
+    result = xentw.cross_entropy(x, target)
+    target += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        torch.autograd.grad(result, x, create_graph=True)
+
+
+def test_an_upstream_zero_without_memory_is_zero(backend):
+    x = torch.randn(3, 4, requires_grad=True)
+    result = backend.cross_entropy(x, torch.tensor([0, 1, 2]), reduction="none")
+    assert not gradient_of(result.sgn().sum(), x).any()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_lean_form_as_xla_runs_it(seed, monkeypatch):
+    monkeypatch.setattr(lean, "is_compiled", lambda scores: True)
+    target, options = random_problem(seed, (2, 3), 9)
+    x = torch.randn(2, 3, 9, requires_grad=True)
+    found, expected = (
+        xentw.cross_entropy(x, target, dim=-1, backend="lean", **options),
+        expected_loss(x, target, **options),
+    )
+    assert_near(found, expected, floor=1)
+    assert_near(gradient_of(found.sum(), x), gradient_of(expected.sum(), x), floor=1)
 
 
 def test_changing_the_logits_before_backward_raises():

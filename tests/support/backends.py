@@ -14,6 +14,8 @@ class Backend(NamedTuple):
 
     def _call(self, function, *arguments, **options):
         def move(value):
+            if isinstance(value, xentw.Projection):
+                return xentw.Projection(move(value.hidden), move(value.weight), move(value.bias))
             return value.to(self.device) if isinstance(value, torch.Tensor) else value
 
         options = {key: move(value) for key, value in options.items()}
@@ -24,6 +26,34 @@ class Backend(NamedTuple):
 
     def linear_cross_entropy(self, *arguments, **options):
         return self._call(xentw.linear_cross_entropy, *arguments, **options)
+
+    def distillation_loss(self, *arguments, **options):
+        return self._call(xentw.distillation_loss, *arguments, **options)
+
+    def rdrop_loss(self, *arguments, **options):
+        return self._call(xentw.rdrop_loss, *arguments, **options)
+
+    @property
+    def reads_values(self):
+        return self.device == "cpu" and self.name in ("cpu", "reference")
+
+
+class _Finite(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, bias):
+        return logits.masked_fill(bias.isinf(), 0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def as_projection(logits):
+    """A Projection that gives these 2-D logits, and their gradient. A column of infinities goes through the bias."""
+    values = logits.detach()
+    bias = torch.where(values.isinf().all(0), values.sum(0), 0)
+    assert not values.masked_fill(bias.isinf(), 0).isinf().any(), "a matmul would turn this infinity into NaN"
+    return xentw.Projection(_Finite.apply(logits, bias), torch.eye(logits.shape[1], dtype=logits.dtype), bias)
 
 
 def gradient_of(loss, *leaves, upstream=None):

@@ -6,7 +6,7 @@ import torch
 
 import xentw
 
-_ALL = {"ignore_index": 1, "label_smoothing": 0.1, "temperature": 2.0, "focal_gamma": 2.0, "z_loss": 0.01}
+_ALL = {"ignore_index": 1, "label_smoothing": 0.1, "temperature": 2.0, "focal_gamma": 2.0, "z_loss": 0.01, "softcap": 3}
 _MODULE = xentw.CrossEntropyLoss(torch.arange(1.0, 6), dim=-1, label_smoothing=0.1, convention="weighted")
 
 
@@ -16,6 +16,7 @@ def _tensors(t):
 
 FAMILY = {
     "plain": lambda t: xentw.cross_entropy(t.logits[0], t.target[0].int(), ignore_index=None, denominator=3),
+    "smoothed": lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, ignore_index=1, label_smoothing=0.1),
     "every option": lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, **_tensors(t), **_ALL),
     "probs": lambda t: xentw.cross_entropy(
         t.logits.softmax(-1), t.target, dim=-1, input_kind="probs", reduction="none"
@@ -30,6 +31,12 @@ FAMILY = {
     )[1],
     "fused": lambda t: xentw.linear_cross_entropy(
         t.logits, t.matrix, t.target, linear_bias=t.matrix[0], **_tensors(t), **_ALL
+    ),
+    "distillation": lambda t: xentw.distillation_loss(
+        t.logits, t.logits.flip(0), t.target, dim=-1, distillation_temperature=3, **_tensors(t), **_ALL
+    ),
+    "rdrop, fused": lambda t: xentw.rdrop_loss(
+        xentw.Projection(t.logits, t.matrix), t.logits.flip(0), t.target, dim=-1, **_tensors(t), **_ALL
     ),
     "fused, none": lambda t: xentw.linear_cross_entropy(t.logits, t.matrix, t.target, ignore_index=1, reduction="none"),
 }

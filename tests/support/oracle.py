@@ -16,6 +16,10 @@ def assert_near(found, expected, tolerance=None, floor=0.0):
     torch.testing.assert_close(found.detach().cpu().double(), expected.detach().double(), rtol=0, atol=limit)
 
 
+def capped(scores, softcap):
+    return scores if softcap is None else softcap * (scores / softcap).tanh()
+
+
 def _position(row, y, w, pad, e, convention, prior, temperature, focal_gamma, z_loss, input_kind):
     if input_kind == "probs":
         row = row.clamp(min=1e-20).log()
@@ -48,12 +52,13 @@ def expected_loss(
     convention="nonpad",
     smoothing_prior=None,
     temperature=1.0,
+    softcap=None,
     focal_gamma=0.0,
     z_loss=0.0,
     dim=-1,
     input_kind="logits",
 ):
-    scores = input.double().movedim(dim, -1)
+    scores = capped(input.double().movedim(dim, -1), softcap)
     shape, count = scores.shape[:-1], scores.shape[-1]
     w, prior = (torch.ones(count).double() if v is None else v.double() for v in (weight, smoothing_prior))
     pad = -1 if ignore_index is None else ignore_index
@@ -72,6 +77,31 @@ def expected_loss(
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
     divisor = divisor if denominator is None else denominator
+    return losses.sum() / divisor if divisor else losses.sum() * 0
+
+
+def expected_pair_loss(first, second, target, *, kind, alpha, distillation_temperature=1.0, **options):
+    """`kind` is "forward_kl", "reverse_kl" or "rdrop". The classes are last, and the target holds indices."""
+    reduction, denominator = options.pop("reduction", "mean"), options.pop("denominator", None)
+    kept = target != (-(2**31) if options.get("ignore_index", -100) is None else options.get("ignore_index", -100))
+    weight = kept.double()
+    if options.get("weight") is not None:
+        weight = weight * options["weight"].double()[target * kept]
+    if options.get("position_weight") is not None:
+        weight = weight * options["position_weight"].double()
+    own, softcap = expected_loss(first, target, reduction="none", **options), options.get("softcap")
+    if kind == "rdrop":
+        p, q = ((capped(x.double(), softcap) / options.get("temperature", 1)).softmax(-1) for x in (first, second))
+        own = own + expected_loss(second, target, reduction="none", **options)
+        losses = own + alpha * weight * ((p - q) * (p / q).log()).sum(-1) / 2
+    else:
+        s = (capped(first.double(), softcap) / distillation_temperature).softmax(-1)
+        t = (second.detach().double() / distillation_temperature).softmax(-1)
+        kl = (t * (t / s).log() if kind == "forward_kl" else s * (s / t).log()).sum(-1)
+        losses = (1 - alpha) * own + alpha * weight * distillation_temperature**2 * kl
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    divisor = weight.sum() if denominator is None else denominator
     return losses.sum() / divisor if divisor else losses.sum() * 0
 
 
@@ -94,6 +124,7 @@ def random_problem(seed, shape, classes):
     }
     if options["reduction"] == "mean":
         options["denominator"] = chance.choice([None, None, 7, torch.tensor(2.5)])
+    options["softcap"] = chance.choice([None, None, 1.5, 30.0])
     target = torch.randint(classes, shape)
     if options["ignore_index"] is not None:
         target[torch.rand(shape) < 0.2] = options["ignore_index"]

@@ -3,15 +3,16 @@
 import functools
 import importlib
 import warnings
-from typing import Any, cast
+from typing import Any, Literal, cast, get_args
 
 import torch
 
+from xentw.kernels import trial
 from xentw.kernels.interface import Backend
 
-BACKENDS = ("auto", "reference", "cpu", "triton")
-_MODULES = {"reference": "reference", "cpu": "cpu", "triton": "cuda"}
-_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+BackendName = Literal["auto", "reference", "cpu", "triton", "lean"]
+BACKENDS: tuple[str, ...] = get_args(BackendName)
+_MODULES = {"reference": "lean", "lean": "lean", "cpu": "cpu", "triton": "cuda"}  # a Projection always needs kernels
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -27,37 +28,46 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
         return f"it takes float32, bfloat16 and float16, not {dtype}"
     try:
         module: Any = load_backend(name)
-    except ImportError as error:
-        if name == "cpu":  # Numba is a dependency, so this is a broken install, and an easily missed slowdown
-            warnings.warn(f"xentw cannot load its CPU kernels: {error}", RuntimeWarning, stacklevel=2)
+    except Exception as error:  # an old Triton or a broken LLVM may raise anything
         return f"it cannot be imported ({error})"
     return module.obstacle(device, dtype)
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> str:
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype, pairs: bool = False) -> str:
     """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError."""
     if name == "auto":
-        name = _FASTEST.get(device.type, "reference")
-        if name == "reference" or _obstacle(name, device, dtype):
-            return "reference"
-        if name == "triton":
-            from xentw.kernels.trial import passes_trial
-
-            return name if passes_trial(name, device, dtype) else "reference"
-    elif name != "reference" and (reason := _obstacle(name, device, dtype)):
+        return _fastest(device, dtype, pairs) or "lean"
+    if name in ("cpu", "triton") and (reason := _obstacle(name, device, dtype)):
+        if device.type == "meta":  # there is nothing to compute
+            return "lean"
         raise ValueError(f"backend {name!r} cannot serve this call: {reason}")
     return name
 
 
-# What `torch.compiler.assume_constant_result` sets; calling that would import the compiler, which takes seconds.
-choose_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _fastest(device: torch.device, dtype: torch.dtype, pairs: bool) -> str | None:
+    if dtype not in _KERNEL_DTYPES:
+        return "reference"
+    if (kind := device.type) == "cpu":
+        if reason := _obstacle("cpu", device, dtype):  # Numba is a dependency, so this is an easily missed slowdown
+            warnings.warn(f"xentw cannot load its CPU kernels: {reason}", RuntimeWarning, stacklevel=1)
+        return "reference" if reason else "cpu"
+    if kind == "cuda" and not _obstacle("triton", device, dtype):
+        return None if trial.failure(load_backend("triton"), device, dtype, pairs) else "triton"
+    return None
 
 
 def describe_backends() -> dict[str, str]:
     """Each backend's state on this machine, in words."""
-    states = {"reference": "available"}
-    for device_type, name in _FASTEST.items():
-        no_gpu = device_type == "cuda" and not torch.cuda.is_available()
-        reason = "there is no CUDA device" if no_gpu else _obstacle(name, torch.device(device_type), torch.float32)
-        states[name] = f"unavailable: {reason}" if reason else "available"
-    return states
+    states = {"reference": "available", "lean": "available; it runs on XLA and MPS"}
+    if reason := _obstacle("cpu", torch.device("cpu"), torch.float32):
+        states["cpu"] = f"unavailable: {reason}. The reference will run on the CPU"
+    else:
+        states["cpu"] = f"available; {cast(Any, load_backend('cpu')).compiling.cache_state()}"
+    if not torch.cuda.is_available():
+        return states | {"triton": "unavailable: there is no CUDA device"}
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    reason = _obstacle("triton", gpu, torch.float16) or trial.failure(load_backend("triton"), gpu, torch.float16, False)
+    state = (
+        f"unavailable: {reason}. The lean form will run on the GPU" if reason else "available; it will run on the GPU"
+    )
+    return states | {"triton": state}

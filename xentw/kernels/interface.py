@@ -1,15 +1,19 @@
-"""The two kernels of a backend. They know no loss option by name.
+"""What a backend computes. It knows no loss option by name.
 
-With `lp = log_softmax(scores * scale)`, target `y` and a vector `mass` over the classes, for each position:
+With `lp = log_softmax(softcap(scores) * scale)`, target `y`, `nll = -lp[y]` and a `mass` on each class:
 
-    statistics:  nll = -lp[y]        smooth = -sum(mass * lp)
-    gradient:    k * exp(lp) - a * onehot(y) - b * mass
+    loss      = a * nll + b * sum(mass * -lp)
+    gradient  = k * exp(lp) - a * onehot(y) - b * mass    with k = a + b * sum(mass), then back through cap and scale
+
+A pair of rows with softmaxes `s` and `t` adds `forward * KL(t, s) + reverse * KL(s, t)`, and to the first's gradient
+
+    forward * (s - t) + reverse * s * (log s - log t - KL(s, t))
 
 Every backend keeps these rules:
 
-- A position whose target equals the class count is ignored: its statistics and gradient are 0, whatever its scores.
-- Any other target outside the classes, or a NaN among the scores, makes `nll`, `smooth` and the gradient NaN.
-- A class with no mass adds nothing to `smooth`, even at -inf.
+- An ignored position has results and gradient 0, whatever its scores and its position weight hold.
+- A target outside the classes, or a NaN among the scores, makes the loss, `nll` and the gradient NaN.
+- A class with no mass adds nothing, even at -inf, and a weight of 0 cancels an infinite loss.
 """
 
 from typing import NamedTuple, Protocol
@@ -17,38 +21,85 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
 
-class Rows(NamedTuple):
-    scores: Tensor  # groups x positions x classes, with any strides
-    target: Tensor  # one contiguous int64 a position
-    mass: Tensor | None  # one contiguous number a class; None stands for zeros
+# The lines of a table, each one number a position. The log of the normaliser is MAXIMUM * scale + LOG_SUM, kept apart
+# for precision.
+LOSS, WEIGHT, NLL, MAXIMUM, LOG_SUM, A, B, K = range(LINES := 8)
+# A partial table has instead the target's distance below the maximum (0 if it is elsewhere), the sum of mass times
+# distance, and the sum of mass.
+DISTANCE, SPREAD, MASS = NLL, B, K
+# A pair's table has LOSS (the whole), the first row's MAXIMUM and LOG_SUM at the pair's scale, and these. In a partial
+# one, FORWARD is the mean under `t` of the first's distance less the second's, and REVERSE the opposite under `s`.
+DIVERGENCE, FORWARD, REVERSE, SECOND_MAXIMUM, SECOND_LOG_SUM = 1, 2, 5, 6, 7
+
+
+class Rule(NamedTuple):
+    """How a position's `a`, `b` and `mass` follow from its target. Tensors are contiguous, one number a class."""
+
+    class_weight: Tensor | None  # a = confidence * class_weight[y] * position weight
+    prior: Tensor | None  # mass = share * prior, and 0 at `pad`; None stands for ones
+    ignore_index: int
+    pad: int  # negative for none
+    confidence: float
+    share: float
     scale: float
+    softcap: float  # 0 for none
     normalize: bool  # False: `scores` is `lp` itself, `scale` is 1, and the gradient has no `k` term
+    relative: bool  # `b` is divided by the sum of `prior`
+    weighted: bool  # `b` has `class_weight[y]` beside the position weight
+    partial: bool = False  # the scores are one shard of the classes: stop before the loss
 
 
-class Statistics(NamedTuple):
-    """One number a position. The log of the normaliser is `maximum * scale + log_sum`, kept apart for precision."""
+class Pair(NamedTuple):
+    """loss = gain * (the rows' own losses) + alpha * weight * (forward * KL(t, s) + reverse * KL(s, t))"""
 
-    maximum: Tensor
-    log_sum: Tensor
-    nll: Tensor
-    smooth: Tensor
-    best: Tensor  # the first class with the highest score; empty unless asked for
+    scale: float
+    forward: float
+    reverse: float
+    gain: float
+    alpha: float
+    both: bool  # the second row is treated as the first is: capped, with a loss of its own and a gradient
 
 
-class Coefficients(NamedTuple):
-    """One contiguous number a position."""
+class Measures(NamedTuple):
+    """What the forward pass learns, and all that the backward pass needs beside the scores. Positions come last."""
 
-    a: Tensor
-    b: Tensor
-    k: Tensor
+    table: Tensor
+    slot: Tensor  # the target; the class count if it is ignored, and one more if it is not among the classes
+    best: Tensor | None = None  # the first class with the highest score
+    second_table: Tensor | None = None
+    pair_table: Tensor | None = None
+
+
+class Upstream(NamedTuple):
+    """The gradient is multiplied by both. None stands for 1."""
+
+    each: Tensor | None  # one contiguous number, or one a position
+    factor: Tensor | None  # one number
 
 
 class Backend(Protocol):
-    def statistics(self, rows: Rows, find_best: bool) -> Statistics: ...
+    """Scores are groups x positions x classes, with any strides. Vectors are contiguous, one number a position."""
 
-    def gradient(self, rows: Rows, maximum: Tensor, log_sum: Tensor, coefficients: Coefficients, out: Tensor) -> None:
-        """Write into `out`, which has `gradient_strides`, or is `rows.scores` itself: one group, not planar."""
+    def statistics(
+        self, scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool
+    ) -> Measures: ...
+
+    def gradient(self, scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
+        """With `overwrite`, `scores` is one group that is not planar, and its memory may be used for the result."""
+
+    def pair_statistics(self, first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair) -> Tensor:
+        """The pair's table. The scores of a pair have their classes side by side."""
+
+    def pair_gradients(
+        self, first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream,
+        overwrite: bool,
+    ) -> list[Tensor]:  # fmt: skip
+        """The whole gradient of the first and, with `pair.both`, of the second."""
+
+    def mean(self, losses: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
+        """`sum(losses) / sum(divisors)` and `1 / sum(divisors)`. A divisor of 0 gives 0 for both, but keeps a NaN."""
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -57,12 +108,8 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def is_planar(scores: Tensor) -> bool:
     """Whether neighbours in memory are positions of one class, as in N x C x H x W, rather than classes."""
-    return scores.stride(1) == 1 and scores.stride(2) != 1
-
-
-def empty_statistics(target: Tensor, find_best: bool) -> Statistics:
-    maximum, log_sum, nll, smooth = (torch.empty_like(target, dtype=torch.float32) for _ in range(4))
-    return Statistics(maximum, log_sum, nll, smooth, target.new_empty(target.shape[0] if find_best else 0))
+    _, position_stride, class_stride = scores.stride()
+    return position_stride == 1 and class_stride != 1
 
 
 def gradient_strides(scores: Tensor) -> tuple[int, int, int]:

@@ -1,21 +1,33 @@
-"""Whether code is running on real values, or is being recorded by a compiler."""
+"""Whether code is running on real values, or a tool is watching it."""
+
+import sys
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether torch.compile, a dispatch mode, `torch.func` or a tensor subclass is watching `tensor`."""
+    """Whether torch.compile, a dispatch mode or a tensor subclass is watching. Each sees an operator as one step."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or type(tensor) not in _PLAIN
+
+
+def needs_plain_torch() -> bool:
+    """Whether a tool is at work that knows torch's own operators only: an exporter, `torch.func` or forward mode."""
     return (
-        torch.compiler.is_compiling()
-        or is_in_torch_dispatch_mode()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        getattr(torch.compiler, "_is_exporting_flag", False)
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
     )
+
+
+# What `torch.compiler.assume_constant_result` sets; calling that would import the compiler, which takes seconds.
+needs_plain_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def can_look_at(tensor: Tensor) -> bool:
     """Whether its values may steer Python. On any device but a CPU, reading one would stall it."""
-    return tensor.is_cpu and not is_traced(tensor)
+    return tensor.is_cpu and not is_traced(tensor) and not needs_plain_torch()

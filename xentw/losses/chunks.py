@@ -1,144 +1,152 @@
 """One pass over the rows of an output projection, a chunk of logits at a time."""
 
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xentw.kernels import Coefficients, load_backend
+from xentw.kernels.interface import LOSS, WEIGHT, A, K, Measures, Upstream, arithmetic_dtype
 from xentw.kernels.memory import allocate
-from xentw.losses.formula import Formula, gradient_coefficients, position_loss, position_slopes
-from xentw.losses.scores import rows_of
+from xentw.losses.blocks import differentiate, measure
+from xentw.losses.inputs import Inputs
+from xentw.losses.plan import Plan
 
 # Bytes of logits in a chunk, and the fewest rows. Each chunk reads the whole weight and rewrites its gradient, so thin
 # chunks leave the matmuls waiting for memory.
 _CPU_CHUNK = (96 << 20, 256)
 _DEVICE_CHUNK = (256 << 20, 1024)
-_FLOAT16_CEILING = 2.0**14
+_FLOAT16_CEILING = 2.0**15
+
+Rows = slice | Tensor
 
 
-class Projection(NamedTuple):
-    hidden: Tensor  # positions x width
-    weight: Tensor  # classes x width
-    bias: Tensor | None = None
-
-
-def chunk_rows(rows: int, classes: int, dtype: torch.dtype, device: torch.device) -> int:
-    """The rows in a chunk, evened out so that the last chunk is no sliver."""
+def chunk_rows(rows: int, classes: int, dtypes: Sequence[torch.dtype], device: torch.device) -> int:
+    """The rows in a chunk, evened out so that the last chunk is no sliver. A pair takes half as much memory again."""
     budget, floor = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
-    chunks = -(-rows // max(floor, budget // (classes * dtype.itemsize)))
+    budget = budget * (1 + len(dtypes)) // 2
+    chunks = -(-rows // max(floor, budget // (classes * sum(dtype.itemsize for dtype in dtypes))))
     return -(-rows // chunks) if rows else 1
 
 
 def run_chunks(
-    projection: Projection,
-    index: Tensor,
-    formula: Formula,
-    upstream: Tensor,
-    wanted: list[bool],
-    find_best: bool,
-    dtype: torch.dtype,
-    backend: str,
-) -> list[Tensor]:
-    """Each position's loss, nll and best class, then the gradients of `sum(upstream * loss)` for the projection.
-
-    Logits have `dtype`; gradients are float32 or better, and empty unless `wanted`.
-    """
-    hidden, device, classes = projection.hidden, index.device, projection.weight.shape[0]
-    weight = projection.weight.to(dtype)
-    bias = None if projection.bias is None else projection.bias.to(dtype)
-    kernels = load_backend(backend)
-    results = empty_results(projection, index, upstream, wanted, find_best)
-    losses, nll, best, hidden_gradient, weight_gradient, bias_gradient = results
-
-    # Only on a CPU is it free to learn how many rows are kept.
-    kept = (index != classes).nonzero().squeeze(1) if device.type == "cpu" else None
-    rows = len(index if kept is None else kept)
-    step = chunk_rows(rows, classes, dtype, device)
-    buffer = allocate((min(rows, step), _row_length(classes, device)), dtype, device)[:, :classes]
-    for result in (losses, nll, best, hidden_gradient, bias_gradient) if rows else results:
-        result.zero_()
-
-    for start in range(0, rows, step):
-        chunk = slice(start, start + step) if kept is None else kept[start : start + step]
-        features, target = hidden[chunk].to(dtype), index[chunk]
-        if kept is None:  # a NaN in an ignored row would reach the weight's gradient through 0 * NaN
-            features = features.masked_fill((target == classes)[:, None], 0)
-        logits = buffer[: len(target)]
-        if bias is None:
-            torch.mm(features, weight.T, out=logits)
+    plan: Plan, inputs: Inputs, wanted: Sequence[bool], predict: bool, known: Measures | None, each: Tensor | None
+) -> tuple[Measures, list[Tensor | None]]:
+    """The measures, unless they are `known`, and the `wanted` gradients of `sum(each * loss)` in float32 or better."""
+    target, classes, pad = inputs.target, inputs.classes, plan.options.ignore_index
+    ignored = None if pad is None else target == pad if known is None else known.slot == classes
+    kept = (~ignored).nonzero().squeeze(1) if plan.looks and ignored is not None and ignored.any() else None
+    count = len(target if kept is None else kept)
+    step = chunk_rows(count, classes, plan.dtypes, target.device)
+    sides = [
+        _Side(*inputs.sides[3 * side : 3 * side + 3], wanted[3 * side : 3 * side + 3], dtype, step, kept is not None)
+        for side, dtype in enumerate(plan.dtypes)
+    ]
+    parts = []
+    for start in range(0, max(count, 1), step):
+        rows: Rows = slice(start, start + step) if kept is None else kept[start : start + step]
+        scores = [side.scores(rows, None if plan.looks or ignored is None else ignored[rows])[None] for side in sides]
+        if known is None:
+            position_weight = None if inputs.position_weight is None else inputs.position_weight[rows]
+            parts.append(measures := measure(plan, scores, target[rows], position_weight, predict))
         else:
-            torch.addmm(bias, features, weight.T, out=logits)
-
-        part = formula._replace(a=formula.a[chunk], b=formula.b[chunk])
-        scores = rows_of(logits[None], target, part)
-        statistics = kernels.statistics(scores, find_best)
-        losses[chunk], nll[chunk] = position_loss(part, statistics), statistics.nll
-        if find_best:
-            best[chunk] = statistics.best
-        if not any(wanted):
-            continue
-
-        a, b, z = position_slopes(part, statistics)
-        share = upstream[chunk]
-        coefficients = gradient_coefficients(scores, share * a, share * b, None if z is None else share * z)
-        coefficients, unit = _fit_to_dtype(coefficients, dtype)
-        kernels.gradient(scores, statistics.maximum, statistics.log_sum, coefficients, out=scores.scores)
-        if wanted[0]:
-            hidden_gradient[chunk] = _wide_product(logits, weight, unit)
-        if wanted[1]:
-            _add_product(weight_gradient, logits.T, features, unit, first=start == 0)
-        if wanted[2]:
-            total = logits.sum(0, dtype=bias_gradient.dtype)
-            bias_gradient += total if unit is None else total * unit
-    return results
+            measures = Measures._make(None if part is None else part[..., rows].contiguous() for part in known)
+        if any(wanted):
+            share = each if each is None or each.numel() == 1 else each[rows]
+            unit = _float16_unit(plan, measures, share) if count and torch.float16 in plan.dtypes else None
+            upstream = Upstream(share, None if unit is None else 1 / unit)
+            for side, gradient in zip(sides, differentiate(plan, scores, measures, upstream, True), strict=False):
+                side.absorb(rows, gradient[0], unit, first=not start)
+    gradients = [gradient for side in sides for gradient in side.gradients]
+    return known or _joined(parts, kept, len(target), classes), gradients
 
 
-def empty_results(
-    projection: Projection, index: Tensor, upstream: Tensor, wanted: list[bool], find_best: bool
-) -> list[Tensor]:
-    results = [upstream.new_empty(index.shape), upstream.new_empty(index.shape)]
-    results.append(index.new_empty(index.shape if find_best else 0))
-    for tensor, want in zip(projection, wanted, strict=True):
-        shape = tensor.shape if tensor is not None and want else (0,)
-        results.append(allocate(shape, upstream.dtype, upstream.device))
-    return results
+class _Side:
+    """Makes one side's scores for some rows, and carries their gradient back."""
+
+    def __init__(self, values: Tensor, weight: Any, bias: Any, wanted: Any, dtype: torch.dtype, step: int, gaps: bool):
+        self.values, device = values.reshape(math.prod(values.shape[:-1]), values.shape[-1]), values.device
+        self.weight, self.bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
+        classes = values.shape[-1] if weight is None else len(weight)
+        # On a CPU, an odd number of cache lines: rows a power of two apart evict each other, which slows a matmul.
+        length = (-(-classes // 16) | 1) * 16 if device.type == "cpu" else classes
+        self.buffer = allocate((step, length), dtype, device)[:, :classes]
+        self.gradients: list[Any] = [
+            allocate(tensor.shape, arithmetic_dtype(dtype), device) if want else None
+            for tensor, want in zip((values, weight, bias), wanted, strict=True)
+        ]
+        if gaps and wanted[0]:
+            self.gradients[0].zero_()
+
+    def scores(self, rows: Rows, ignored: Tensor | None) -> Tensor:
+        self.features = self.values[rows].to(self.buffer.dtype)
+        out = self.buffer[: len(self.features)]
+        if self.weight is None:
+            return out.copy_(self.features)
+        if ignored is not None and self.gradients[1] is not None:  # a NaN there would reach it through 0 * NaN
+            self.features = self.features.masked_fill(ignored[:, None], 0)
+        if self.bias is None:
+            return torch.mm(self.features, self.weight.T, out=out)
+        return torch.addmm(self.bias, self.features, self.weight.T, out=out)
+
+    def absorb(self, rows: Rows, gradient: Tensor, unit: Tensor | None, first: bool) -> None:
+        """The first chunk overwrites, which saves zeroing a weight-sized tensor."""
+        of_values, of_weight, of_bias = self.gradients
+        if of_values is not None:
+            part = gradient if self.weight is None else _product(gradient, self.weight)
+            part = part if unit is None else part.float() * unit
+            of_values.view(self.values.shape)[rows] = part if isinstance(rows, slice) else part.to(of_values.dtype)
+        if of_weight is not None and gradient.dtype == of_weight.dtype and unit is None:
+            of_weight.addmm_(gradient.T, self.features) if not first else torch.mm(
+                gradient.T, self.features, out=of_weight
+            )
+        elif of_weight is not None:
+            _add(of_weight, _product(gradient.T, self.features), unit, first)
+        if of_bias is not None:
+            _add(of_bias, gradient.sum(0, dtype=of_bias.dtype), unit, first)
 
 
-def _row_length(classes: int, device: torch.device) -> int:
-    """On a CPU, an odd number of cache lines: rows a power of two apart evict each other, which slows a matmul."""
-    return (-(-classes // 16) | 1) * 16 if device.type == "cpu" else classes
+def _add(total: Tensor, part: Tensor, unit: Tensor | None, first: bool) -> None:
+    (total.copy_ if first else total.add_)(part if unit is None else part.float().mul_(unit))
 
 
-def _fit_to_dtype(coefficients: Coefficients, dtype: torch.dtype) -> tuple[Coefficients, Tensor | None]:
-    """Measure the gradient in a `unit` that puts its largest possible entry near the top of float16's range.
+def _joined(parts: list[Measures], kept: Tensor | None, count: int, classes: int) -> Measures:
+    whole: list[Any] = []
+    for name, pieces in zip(Measures._fields, zip(*parts, strict=True), strict=True):
+        joined = pieces[0] if pieces[0] is None or len(pieces) == 1 else torch.cat(pieces, -1)
+        if joined is not None and kept is not None:
+            blank = joined.new_full((*joined.shape[:-1], count), classes if name == "slot" else 0)
+            joined = blank.index_copy_(-1, kept, joined)
+        whole.append(joined)
+    return Measures(*whole)
+
+
+def _float16_unit(plan: Plan, measures: Measures, each: Tensor | None) -> Tensor:
+    """A power of two to measure the gradient in, which puts its largest possible entry near the top of float16's range.
 
     The loss scale arrives only with the backward pass, too late to keep small probabilities from underflowing.
     """
-    if dtype != torch.float16:
-        return coefficients, None
-    a, b, k = coefficients
-    bound = (a.abs() + b.abs() + k.abs()).amax()
-    unit = (bound / _FLOAT16_CEILING).clamp(min=2.0**-100).log2().ceil().exp2()
-    return Coefficients(a / unit, b / unit, k / unit), unit
+    tables = [table for table in (measures.table, measures.second_table) if table is not None]
+    bound = sum((table[A].abs() + table[K].abs() for table in tables), tables[0][WEIGHT].abs()) * plan.rule.scale
+    if plan.pair is not None and measures.pair_table is not None:
+        share = tables[0][WEIGHT].abs() * (plan.pair.alpha * (plan.pair.forward + plan.pair.reverse))
+        bound += plan.pair.scale * (2 * share + measures.pair_table[LOSS].abs().nan_to_num(posinf=0))
+    largest = (bound if each is None else bound * each.abs()).amax()
+    return (largest / _FLOAT16_CEILING).clamp(min=2.0**-100).log2().ceil().exp2()
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, unit: Tensor | None, first: bool) -> None:
-    """`total += left @ right * unit`. The first call overwrites, which saves zeroing a weight-sized tensor."""
-    if left.dtype != total.dtype:
-        (total.copy_ if first else total.add_)(_wide_product(left, right, unit))
-    elif first:
-        torch.mm(left, right, out=total)
-    else:
-        total.addmm_(left, right)
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. One of float16 is made in float32, since its scaled entries would overflow."""
+    if left.dtype.itemsize == 2 and _widens(left.device, left.dtype):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float() if left.dtype == torch.float16 else left @ right
 
 
-def _wide_product(left: Tensor, right: Tensor, unit: Tensor | None) -> Tensor:
-    """`left @ right * unit` in float32 or better. A scaled float16 product would overflow in its own dtype."""
-    if left.dtype.itemsize > 2:
-        return left @ right
-    if left.is_cuda:
-        product = torch.mm(left, right, out_dtype=torch.float32)
-    else:
-        product = (left @ right).float() if unit is None else left.float() @ right.float()
-    return product if unit is None else product.mul_(unit)
+@functools.cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `mm` has `out_dtype` there. For bfloat16 it raises below compute capability 8.0."""
+    if device.type != "cuda" or torch.version.hip or "dtype" not in torch.ops.aten.mm.overloads():
+        return False
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,15 +1,13 @@
 """The public loss functions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from xentw.kernels.choice import BackendName
 from xentw.kernels.interface import arithmetic_dtype
-from xentw.losses.chunks import Projection
-from xentw.losses.options import BackendName, Convention, InputKind, LossOptions, Reduction, check_number
-from xentw.losses.projection import evaluate_projection
-from xentw.losses.scores import evaluate_scores
+from xentw.losses.engine import evaluate
+from xentw.losses.inputs import Projection
+from xentw.losses.options import Convention, InputKind, Options, Reduction, check_number
 
 
 def cross_entropy(
@@ -25,6 +23,7 @@ def cross_entropy(
     convention: Convention = "nonpad",
     smoothing_prior: Tensor | None = None,
     temperature: float = 1.0,
+    softcap: float | None = None,
     focal_gamma: float = 0.0,
     z_loss: float = 0.0,
     dim: int | None = None,
@@ -37,10 +36,10 @@ def cross_entropy(
     `weight[y] * ((1 - e) * nll[y] + e * mean of nll over the classes other than ignore_index)`.
 
     Args:
-        input: scores, with the classes on axis `dim`.
+        input: scores, with the classes on axis `dim`; or a `Projection`, which stands for logits.
         target: integers in `input`'s shape less the class axis, or floating-point distributions in `input`'s shape.
         weight: one weight a class.
-        position_weight: multiplies each position's loss; it broadcasts to the positions.
+        position_weight: multiplies each position's loss, and is at least 0; it broadcasts to the positions.
         ignore_index: the target whose positions give no loss and no gradient. None ignores nothing.
         reduction: "mean" divides by the sum of `position_weight * weight[y]`, and gives 0 when that is 0.
         denominator: replaces that divisor, so that the means of a batch's shards add up to the batch's mean.
@@ -48,6 +47,7 @@ def cross_entropy(
         convention: how smoothing and weights combine. "fairseq" and "torch" are those libraries' forms.
         smoothing_prior: weights for the mean over classes, such as unigram counts; for "nonpad" only.
         temperature: divides the logits.
+        softcap: first replaces the logits by `softcap * tanh(logits / softcap)`; -inf stays -inf.
         focal_gamma: multiplies the loss by `(1 - p[y]) ** focal_gamma`.
         z_loss: adds `z_loss * logsumexp ** 2`; for logits only.
         dim: the class axis, required when `input` has more than two.
@@ -61,24 +61,11 @@ def cross_entropy(
     >>> cross_entropy(logits, torch.tensor([3]), ignore_index=1, label_smoothing=0.2)
     tensor(1.0279)
     """
-    options = LossOptions(
-        weight=weight,
-        position_weight=position_weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        denominator=denominator,
-        label_smoothing=label_smoothing,
-        convention=convention,
-        smoothing_prior=smoothing_prior,
-        temperature=temperature,
-        focal_gamma=focal_gamma,
-        z_loss=z_loss,
-        input_kind=input_kind,
-        backend=backend,
-    )
-    if isinstance(input, Projection):
-        return evaluate_projection(input, target, options).loss
-    return evaluate_scores(input, target, dim, options).loss
+    options = Options(
+        weight, smoothing_prior, ignore_index, reduction, label_smoothing, convention, temperature, softcap,
+        focal_gamma, z_loss, backend, input_kind,
+    )  # fmt: skip
+    return evaluate(options, [input], target, dim, position_weight, denominator).loss
 
 
 def linear_cross_entropy(
@@ -96,11 +83,12 @@ def linear_cross_entropy(
     convention: Convention = "nonpad",
     smoothing_prior: Tensor | None = None,
     temperature: float = 1.0,
+    softcap: float | None = None,
     focal_gamma: float = 0.0,
     z_loss: float = 0.0,
     backend: BackendName = "auto",
 ) -> Tensor:
-    """`cross_entropy(F.linear(hidden, linear_weight, linear_bias), target, dim=-1, ...)`, a chunk of logits at a time.
+    """`cross_entropy(Projection(hidden, linear_weight, linear_bias), target, ...)`: a chunk of logits at a time.
 
     `hidden` is (..., width), `linear_weight` is (classes, width), and the options are those of `cross_entropy`.
     "sum" and "mean" make the gradients during the forward pass, so evaluate under `torch.no_grad()`.
@@ -108,21 +96,12 @@ def linear_cross_entropy(
     >>> linear_cross_entropy(torch.zeros(5, 8), torch.ones(4, 8), torch.tensor([0, 1, 2, 3, 0]))
     tensor(1.3863)
     """
-    options = LossOptions(
-        weight=weight,
-        position_weight=position_weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        denominator=denominator,
-        label_smoothing=label_smoothing,
-        convention=convention,
-        smoothing_prior=smoothing_prior,
-        temperature=temperature,
-        focal_gamma=focal_gamma,
-        z_loss=z_loss,
-        backend=backend,
-    )
-    return evaluate_projection(Projection(hidden, linear_weight, linear_bias), target, options).loss
+    options = Options(
+        weight, smoothing_prior, ignore_index, reduction, label_smoothing, convention, temperature, softcap,
+        focal_gamma, z_loss, backend,
+    )  # fmt: skip
+    projection = Projection(hidden, linear_weight, linear_bias)
+    return evaluate(options, [projection], target, None, position_weight, denominator).loss
 
 
 def label_smoothed_nll_loss(
@@ -140,7 +119,7 @@ def label_smoothed_nll_loss(
     >>> label_smoothed_nll_loss(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3]), 0.2)
     (tensor(1.0741), tensor(0.9163))
     """
-    options = LossOptions(
+    options = Options(
         weight=weight,
         ignore_index=ignore_index,
         reduction="sum" if reduce else "none",
@@ -150,7 +129,10 @@ def label_smoothed_nll_loss(
     )
     if target.dim() == lprobs.dim() and not target.is_floating_point():
         target = target.squeeze(-1)
-    loss, nll, _, _ = evaluate_scores(lprobs, target, -1, options)
+    loss, nll = evaluate(options, [lprobs], target, -1, details=True)[:2]
+    if lprobs.requires_grad and not nll.requires_grad:  # the kernels' nll has no gradient
+        picked = lprobs.gather(-1, target.long().clamp(0, lprobs.shape[-1] - 1)[..., None])[..., 0]
+        nll = torch.where((nll == nll) & (ignore_index is None or target.long() != ignore_index), -picked, nll)
     if reduce:
         return loss, nll.sum()
     return (loss, nll) if ignore_index is None else (loss.unsqueeze(-1), nll.unsqueeze(-1))
@@ -170,15 +152,6 @@ def spatial_softmax_with_loss(
     """
     check_number("scale", scale)
     loss = cross_entropy(logits, labels, position_weight=position_weight, ignore_index=-1, dim=1)
-    return logits.softmax(1, dtype=arithmetic_dtype(logits.dtype)), _ScaleGradient.apply(loss, scale)
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream[0] * ctx.scale, None
+    if scale != 1:  # in plain torch, which an exporter keeps
+        loss = loss.detach() + scale * torch.where(loss.isinf(), loss, loss - loss.detach())
+    return logits.softmax(1, dtype=arithmetic_dtype(logits.dtype)), loss

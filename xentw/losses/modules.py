@@ -1,16 +1,27 @@
 """The public loss functions as modules, which hold their options and class weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from xentw.losses.chunks import Projection
-from xentw.losses.functional import cross_entropy, linear_cross_entropy
-from xentw.losses.options import BackendName, Convention, InputKind, LossOptions, Reduction
-from xentw.losses.positions import LossOutput
-from xentw.losses.projection import evaluate_projection
-from xentw.losses.scores import evaluate_scores
+from xentw.kernels.choice import BackendName
+from xentw.kernels.tracing import is_traced
+from xentw.losses.engine import evaluate
+from xentw.losses.inputs import Projection
+from xentw.losses.options import Convention, InputKind, Options, Reduction, check_class_values, check_options
+from xentw.losses.reference import Outcome
+
+_SETTINGS = Options._fields[2 : Options._fields.index("input_kind")]  # the attributes of both modules
+
+
+class LossOutput(NamedTuple):
+    """A loss. The rest have the target's shape, no gradient, and 0 where it is ignored."""
+
+    loss: Tensor
+    nll: Tensor  # neither weighted nor smoothed
+    weight: Tensor  # position_weight * weight[y], whose sum is the mean's divisor
+    prediction: Tensor | None  # the first class with the highest score, if asked for
 
 
 class ExactBuffers(nn.Module):
@@ -29,6 +40,8 @@ class ExactBuffers(nn.Module):
 class _LossModule(ExactBuffers):
     weight: Tensor | None
     smoothing_prior: Tensor | None
+    softcap: float | None = None  # for a module that was pickled without one
+    input_kind: InputKind = "logits"
 
     def __init__(
         self,
@@ -40,6 +53,7 @@ class _LossModule(ExactBuffers):
         convention: Convention = "nonpad",
         smoothing_prior: Tensor | None = None,
         temperature: float = 1.0,
+        softcap: float | None = None,
         focal_gamma: float = 0.0,
         z_loss: float = 0.0,
         backend: BackendName = "auto",
@@ -50,22 +64,22 @@ class _LossModule(ExactBuffers):
         self.label_smoothing = label_smoothing
         self.convention = convention
         self.temperature = temperature
+        self.softcap = softcap
         self.focal_gamma = focal_gamma
         self.z_loss = z_loss
         self.backend = backend
-        LossOptions(weight=weight, smoothing_prior=smoothing_prior, **self._settings())
+        options = Options(weight, smoothing_prior, *[getattr(self, name) for name in _SETTINGS])
+        check_options(options)
+        if not any(vector is not None and is_traced(vector) for vector in options[:2]):
+            check_class_values(options)
         self.register_buffer("weight", weight)
         self.register_buffer("smoothing_prior", smoothing_prior)
 
-    def _settings(self) -> dict[str, Any]:
-        names = "ignore_index reduction label_smoothing convention temperature focal_gamma z_loss backend"
-        return {name: getattr(self, name) for name in names.split()}
-
-    def _options(self, **others: Any) -> dict[str, Any]:
-        return {"weight": self.weight, "smoothing_prior": self.smoothing_prior, **self._settings(), **others}
+    def _options(self) -> Options:
+        return Options(self.weight, self.smoothing_prior, *[getattr(self, name) for name in (*_SETTINGS, "input_kind")])
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in _SETTINGS)
 
 
 class CrossEntropyLoss(_LossModule):
@@ -81,9 +95,9 @@ class CrossEntropyLoss(_LossModule):
     ) -> None:
         """`options` are those of `cross_entropy`, less the two that `forward` takes."""
         super().__init__(weight, **options)
-        LossOptions(input_kind=input_kind, z_loss=self.z_loss)
         self.dim = dim
         self.input_kind = input_kind
+        check_options(self._options())
 
     def forward(
         self,
@@ -93,8 +107,7 @@ class CrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        options = self._options(position_weight=position_weight, denominator=denominator)
-        return cross_entropy(input, target, dim=self.dim, input_kind=self.input_kind, **options)
+        return evaluate(self._options(), [input], target, self.dim, position_weight, denominator).loss
 
     def evaluate(
         self,
@@ -106,11 +119,8 @@ class CrossEntropyLoss(_LossModule):
         predict: bool = False,
     ) -> LossOutput:
         """The loss, with what the same pass learns about each position."""
-        others = {"position_weight": position_weight, "denominator": denominator, "input_kind": self.input_kind}
-        options = LossOptions(**self._options(**others))
-        if isinstance(input, Projection):
-            return LossOutput(*evaluate_projection(input, target, options, predict))
-        return LossOutput(*evaluate_scores(input, target, self.dim, options, predict))
+        found = evaluate(self._options(), [input], target, self.dim, position_weight, denominator, True, predict)
+        return LossOutput(found.loss, found.nll.detach(), found.weight.detach(), found.prediction)
 
 
 class LinearCrossEntropyLoss(_LossModule):
@@ -126,5 +136,25 @@ class LinearCrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        options = self._options(position_weight=position_weight, denominator=denominator)
-        return linear_cross_entropy(hidden, linear_weight, target, linear_bias=linear_bias, **options)
+        projection = Projection(hidden, linear_weight, linear_bias)
+        return evaluate(self._options(), [projection], target, None, position_weight, denominator).loss
+
+
+def evaluate_pair(
+    module: CrossEntropyLoss,
+    first: Tensor | Projection,
+    second: Tensor | Projection,
+    target: Tensor,
+    *,
+    position_weight: Tensor | None = None,
+    denominator: float | Tensor | None = None,
+    predict: bool = False,
+    **of_the_pair: Any,
+) -> Outcome:
+    """A pair loss under a module's options, with each term apart.
+
+    `of_the_pair` holds `alpha`, `divergence` ("rdrop" too) and perhaps `distillation_temperature`.
+    """
+    options = module._options()._replace(**of_the_pair)
+    loss, *rest = evaluate(options, [first, second], target, module.dim, position_weight, denominator, True, predict)
+    return Outcome(loss, *[None if vector is None else vector.detach() for vector in rest])

@@ -1,24 +1,21 @@
-"""The options that every entry point shares, checked once."""
+"""Every option, declared once with its check and its default. `xentw.cross_entropy` says what each means."""
 
 import math
 import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from xentw.kernels import BACKENDS
-from xentw.kernels.tracing import can_look_at
 
 Convention = Literal["nonpad", "weighted", "fairseq", "torch"]
 Reduction = Literal["none", "sum", "mean"]
 InputKind = Literal["logits", "log_probs", "probs"]
-BackendName = Literal["auto", "reference", "cpu", "triton"]
+Divergence = Literal["forward_kl", "reverse_kl"]
 CONVENTIONS: tuple[str, ...] = get_args(Convention)
-REDUCTIONS: tuple[str, ...] = get_args(Reduction)
-INPUT_KINDS: tuple[str, ...] = get_args(InputKind)
+DIVERGENCES: tuple[str, ...] = get_args(Divergence)
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -40,66 +37,72 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def _check_class_vector(name: str, vector: Tensor | None) -> None:
-    if vector is None:
-        return
+def _one_of(choices: Sequence[str]) -> Callable[[str, Any], None]:
+    return lambda name, value: check_choice(name, value, choices)
+
+
+def _share(name: str, value: float) -> None:
+    check_number(name, value, most=1)
+
+
+def _positive(name: str, value: float) -> None:
+    check_number(name, value, positive=True)
+
+
+def _index(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+
+
+def _class_vector(name: str, vector: Tensor) -> None:
     check_tensor(name, vector)
     if vector.dim() != 1 or vector.shape[0] == 0:
         raise ValueError(f"{name} must have one number a class, not shape {tuple(vector.shape)}")
     if vector.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which the loss does not give it: pass {name}.detach()")
-    if can_look_at(vector):
-        least, greatest = vector.aminmax()
-        if not 0 <= least.item() <= greatest.item() < math.inf:
-            index = int((~(vector.isfinite() & (vector >= 0))).nonzero()[0])
-            raise ValueError(f"{name}[{index}] must be finite and at least 0, not {vector[index].item()}")
 
 
-@dataclass(frozen=True)
-class LossOptions:
-    """See `xentw.cross_entropy` for their meaning."""
+class Options(NamedTuple):
+    weight: Annotated[Tensor | None, _class_vector] = None
+    smoothing_prior: Annotated[Tensor | None, _class_vector] = None
+    ignore_index: Annotated[int | None, _index] = -100
+    reduction: Annotated[str, _one_of(get_args(Reduction))] = "mean"
+    label_smoothing: Annotated[float, _share] = 0.0
+    convention: Annotated[str, _one_of(CONVENTIONS)] = "nonpad"
+    temperature: Annotated[float, _positive] = 1.0
+    softcap: Annotated[float | None, _positive] = None
+    focal_gamma: Annotated[float, check_number] = 0.0
+    z_loss: Annotated[float, check_number] = 0.0
+    backend: Annotated[str, _one_of(BACKENDS)] = "auto"
+    input_kind: Annotated[str, _one_of(get_args(InputKind))] = "logits"
+    # Of a pair only.
+    divergence: Annotated[str, _one_of((*DIVERGENCES, "rdrop"))] = "forward_kl"
+    alpha: Annotated[float, check_number] = 0.5
+    distillation_temperature: Annotated[float, _positive] = 1.0
 
-    weight: Tensor | None = None
-    position_weight: Tensor | None = None
-    ignore_index: int | None = -100
-    reduction: str = "mean"
-    denominator: float | Tensor | None = None
-    label_smoothing: float = 0.0
-    convention: str = "nonpad"
-    smoothing_prior: Tensor | None = None
-    temperature: float = 1.0
-    focal_gamma: float = 0.0
-    z_loss: float = 0.0
-    input_kind: str = "logits"
-    backend: str = "auto"
 
-    def __post_init__(self) -> None:
-        check_choice("reduction", self.reduction, REDUCTIONS)
-        check_choice("convention", self.convention, CONVENTIONS)
-        check_choice("input_kind", self.input_kind, INPUT_KINDS)
-        check_choice("backend", self.backend, BACKENDS)
-        check_number("label_smoothing", self.label_smoothing, most=1)
-        check_number("temperature", self.temperature, positive=True)
-        check_number("focal_gamma", self.focal_gamma)
-        check_number("z_loss", self.z_loss)
-        _check_class_vector("weight", self.weight)
-        _check_class_vector("smoothing_prior", self.smoothing_prior)
-        if self.position_weight is not None:
-            check_tensor("position_weight", self.position_weight)
-        if self.ignore_index is not None and not isinstance(self.ignore_index, (int, numbers.Integral)):
-            raise TypeError(f"ignore_index must be an integer or None, not {self.ignore_index!r}")
-        if self.smoothing_prior is not None and self.convention != "nonpad":
-            raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {self.convention!r}")
-        if self.smoothing_prior is not None and can_look_at(self.smoothing_prior):
-            with_mass = self.smoothing_prior.nonzero()[:2, 0].tolist()
-            if with_mass in ([], [self.ignore_index]):
+DECLARED = {name: get_args(annotation) for name, annotation in Options.__annotations__.items()}  # its type and check
+_CHECKS = [(name, Options._field_defaults[name], check) for name, (_, check) in DECLARED.items()]
+
+
+def check_options(options: Options) -> None:
+    """All that can be known without reading a tensor."""
+    for (name, default, check), value in zip(_CHECKS, options, strict=True):
+        if value is not None if default is None else isinstance(value, Tensor) or value != default:
+            check(name, value)
+    if options.smoothing_prior is not None and options.convention != "nonpad":
+        raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {options.convention!r}")
+    if options.input_kind != "logits" and (options.z_loss or options.softcap):
+        name = "z_loss" if options.z_loss else "softcap"
+        raise ValueError(f"{name} needs logits, but the input is {options.input_kind}, which has lost its normaliser")
+
+
+def check_class_values(options: Options) -> None:
+    for name, vector in (("weight", options.weight), ("smoothing_prior", options.smoothing_prior)):
+        if vector is not None and vector.is_cpu:
+            least, greatest = vector.aminmax()
+            if not 0 <= least.item() <= greatest.item() < math.inf:
+                index = int((~(vector.isfinite() & (vector >= 0))).nonzero()[0])
+                raise ValueError(f"{name}[{index}] must be finite and at least 0, not {vector[index].item()}")
+            if name == "smoothing_prior" and vector.nonzero()[:2, 0].tolist() in ([], [options.ignore_index]):
                 raise ValueError("smoothing_prior has no mass on any class but ignore_index")
-        if self.z_loss and self.input_kind != "logits":
-            raise ValueError(f"z_loss needs logits, but the input is {self.input_kind}, which has lost its normaliser")
-        if self.denominator is not None:
-            if self.reduction != "mean":
-                raise ValueError(f"denominator needs the reduction 'mean', not {self.reduction!r}")
-            if not isinstance(self.denominator, Tensor):
-                check_number("denominator", self.denominator)
-            elif self.denominator.numel() != 1:
-                raise ValueError(f"denominator must be one number, not shape {tuple(self.denominator.shape)}")

@@ -87,6 +87,7 @@ for _operator, _emit in (
     (operator.add, ir.IRBuilder.fadd),
     (operator.sub, ir.IRBuilder.fsub),
     (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
 ):
     _operands = (_lanes, _lanes), (_lanes, types.Number), (types.Number, _lanes)
     _register(_operator, _emit, lambda x, y: _lanes if _lanes in (x, y) else None, *_operands)
@@ -187,10 +188,19 @@ def _narrow(builder: Any, x: Any, dtype: Any) -> Any:
     return x
 
 
+@intrinsic
+def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
+    """The array at `address`, of numbers like `kind`. Making NumPy views would cost more than a small loss does."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.unliteral(kind))(types.int64, kind), generate
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> tuple[Any, Any]:
     vector_type = ir.VectorType(context.get_data_type(array_type.dtype), LANES)
-    element = builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
-    return builder.bitcast(element, vector_type.as_pointer()), vector_type
+    return builder.bitcast(builder.gep(array, [offset]), vector_type.as_pointer()), vector_type
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:

@@ -1,9 +1,9 @@
 """The kernels for scores whose classes lie side by side in memory. Lanes run along the classes."""
 
 import math
+from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import (
@@ -16,125 +16,173 @@ from xentw.kernels.cpu.lanes import (
     largest_of,
     load,
     multiply_add,
+    pointer,
     prefetch,
     store,
     sum_of,
 )
+from xentw.kernels.cpu.pieces import (
+    BLOCK,
+    LOG2_E,
+    LOWEST,
+    Addressed,
+    Factors,
+    Lanes,
+    Positions,
+    Scores,
+    capped,
+    factor_of,
+    finish,
+    inlined,
+    integers,
+    line,
+    look_up,
+    mass_from,
+)
 from xentw.kernels.cpu.threads import Layout, Worker, claim_task
+from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K
 
-_BLOCK = 1024  # classes that are read twice while they sit in the first-level cache
-_LOG2_E = math.log2(math.e)
-_LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that blocks of -inf give no inf - inf
+
+@inlined
+def row_of(scores: Scores, group: int, position: int) -> Any:
+    offset = group * scores.group_stride + position * scores.stride
+    return pointer(scores.address + offset * scores.size, scores.kind)
+
+
+@inlined
+def out_row_of(scores: Scores, index: int) -> Any:
+    return pointer(scores.out + index * scores.out_stride * scores.size, scores.kind)
+
+
+@inlined
+def peak_of(row: Any, start: int, end: int, least: float) -> float:
+    """The highest score in a block. Two chains, because each maximum waits for the one before it."""
+    evens = odds = broadcast(least)
+    c = start
+    while c + 2 * LANES <= end:
+        evens, odds = larger(load(row, c, LANES, 0), evens), larger(load(row, c + LANES, LANES, 0), odds)
+        c += 2 * LANES
+    for rest in range(c, end, LANES):
+        evens = larger(load(row, rest, end - rest, -math.inf), evens)
+    return np.float64(largest_of(larger(evens, odds)))
+
+
+@inlined
+def capped_number(x: float, softcap: float) -> float:
+    return np.float64(largest_of(capped(broadcast(x), softcap)[0])) if softcap else x
+
+
+@inlined
+def clear(out: Any, classes: int) -> None:
+    for c in range(0, classes, LANES):
+        store(out, c, classes - c, broadcast(0))
+
+
+@inlined
+def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> tuple[float, float, float]:
+    """The sums of exp(-distance * scale), of mass * distance and of mass, where distance is `top` less a score."""
+    exps = distances = masses = broadcast(0)
+    decay = broadcast(-rule.scale * LOG2_E)
+    if not (rule.prior or rule.softcap or start <= rule.pad < end or end - start < BLOCK):  # most of a long row
+        for c in range(start, start + BLOCK, LANES):
+            prefetch(row, c + BLOCK)
+            distance = top - load(row, c, LANES, 0)
+            exps, distances = exps + exp2(distance * decay), multiply_add(rule.share, distance, distances)
+        return sum_of(exps), sum_of(distances) if rule.share else np.float32(0), np.float32(rule.share * BLOCK)
+    for c in range(start, end, LANES):
+        prefetch(row, c + BLOCK)
+        distance = top - capped(load(row, c, end - c, -math.inf), rule.softcap)[0]
+        exps = exps + exp2(distance * decay)
+        if rule.share:
+            mass = mass_from(c, end, rule)
+            distances, masses = multiply_add(mass, if_equal(mass, 0, 0, distance), distances), masses + mass
+    return sum_of(exps), sum_of(distances), sum_of(masses)
 
 
 @compiled
-def statistics(
-    worker: Worker,
-    scores: ndarray,
-    layout: Layout,
-    target: ndarray,
-    mass: ndarray,
-    scale: float,
-    normalize: bool,
-    maximum: ndarray,
-    log_sum: ndarray,
-    nll: ndarray,
-    smooth: ndarray,
-    best: ndarray,
-) -> None:
-    _, positions, classes, group_stride, row_stride, _ = layout
+def statistics(worker: Worker, layout: Layout, scores: Scores, positions: Positions, rule: Addressed) -> None:
+    classes, table = layout.classes, scores.table
     while True:
         group, first, last = claim_task(worker, layout)
         if first == last:
             return
+        before = group * layout.positions
+        look_up(before + first, before + last, table, layout, positions, rule)
         for position in range(first, last):
-            index, row = group * positions + position, group * group_stride + position * row_stride
-            y = target[index]
-            if not 0 <= y < classes:
-                maximum[index] = log_sum[index] = nll[index] = smooth[index] = 0.0 if y == classes else math.nan
-                if best.size:
-                    best[index] = 0
-                continue
+            index, row = before + position, row_of(scores, group, position)
+            y = integers(positions.slot)[index]
+            # Sums are float64 across blocks, relative to the maximum so far. They show a NaN, which `larger` drops.
+            peak = top = LOWEST
+            peak_block = 0
+            exp_sum = spread = mass = 0.0
+            for block in range(0, 0 if y == classes else classes, BLOCK):
+                end = min(classes, block + BLOCK)
+                new_peak = peak_of(row, block, end, peak)
+                if new_peak > peak or not block:
+                    new_top = capped_number(new_peak, rule.softcap)
+                    if block:
+                        exp_sum *= math.exp((top - new_top) * rule.scale)
+                        spread += (new_top - top) * mass
+                    peak, top, peak_block = new_peak, new_top, block
+                sums = _block_sums(row, block, end, top, rule)
+                exp_sum, spread, mass = exp_sum + sums[0], spread + sums[1], mass + sums[2]
 
-            # Sums are float32 within a block and float64 across blocks, relative to the maximum so far.
-            top = _LOWEST
-            top_block = 0
-            exp_sum = distance_sum = mass_sum = 0.0
-            for block in range(0, classes, _BLOCK):
-                end = min(classes, block + _BLOCK)
-                tops = broadcast(top)
-                for c in range(block, end, LANES):
-                    tops = larger(load(scores, row + c, end - c, -math.inf), tops)
-                new_top = np.float64(largest_of(tops))
-                if block and new_top > top:
-                    exp_sum *= math.exp((top - new_top) * scale)
-                    distance_sum += (new_top - top) * mass_sum
-                    top_block = block
-                top = new_top
-                exps = distances = masses = broadcast(0)
-                for c in range(block, end, LANES):
-                    prefetch(scores, row + c + _BLOCK)
-                    distance = top - load(scores, row + c, end - c, -math.inf)
-                    exps = exps + exp2(distance * (-scale * _LOG2_E))  # a NaN, which `larger` drops, shows here
-                    if mass.size:
-                        share = load(mass, c, end - c, 0)
-                        distances = multiply_add(share, if_equal(share, 0, 0, distance), distances)
-                        masses = masses + share
-                exp_sum += sum_of(exps)
-                if mass.size:
-                    distance_sum += sum_of(distances)
-                    mass_sum += sum_of(masses)
-
-            offset = math.log(exp_sum) if normalize else exp_sum * 0 - top
-            maximum[index], log_sum[index] = top, offset
-            nll[index] = (top - sum_of(load(scores, row + y, 1, 0))) * scale + offset
-            smooth[index] = distance_sum * scale + offset * mass_sum
-            if best.size:
+            picked = capped_number(np.float64(sum_of(load(row, y, 1, 0))), rule.softcap) if y < classes else top
+            line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] = top, math.log(exp_sum)
+            line(table, DISTANCE, layout)[index] = (top - picked) * rule.scale
+            line(table, SPREAD, layout)[index], line(table, MASS, layout)[index] = spread * rule.scale, mass
+            if positions.best:
                 nearest = broadcast(-math.inf)  # indices are negated, so that the largest is the first
-                for c in range(top_block, min(classes, top_block + _BLOCK), LANES):
-                    x = load(scores, row + c, classes - c, -math.inf)
-                    nearest = larger(if_equal(x, top, 0 - lane_numbers_from(c), nearest), nearest)
-                best[index] = -largest_of(nearest) if largest_of(nearest) > -classes else 0
+                for c in range(peak_block, 0 if y == classes else min(classes, peak_block + BLOCK), LANES):
+                    x = load(row, c, classes - c, -math.inf)
+                    nearest = larger(if_equal(x, peak, 0 - lane_numbers_from(c), nearest), nearest)
+                integers(positions.best)[index] = -largest_of(nearest) if largest_of(nearest) > -classes else 0
+        if not rule.partial:
+            finish(before + first, before + last, table, layout, positions, rule)
+
+
+@inlined
+def slopes_of(table: int, index: int, factor: float, layout: Layout, rule: Addressed) -> tuple[Lanes, ...]:
+    """What `own_gradient` needs of one row."""
+    factor *= rule.scale
+    return (
+        broadcast(line(table, MAXIMUM, layout)[index]),
+        broadcast(line(table, LOG_SUM, layout)[index] * -LOG2_E),
+        broadcast(line(table, A, layout)[index] * -factor),
+        broadcast(line(table, B, layout)[index] * -factor),
+        broadcast(line(table, K, layout)[index] * factor),
+    )
+
+
+@inlined
+def own_gradient(x: Lanes, c: int, y: int, slopes: tuple[Lanes, ...], classes: int, rule: Addressed) -> Lanes:
+    """The gradient of a row's own loss, with respect to its capped scores from class `c` on."""
+    top, shift, minus_a, minus_b, k = slopes
+    value = minus_b * mass_from(c, classes, rule)
+    softmax = exp2(multiply_add(x - top, rule.scale * LOG2_E, shift)) if rule.normalize else broadcast(0)
+    value = multiply_add(k, softmax, value)
+    if np.uint64(y - c) < np.uint64(LANES):
+        value = if_equal(lane_numbers_from(c), y, value + minus_a, value)
+    return value
 
 
 @compiled
-def gradient(
-    worker: Worker,
-    scores: ndarray,
-    layout: Layout,
-    target: ndarray,
-    mass: ndarray,
-    scale: float,
-    normalize: bool,
-    maximum: ndarray,
-    log_sum: ndarray,
-    a: ndarray,
-    b: ndarray,
-    k: ndarray,
-    out: ndarray,
-    out_stride: int,
-) -> None:
-    _, positions, classes, group_stride, row_stride, _ = layout
+def gradient(worker: Worker, layout: Layout, scores: Scores, factors: Factors, rule: Addressed) -> None:
+    classes = layout.classes
     while True:
         group, first, last = claim_task(worker, layout)
         if first == last:
             return
         for position in range(first, last):
-            index, row = group * positions + position, group * group_stride + position * row_stride
-            y = target[index]
+            index = group * layout.positions + position
+            row, out, y = row_of(scores, group, position), out_row_of(scores, index), integers(factors.slot)[index]
             if y == classes:
-                for c in range(0, classes, LANES):
-                    store(out, index * out_stride + c, classes - c, broadcast(0))
+                clear(out, classes)
                 continue
-            top, shift = broadcast(maximum[index]), broadcast(-log_sum[index] * _LOG2_E)
-            softmax_share, mass_share = broadcast(k[index]), broadcast(-b[index])
-            base = broadcast(log_sum[index] - log_sum[index])  # 0, or NaN for a broken row
+            slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, rule)
             for c in range(0, classes, LANES):
-                value = multiply_add(mass_share, load(mass, c, classes - c, 0), base) if mass.size else base
-                if normalize:
-                    prefetch(scores, row + c + _BLOCK)
-                    x = load(scores, row + c, classes - c, -math.inf)
-                    value = multiply_add(softmax_share, exp2(multiply_add(x - top, scale * _LOG2_E, shift)), value)
-                if c <= y < c + LANES:
-                    value = if_equal(lane_numbers_from(c), y, value - a[index], value)
-                store(out, index * out_stride + c, classes - c, value)
+                x = slope = broadcast(1)
+                if rule.normalize:
+                    prefetch(row, c + BLOCK)
+                    x, slope = capped(load(row, c, classes - c, -math.inf), rule.softcap)
+                store(out, c, classes - c, own_gradient(x, c, y, slopes, classes, rule) * slope)

@@ -7,20 +7,24 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.extending import intrinsic
-
-from xentw.kernels.cpu.compiling import compiled
+from numba.extending import intrinsic, register_jitable
 
 _ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
 
 Worker = tuple[np.ndarray, int]  # how many tasks of each thread's stretch are taken, and which thread this is
-Layout = tuple[int, int, int, int, int, int]  # groups, positions, classes, group stride, outer stride, task length
+
+
+class Layout(NamedTuple):
+    groups: int
+    positions: int
+    classes: int
+    span: int  # the positions in a task
 
 
 @intrinsic
@@ -32,7 +36,7 @@ def _fetch_and_increment(typing_context: Any, array: Any, index: Any) -> Any:
     return numba.int64(array, numba.int64), generate
 
 
-@compiled
+@register_jitable(_nrt=False, error_model="numpy")
 def claim_task(worker: Worker, layout: Layout) -> tuple[int, int, int]:
     """The group and the range of positions that this thread does next. The range is empty when all are taken.
 
@@ -40,7 +44,7 @@ def claim_task(worker: Worker, layout: Layout) -> tuple[int, int, int]:
     the others, so that all finish together however the padding falls. A result does not depend on who computes it.
     """
     claimed, me = worker
-    groups, positions, _, _, _, span = layout
+    groups, positions, _, span = layout
     threads, tasks_in_group = len(claimed), (positions + span - 1) // span
     for turn in range(threads):
         owner = (me + turn) % threads

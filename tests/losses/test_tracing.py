@@ -1,0 +1,153 @@
+"""Tools that record a loss, or run it without values. What they record must be right on new inputs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import xentw
+from tests.support.backends import gradient_of
+from tests.support.family import FAMILY, inputs, results
+from tests.support.oracle import assert_near
+from xentw.kernels import trial
+from xentw.losses import autograd
+from xentw.losses.inputs import arrange
+from xentw.losses.options import Options
+
+P, Y = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3])
+NAMES = [name for name in FAMILY if name != "module"]  # whose weights are constants of the test
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def positional(function):
+    return lambda *tensors: function(SimpleNamespace(**dict(zip(vars(inputs(1)), tensors, strict=True))))
+
+
+def other_values(rows):
+    return [tensor.detach().flip(-1) for tensor in vars(inputs(rows)).values()]
+
+
+RECORDERS = {
+    "make_fx": lambda function, examples: make_fx(function)(*examples),
+    "make_fx on fakes": lambda function, examples: make_fx(function, tracing_mode="fake")(*examples),
+    "export": lambda function, examples: torch.export.export(Wrapped(function), tuple(examples)).module(),
+    "jit.trace": lambda function, examples: torch.jit.trace(function, tuple(examples), check_trace=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["every option", "spatial", "fused", "fused, none", "rdrop, fused"])
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_a_recorded_loss_has_its_values_and_gradients(recorder, name):
+    function = positional(FAMILY[name])
+    names, examples = list(vars(inputs(1))), other_values(6)
+    recorded = RECORDERS[recorder](function, examples)
+    found = results(lambda t: recorded(*(getattr(t, name) for name in names)), inputs(6))
+    for value, expected in zip(found, results(FAMILY[name], inputs(6)), strict=True):
+        assert_near(value, expected, floor=1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_recorded_backward_pass(name):
+    step = positional(lambda t: results(FAMILY[name], t))
+    examples = [tensor.requires_grad_(index < 2) for index, tensor in enumerate(other_values(6))]
+    found = make_fx(step)(*examples)(*vars(inputs(6)).values())
+    for value, expected in zip(found, results(FAMILY[name], inputs(6)), strict=True):
+        assert_near(value, expected, floor=1)
+
+
+def test_make_fx_records_the_fused_kernels(backend):
+    arguments = torch.zeros(2, 3), torch.zeros(4, 3), torch.tensor([0, 1])
+    recorded = make_fx(lambda *given: backend.linear_cross_entropy(*given))(*arguments)
+    assert recorded(*arguments).item() == pytest.approx(1.386294)
+
+
+def smoothed(backend, fused):
+    def loss(logits, target):
+        source = xentw.Projection(logits, torch.eye(4)) if fused else logits
+        return backend.cross_entropy(source, target, label_smoothing=0.2)
+
+    return Wrapped(loss)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_export_keeps_the_gradient(backend, fused):
+    exported, logits = (
+        torch.export.export(smoothed(backend, fused), (P * 0, Y * 0)).module(),
+        P.clone().requires_grad_(),
+    )
+    result = exported(logits, Y)
+    assert result.item() == pytest.approx(1.034647)
+    assert gradient_of(result, logits)[0].tolist() == pytest.approx([0.05, 0.15, 0.25, -0.45])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx(backend, fused, dynamo, tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    path = str(tmp_path / "loss.onnx")
+    torch.onnx.export(smoothed(backend, fused).eval(), (P * 0, Y * 0), path, input_names=["x", "y"], dynamo=dynamo)
+    assert ReferenceEvaluator(path).run(None, {"x": P.numpy(), "y": Y.numpy()})[0] == pytest.approx(1.034647)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_meta_and_fake_tensors_give_the_shapes(name):
+    expected = [(value.shape, value.dtype) for value in results(FAMILY[name], inputs(6))]
+    assert [(value.shape, value.dtype) for value in results(FAMILY[name], inputs(6, "meta"))] == expected
+    with FakeTensorMode():
+        assert [(value.shape, value.dtype) for value in results(FAMILY[name], inputs(6))] == expected
+
+
+def test_a_fake_gpu_runs_no_trial(monkeypatch):
+    monkeypatch.setattr(trial, "failure", lambda *_: pytest.fail("the trial would read memory that does not exist"))
+    with FakeTensorMode():
+        logits, target = torch.empty(3, 9, device="cuda"), torch.empty(3, dtype=torch.int64, device="cuda")
+        assert xentw.cross_entropy(logits, target).device.type == "cuda"
+
+
+@pytest.mark.parametrize("name", ["every option", "fused", "distillation"])
+def test_torch_func_forward_mode_and_batched_gradients(name):
+    tensors = inputs(3)
+
+    def loss(logits):
+        return FAMILY[name](SimpleNamespace(**vars(tensors) | {"logits": logits}))
+
+    logits = tensors.logits.detach()
+    expected = results(FAMILY[name], tensors)[1] / 3
+    assert_near(torch.func.vmap(torch.func.grad(loss))(logits[None])[0], expected, floor=1)
+    assert_near(torch.autograd.functional.jacobian(loss, logits, vectorize=True), expected, floor=1)
+    assert_near(gradient_of(checkpoint(loss, tensors.logits, use_reentrant=False), tensors.logits), expected, floor=1)
+    with torch.autograd.forward_ad.dual_level():
+        tangent = torch.autograd.forward_ad.unpack_dual(
+            loss(torch.autograd.forward_ad.make_dual(logits, logits))
+        ).tangent
+    assert_near(tangent, (expected * logits).sum(), floor=1)
+
+
+@pytest.mark.parametrize("kind", ["rows", "planes", "fused", "pair", "fused pair"])
+def test_opcheck(kind):
+    t = inputs(3)
+    first = xentw.Projection(t.logits, t.matrix) if "fused" in kind else t.logits
+    first = t.logits.detach().mT.contiguous().mT.requires_grad_() if kind == "planes" else first
+    options = Options(t.weight, ignore_index=1, label_smoothing=0.1, divergence="rdrop")
+    sources = [first, inputs(3).logits] if "pair" in kind else [first]
+    given, dtypes, _ = arrange(options, sources, t.target, -1, t.position_weight, None)
+    arguments = (*autograd._flat(options, given, dtypes), [side is not None for side in given.sides])
+    torch.library.opcheck(torch.ops.xentw.loss.default, (*arguments, True))
+    with torch.no_grad():
+        _, reciprocal, *known = autograd._present(torch.ops.xentw.loss.default(*arguments, False)[:7])
+    detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+    torch.library.opcheck(torch.ops.xentw.gradients.default, (*detached, *known, torch.tensor(2.0), reciprocal))

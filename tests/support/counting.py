@@ -1,0 +1,44 @@
+"""The work that a step does, seen through the profiler. A dispatch mode would see one operator."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+from torch.profiler import ProfilerActivity, profile, record_function
+
+_FREE = "empty empty_like new_empty new_empty_strided empty_strided view as_strided select slice reshape detach"
+_FREE += " unsqueeze t transpose permute numpy_T alias expand resolve_neg resolve_conj view_as"
+_ONLY_IF_THEY_COPY = ("to", "contiguous")
+
+
+@contextlib.contextmanager
+def watch_work():
+    """Counts the multiplications in matmuls, and finds the largest allocation, in float32s."""
+    watch = SimpleNamespace()
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as record:
+        yield watch
+    products = [event for event in record.events() if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
+    pairs = [event.input_shapes[:2] if event.name == "aten::mm" else event.input_shapes[1:3] for event in products]
+    watch.multiplications = sum(left[0] * left[1] * right[1] for left, right in pairs)
+    watch.largest = (
+        max(event.self_cpu_memory_usage for event in record.events() if event.name.startswith("aten::")) // 4
+    )
+
+
+def launches_of(step):
+    """The outermost operators that compute, and the kernels, of a step in Triton's interpreter."""
+    from triton.runtime.interpreter import GridExecutor
+
+    def marked(self, *arguments, run=GridExecutor.__call__, **options):
+        with record_function("aten::kernel"):
+            return run(self, *arguments, **options)
+
+    def work(event):
+        space, _, name = event.name.partition("::")
+        if space == "aten" and name not in _FREE.split() and (name not in _ONLY_IF_THEY_COPY or event.cpu_children):
+            return [name]
+        return [item for child in event.cpu_children for item in work(child)]
+
+    with mock.patch.object(GridExecutor, "__call__", marked), profile(activities=[ProfilerActivity.CPU]) as record:
+        step()
+    return [item for event in record.events() if event.cpu_parent is None for item in work(event)]

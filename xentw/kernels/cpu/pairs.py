@@ -1,0 +1,150 @@
+"""The kernels for two rows of scores at a time. Lanes run along the classes."""
+
+import math
+
+from xentw.kernels.cpu.compiling import compiled
+from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, load, multiply_add, prefetch, store, sum_of
+from xentw.kernels.cpu.pieces import (
+    BLOCK,
+    LOG2_E,
+    LOWEST,
+    Addressed,
+    Factors,
+    Lanes,
+    Scores,
+    capped,
+    factor_of,
+    inlined,
+    integers,
+    line,
+)
+from xentw.kernels.cpu.rows import capped_number, clear, out_row_of, own_gradient, peak_of, row_of, slopes_of
+from xentw.kernels.cpu.threads import Layout, Worker, claim_task
+from xentw.kernels.interface import (
+    DIVERGENCE,
+    FORWARD,
+    LINES,
+    LOG_SUM,
+    LOSS,
+    MAXIMUM,
+    REVERSE,
+    SECOND_LOG_SUM,
+    SECOND_MAXIMUM,
+    WEIGHT,
+    Pair,
+)
+
+
+@inlined
+def _weigh(weight: float, loss: float) -> float:
+    return weight * loss if weight or loss != loss else 0.0
+
+
+@compiled
+def statistics(
+    worker: Worker, layout: Layout, first: Scores, second: Scores, slot: int, table: int, rule: Addressed, pair: Pair
+) -> None:
+    classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
+    while True:
+        group, start, stop = claim_task(worker, layout)
+        if start == stop:
+            return
+        for position in range(start, stop):
+            index = group * layout.positions + position
+            for number in range(LINES):
+                line(table, number, layout)[index] = 0
+            if integers(slot)[index] == classes:
+                continue
+            u_row, v_row = row_of(first, group, position), row_of(second, group, position)
+            u_peak = v_peak = LOWEST
+            u_top, v_top = capped_number(LOWEST, rule.softcap), capped_number(LOWEST, second_cap)
+            s_sum = t_sum = forward = reverse = 0.0
+            for block in range(0, classes, BLOCK):
+                end = min(classes, block + BLOCK)
+                u_peak, v_peak = peak_of(u_row, block, end, u_peak), peak_of(v_row, block, end, v_peak)
+                u_new, v_new = capped_number(u_peak, rule.softcap), capped_number(v_peak, second_cap)
+                if u_new != u_top or v_new != v_top:
+                    u_rise, v_rise = u_new - u_top, v_new - v_top
+                    u_decay, v_decay = math.exp(-u_rise * pair.scale), math.exp(-v_rise * pair.scale)
+                    forward = _weigh(v_decay, forward + t_sum * (u_rise - v_rise))
+                    reverse = _weigh(u_decay, reverse + s_sum * (v_rise - u_rise))
+                    s_sum, t_sum, u_top, v_top = s_sum * u_decay, t_sum * v_decay, u_new, v_new
+                ss = ts = forwards = reverses = broadcast(0)
+                for c in range(block, end, LANES):
+                    prefetch(u_row, c + BLOCK)
+                    prefetch(v_row, c + BLOCK)
+                    u = capped(load(u_row, c, end - c, -math.inf), rule.softcap)[0] - u_top
+                    v = capped(load(v_row, c, end - c, -math.inf), second_cap)[0] - v_top
+                    s, t = exp2(u * (pair.scale * LOG2_E)), exp2(v * (pair.scale * LOG2_E))
+                    ss, ts = ss + s, ts + t
+                    forwards = multiply_add(t, if_equal(t, 0, 0, v - u), forwards)
+                    reverses = multiply_add(s, if_equal(s, 0, 0, v - u), reverses)
+                s_sum, t_sum = s_sum + sum_of(ss), t_sum + sum_of(ts)
+                forward, reverse = forward + sum_of(forwards), reverse - sum_of(reverses)
+
+            forward = forward * pair.scale / (t_sum if t_sum else 1.0)
+            reverse = reverse * pair.scale / (s_sum if s_sum else 1.0)
+            if not rule.partial:
+                gap = math.log(s_sum / t_sum) if s_sum and t_sum else math.nan
+                forward, reverse = forward + gap, reverse - gap
+                own = line(first.table, LOSS, layout)[index]
+                if pair.both:
+                    own += line(second.table, LOSS, layout)[index]
+                divergence = _weigh(pair.forward, forward) + _weigh(pair.reverse, reverse)
+                divergence = _weigh(line(first.table, WEIGHT, layout)[index], divergence)
+                line(table, DIVERGENCE, layout)[index] = divergence
+                line(table, LOSS, layout)[index] = _weigh(pair.gain, own) + _weigh(pair.alpha, divergence)
+            line(table, FORWARD, layout)[index], line(table, REVERSE, layout)[index] = forward, reverse
+            line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] = u_top, math.log(s_sum)
+            line(table, SECOND_MAXIMUM, layout)[index] = v_top
+            line(table, SECOND_LOG_SUM, layout)[index] = math.log(t_sum)
+
+
+@inlined
+def _pull(p: Lanes, q: Lanes, log_ratio: Lanes, towards: Lanes, away: Lanes, divergence: Lanes) -> Lanes:
+    """The gradient of `towards * KL(q, p) + away * KL(p, q)` for the scores of `p`. `log_ratio` is in bits."""
+    share = p * away
+    return multiply_add(share, if_equal(share, 0, 0, log_ratio * math.log(2) - divergence), (p - q) * towards)
+
+
+@compiled
+def gradients(
+    worker: Worker, layout: Layout, first: Scores, second: Scores, factors: Factors, table: int, rule: Addressed,
+    pair: Pair,
+) -> None:  # fmt: skip
+    classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
+    while True:
+        group, start, stop = claim_task(worker, layout)
+        if start == stop:
+            return
+        for position in range(start, stop):
+            index = group * layout.positions + position
+            y, u_out, v_out = integers(factors.slot)[index], out_row_of(first, index), out_row_of(second, index)
+            if y == classes:
+                clear(u_out, classes)
+                clear(v_out, classes if pair.both else 0)
+                continue
+            u_row, v_row = row_of(first, group, position), row_of(second, group, position)
+            factor = math.nan if math.isnan(line(table, LOSS, layout)[index]) else factor_of(index, factors)
+            u_slopes = slopes_of(first.table, index, factor * pair.gain, layout, rule)
+            v_slopes = slopes_of(second.table if pair.both else first.table, index, factor * pair.gain, layout, rule)
+            share = factor * pair.alpha * pair.scale * line(first.table, WEIGHT, layout)[index]
+            forward_share, reverse_share = broadcast(share * pair.forward), broadcast(share * pair.reverse)
+            forward = broadcast(line(table, FORWARD, layout)[index])
+            reverse = broadcast(line(table, REVERSE, layout)[index])
+            u_top, u_shift = line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] * -LOG2_E
+            v_top = line(table, SECOND_MAXIMUM, layout)[index]
+            v_shift = line(table, SECOND_LOG_SUM, layout)[index] * -LOG2_E
+            for c in range(0, classes, LANES):
+                prefetch(u_row, c + BLOCK)
+                prefetch(v_row, c + BLOCK)
+                u, u_slope = capped(load(u_row, c, classes - c, -math.inf), rule.softcap)
+                v, v_slope = capped(load(v_row, c, classes - c, -math.inf), second_cap)
+                log_s = multiply_add(u - u_top, pair.scale * LOG2_E, u_shift)
+                log_t = multiply_add(v - v_top, pair.scale * LOG2_E, v_shift)
+                s, t = exp2(log_s), exp2(log_t)
+                value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
+                store(u_out, c, classes - c, (value + own_gradient(u, c, y, u_slopes, classes, rule)) * u_slope)
+                if pair.both:
+                    value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
+                    store(v_out, c, classes - c, (value + own_gradient(v, c, y, v_slopes, classes, rule)) * v_slope)

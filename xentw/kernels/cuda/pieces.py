@@ -1,0 +1,140 @@
+"""What the Triton kernels share. A program works on tiles of ROWS positions by BLOCK classes."""
+
+import triton
+import triton.language as tl
+
+from xentw.kernels import interface
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite first maximum: blocks of -inf give no inf - inf
+LOSS, WEIGHT, NLL, MAXIMUM, LOG_SUM, A, B, K = map(tl.constexpr, range(interface.LINES))
+
+
+@triton.jit
+def locate(tile: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile's group and its positions in that group, in 64 bits."""
+    tiles_in_group = tl.cdiv(positions, ROWS)
+    return (tile // tiles_in_group).to(tl.int64), (tile % tiles_in_group).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def place(
+    group: tl.tensor,
+    position: tl.tensor,
+    c: tl.tensor,
+    group_stride: tl.tensor,
+    stride: tl.tensor,
+    VECTOR: tl.constexpr,
+    PLANAR: tl.constexpr,
+) -> tl.tensor:
+    """Where scores lie. The strides are multiples of VECTOR; rounding them proves it to the compiler."""
+    start, step = group * (group_stride // VECTOR * VECTOR), stride // VECTOR * VECTOR
+    return start + position + c.to(tl.int64) * step if PLANAR else start + position * step + c
+
+
+@triton.jit
+def line(table: tl.tensor, number: tl.constexpr, count: tl.tensor) -> tl.tensor:
+    return table + count.to(tl.int64) * number
+
+
+@triton.jit
+def by_thread(x: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """Split the class axis so that axes 1 and 3 lie within one thread: reducing over them needs no barrier."""
+    return tl.reshape(x, (x.shape[0], x.shape[1] // (THREADS * VECTOR), THREADS, VECTOR))
+
+
+@triton.jit
+def thread_sum(x: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(x, 3), 1)
+
+
+@triton.jit
+def weigh(weight: tl.tensor, loss: tl.tensor) -> tl.tensor:
+    return tl.where((weight == 0) & (loss == loss), 0.0, weight * loss)
+
+
+@triton.jit
+def capped(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """`softcap` is None for no cap."""
+    if softcap is not None:
+        z = x * (1 / softcap)
+        decay, square, far = tl.exp2(tl.abs(z) * (-2 * LOG2_E)), z * z, tl.abs(z) > 0.625
+        # Near 0, where 1 - decay cancels, Lambert's continued fraction takes over.
+        top = tl.where(far, tl.where(z > 0, 1 - decay, decay - 1), z * ((square + 105) * square + 945))
+        bounded = softcap * top / tl.where(far, 1 + decay, (15 * square + 420) * square + 945)
+        x = tl.where(x == -float("inf"), x, tl.where(x == float("inf"), float("nan"), bounded))
+    return x
+
+
+@triton.jit
+def through_cap(gradient: tl.tensor, x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """`x` is capped already."""
+    if softcap is not None:
+        tanh = tl.where(x == -float("inf"), -1.0, x * (1 / softcap))
+        gradient *= 1 - tanh * tanh
+    return gradient
+
+
+@triton.jit
+def mass_from(
+    start: tl.tensor,
+    prior: tl.tensor,
+    share: tl.tensor,
+    pad: tl.tensor,
+    CLASSES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """A block of the mass, spread over the threads as the scores are.
+
+    Left alone, Triton gives each thread 4 floats of a prior, and then moves them through shared memory.
+    """
+    c = start + tl.arange(0, BLOCK)[None, :]
+    mass = tl.where((c < CLASSES) & (c != pad), share, 0.0)
+    if prior is not None:
+        if VECTOR == 8:
+            at = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 4)[None, :]
+            low = tl.load(prior + at, mask=at < CLASSES, other=0.0)
+            shares = tl.permute(tl.join(low, tl.load(prior + at + 4, mask=at < CLASSES, other=0.0)), (0, 2, 1))
+        else:
+            at = tl.max_contiguous(start + tl.arange(0, BLOCK), VECTOR)
+            shares = tl.load(prior + at, mask=at < CLASSES, other=0.0)
+        mass *= tl.reshape(shares, (1, BLOCK))
+    return mass
+
+
+@triton.jit
+def upstream_of(
+    index: tl.tensor, inside: tl.tensor, each: tl.tensor, each_stride: tl.tensor, factor: tl.tensor
+) -> tl.tensor:
+    result = tl.full(index.shape, 1.0, tl.float32)
+    if each is not None:
+        result = tl.load(each + index * each_stride, mask=inside, other=0.0)
+    if factor is not None:
+        result *= tl.load(factor)
+    return result
+
+
+@triton.jit
+def own_gradient(
+    x: tl.tensor,
+    is_target: tl.tensor,
+    mass: tl.tensor,
+    entry: tl.tensor,
+    count: tl.tensor,
+    inside: tl.tensor,
+    factor: tl.tensor,
+    scale: tl.tensor,
+    NORMALIZE: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of rows' own losses, with respect to their capped scores. `entry` points into the first line."""
+    factor *= scale
+    softmax = tl.zeros(x.shape, tl.float32)
+    if NORMALIZE:
+        shifted = x - tl.load(line(entry, MAXIMUM, count), mask=inside, other=0.0)
+        log_sum = tl.load(line(entry, LOG_SUM, count), mask=inside, other=0.0)
+        softmax = tl.exp2(shifted * (scale * LOG2_E) - log_sum * LOG2_E)
+    a = factor * tl.load(line(entry, A, count), mask=inside, other=0.0)
+    b = factor * tl.load(line(entry, B, count), mask=inside, other=0.0)
+    k = factor * tl.load(line(entry, K, count), mask=inside, other=0.0)
+    return k * softmax - b * mass - tl.where(is_target, a, 0.0)
