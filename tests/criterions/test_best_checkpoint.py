@@ -30,9 +30,11 @@ CHANGES = [
     ({"sentence_avg": True}, "loss"),
     ({"class_weight_scheme": "inverse", "digest": "other"}, "loss"),
     ({"smoothing_prior": "unigram", "digest": "other"}, "loss"),
+    ({"corpus_weights": "train=2"}, "loss"),
     ({"task": {"data_weights": "weights"}}, "loss"),
     ({"loss_temperature": 2.0}, "loss nll_loss nll_rare"),
     ({"loss_softcap": 30.0}, "loss nll_loss nll_rare"),
+    ({"class_counts": "dictionary"}, "nll_rare"),
     ({"ignore_prefix_size": 1}, "loss nll_loss nll_rare accuracy"),
     ({"dataset": {"valid_subset": "valid1"}}, "loss nll_loss nll_rare accuracy bleu"),
     ({"maximize": True}, "loss nll_loss nll_rare accuracy bleu"),
@@ -60,6 +62,14 @@ def test_losses_that_agree_with_stock_compare_with_it():
     assert best_checkpoint.changes(run(), run(metric="nll_loss")) == ["best_checkpoint_metric"]
 
 
+@pytest.mark.parametrize("metric", ["loss", "ppl", "accuracy"])
+@pytest.mark.parametrize("task", ["masked_lm", "translation"])
+def test_a_released_masked_lm_run_divided_its_losses_by_more(task, metric):
+    released, now = (run(metric=metric, task={"_name": task}) for _ in range(2))
+    del released.cfg["criterion"]["class_counts"]
+    assert bool(best_checkpoint.changes(released, now)) == (task == "masked_lm" and metric != "accuracy")
+
+
 def test_a_moved_weights_file_is_no_change_but_an_edited_one_is():
     before = run(class_weights="a", digest="1")
     assert best_checkpoint.changes(before, run(class_weights="b", digest="1")) == []
@@ -71,6 +81,7 @@ def test_a_moved_weights_file_is_no_change_but_an_edited_one_is():
     [
         ({}, None),
         ({"class_weight_scheme": "inverse"}, "weighted"),
+        ({"corpus_weights": "train=2"}, "weighted"),
         ({"task": {"data_weights": "weights"}}, "weighted"),
         ({"class_weights": "file", "metric": "nll_loss"}, None),
         ({"class_weights": "file", "dataset": {"disable_validation": True}}, None),

@@ -111,9 +111,21 @@ def released(tmp_path):
 
 
 def test_a_released_checkpoint_resumes_whole(released, data, tmp_path):
-    result = train(data, tmp_path, *released["flags"].split(), criterion=CRITERION)
+    result = train(data, tmp_path, *released["flags"].split(), "--class-counts", "dictionary", criterion=CRITERION)
     for tag, expected in released["log"].items():
         found = [{key: row[key] for key in expected[0]} for row in logged(result, tag)]
         assert_same_logs(found, expected)
     assert CHANGED not in result.output
     assert RESTARTED not in result.output
+
+
+def test_new_counts_on_a_released_checkpoint_name_the_flag_but_fine_tuning_is_silent(released, data, tmp_path):
+    flags = [*released["flags"].split(), "--max-update", 6, "--no-save"]
+    output = train(data, tmp_path, *flags).output
+    assert CHANGED in output
+    assert "add --class-counts dictionary" in output
+    assert RESTARTED in output
+    assert not list(tmp_path.glob("*until*"))
+    tuned = train(data, tmp_path / "new", *flags, "--finetune-from-model", tmp_path / "checkpoint_last.pt").output
+    assert CHANGED not in tuned
+    assert RESTARTED not in tuned

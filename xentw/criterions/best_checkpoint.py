@@ -9,7 +9,7 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from xentw.criterions.runs import Run, family, section
+from xentw.criterions.runs import MASKED_COUNT, Run, family, section
 
 logger = logging.getLogger("xentw")
 
@@ -57,7 +57,7 @@ def _meaning(run: Run) -> dict[str, Any]:
         return {**meaning, **settings, "criterion": family(run.name)}
     keys = [] if metric == "bleu" else ["ignore_prefix_size"]
     if _SHOULD_FALL.search(metric):  # Never weighted or smoothed, but of the distribution that is being trained.
-        keys += ["loss_temperature", "loss_softcap"]
+        keys += ["loss_temperature", "loss_softcap", MASKED_COUNT]
     if metric.endswith(("_rare", "_middle", "_frequent")):
         meaning["class_counts"] = run.criterion.get("class_counts", "dictionary")
     return meaning | {key: settings[key] for key in keys if key in settings}

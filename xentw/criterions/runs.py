@@ -11,6 +11,7 @@ from xentw.criterions.config import LabelSmoothedXentWConfig
 
 DIGEST_KEY, FACTS_KEY = "xentw_weights_digest", "xentw_facts"  # in a checkpoint's `extra_state`
 WEIGHTS = "class weights or smoothing prior"
+MASKED_COUNT = "the count of masked targets"
 
 _TOKEN_LOSS = "LabelSmoothedCrossEntropyCriterion"
 _ALSO_TOKEN_LOSSES = ("CrossEntropyCriterion", "MaskedLmLoss", f"{_TOKEN_LOSS}WithAlignment", f"Rdrop{_TOKEN_LOSS}")
@@ -60,6 +61,12 @@ class Run:
     def criterion(self) -> dict[str, Any]:
         return section(self.cfg, "criterion")
 
+    @property
+    def divides_by_all_tokens(self) -> bool:
+        """Under `masked_lm`, as xentw 0.1.0 did. Its checkpoints are those without `class_counts`."""
+        is_masked = str(section(self.cfg, "task").get("_name")).endswith("masked_lm")
+        return is_masked and self.is_xentw and "class_counts" not in self.criterion
+
     def changed_facts(self, other: "Run") -> list[str]:
         """Only facts that both state: an older checkpoint says nothing of the others."""
         return [name for name, value in self.facts.items() if other.facts.get(name, value) != value]
@@ -84,6 +91,8 @@ class Run:
             settings["smoothing_convention"] = given.get("smoothing_convention", "fairseq")
         if any(given.get(key) is not None for key in _BEHIND_THE_DIGEST):
             settings[WEIGHTS] = self.digest
+        if self.divides_by_all_tokens:
+            settings[MASKED_COUNT] = "all tokens"
         if task.get("data_weights"):
             settings["data_weights"] = (task["data_weights"], task.get("data_weights_type"))
         return settings
