@@ -183,9 +183,7 @@ class XentwCriterion(FairseqCriterion):
         if any(buffer.device != device for buffer in self.buffers()):
             self.to(device)
         module = self.cross_entropy
-        for name, value in (("reduction", "sum" if reduce else "none"), ("input_kind", output.input_kind)):
-            if getattr(module, name) != value:  # each assignment makes the module plan anew
-                setattr(module, name, value)
+        module.reduction, module.input_kind = "sum" if reduce else "none", output.input_kind
         if output.path not in self._logged_paths:
             self._logged_paths.add(output.path)
             dtype = (output.scores.hidden if isinstance(output.scores, Projection) else output.scores).dtype

@@ -1,7 +1,7 @@
 """Running a model, and taking the cheapest form of its output that gives the same loss."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ _LARGE_SHARE = 0.1
 class ModelOutput(NamedTuple):
     net_output: Any
     scores: Tensor | Projection
-    input_kind: str = "logits"
+    input_kind: Literal["logits", "log_probs"] = "logits"
     path: str = "logits"  # in words, for the log
     masked_only: bool = False  # the scores are one flat row for each of `sample["target"]` that is not padding
 

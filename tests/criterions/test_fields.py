@@ -1,0 +1,130 @@
+"""No criterion ignores a field of its config, and each takes the configs of the first release."""
+
+import dataclasses
+import logging
+
+import pytest
+import torch
+from fairseq import tasks
+from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+from omegaconf import OmegaConf
+
+import xentw.plugin  # noqa: F401
+from tests.support.building import build, logged
+from tests.support.classification import CLASSIFIER, write_classification
+from tests.support.training import TRANSFORMER
+
+CLASSIFYING = "sentence_prediction_xent_w"
+FIELDS = [
+    (name, field.name)
+    for name, criterion in CRITERION_REGISTRY.items()
+    if criterion.__module__.startswith("xentw.")
+    for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
+    if field.name != "_name"
+]
+SCHEME = {"class_weight_scheme": "inverse_sqrt"}
+# For each field: what it must change, another value, and the flags that it needs in order to matter.
+CASES = {
+    "label_smoothing": ("gradient", 0.3, {}),
+    "smoothing_convention": ("gradient", "weighted", SCHEME),
+    "smoothing_prior": ("gradient", "unigram", {}),
+    "class_weights": ("gradient", "weights.txt", {}),
+    "class_weight_scheme": ("gradient", "inverse", {}),
+    "class_weight_param": ("gradient", 0.9, {"class_weight_scheme": "effective_number"}),
+    "class_counts": ("gradient", "dictionary", SCHEME),
+    "corpus_weights": ("gradient", "train=2", {}),
+    "normalize_by": ("gradient", "weights", {"class_weights": "weights.txt"}),
+    "loss_temperature": ("gradient", 2.0, {}),
+    "loss_softcap": ("gradient", 0.01, {}),
+    "focal_gamma": ("gradient", 2.0, {}),
+    "z_loss": ("gradient", 0.1, {}),
+    "loss_backend": ("log", "reference", {}),
+    "ignore_prefix_size": ("gradient", 1, {}),
+    "report_accuracy": ("metrics", True, {}),
+    "report_frequency_bands": ("metrics", True, {}),
+    "report_median_ppl": ("metrics", True, {}),
+    "fuse_projection": ("log", "off", {}),
+    "sentence_avg": ("gradient", True, {}),
+    "alignment_lambda": ("gradient", 2.0, {}),
+    "train_subset": ("gradient", "absent", SCHEME),
+    "classification_head_name": ("gradient", "other", {}),
+    "regression_target": ("gradient", True, {}),
+}
+# Where the other value is an error instead, and what that names.
+REFUSED = {
+    (CLASSIFYING, "regression_target"): "--regression-target",
+    (CLASSIFYING, "train_subset"): "absent",
+    (CLASSIFYING, "corpus_weights"): "--corpus-weights",
+}
+RELEASED = (
+    "label_smoothing smoothing_convention smoothing_prior class_weights class_weight_scheme class_weight_param"
+    " normalize_by loss_temperature focal_gamma z_loss loss_backend ignore_prefix_size report_accuracy"
+    " report_frequency_bands report_median_ppl fuse_projection sentence_avg alignment_lambda classification_head_name"
+    " regression_target train_subset"
+).split()
+
+
+@pytest.fixture(scope="module")
+def setting_of(data, tmp_path_factory):
+    labelled = write_classification(tmp_path_factory.mktemp("labelled"), sizes=(("train", 40), ("valid", 20)))
+    classifier = build(labelled, model=CLASSIFIER, stock=["--criterion", "sentence_prediction"])
+    classifier.model.register_classification_head("other", num_classes=2)
+    guided = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments"]
+    translator = build(data, *guided, model=TRANSFORMER)
+    return lambda name: classifier if name == CLASSIFYING else translator
+
+
+def config(name, **flags):
+    config_class = CRITERION_DATACLASS_REGISTRY[name]
+    given = {"label_smoothing": 0.1, "sentence_avg": False, "train_subset": "train"} | flags
+    return config_class(_name=name, **{key: value for key, value in given.items() if hasattr(config_class, key)})
+
+
+@pytest.fixture
+def observe(setting_of, caplog, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "xentw")
+
+    def one_step(name, cfg):
+        (tmp_path / "weights.txt").write_text("spam 3\n" if name == CLASSIFYING else "t0 3\n")
+        built = setting_of(name)
+        task = tasks.setup_task(built.task.cfg)
+        caplog.clear()
+        criterion = task.build_criterion(cfg)
+        task.load_dataset("train")
+        dataset = task.dataset("train")
+        sample = dataset.collater([dataset[index] for index in range(40)]) | {"alignments": torch.tensor([[-1, 0]])}
+        built.model.zero_grad()
+        loss, sample_size, output = criterion(built.model, sample)
+        (loss / sample_size).backward()
+        gradient = torch.cat([each.grad.flatten() for each in built.model.parameters() if each.grad is not None])
+        return {"gradient": gradient, "metrics": logged(criterion, [output]), "log": caplog.messages}
+
+    return one_step
+
+
+@pytest.mark.parametrize(("name", "field"), FIELDS)
+def test_every_field_changes_the_gradient_or_the_log(observe, name, field):
+    changes, value, needed = CASES[field]
+    changed = OmegaConf.structured(config(name, **needed, **{field: value}))
+    if (name, field) in REFUSED:
+        with pytest.raises((ValueError, FileNotFoundError), match=REFUSED[name, field]):
+            observe(name, changed)
+        return
+    before, after = (observe(name, cfg)[changes] for cfg in (OmegaConf.structured(config(name, **needed)), changed))
+    if (name, field) == (CLASSIFYING, "class_counts"):
+        assert torch.equal(before, after)  # `dictionary` keeps the first release's weights, and it counted the labels
+    elif changes == "gradient":
+        assert (before - after).norm() > 1e-3 * before.norm()
+    else:
+        assert before != after
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["label_smoothed_xent_w", "label_smoothed_xent_w_with_alignment", CLASSIFYING])
+def test_a_checkpoints_config_may_lack_the_newer_fields(observe, name):
+    whole = dataclasses.asdict(config(name, focal_gamma=1.0))
+    saved = {key: value for key, value in whole.items() if key in ("_name", *RELEASED)}
+    assert len(saved) < len(whole)
+    found, expected = (observe(name, OmegaConf.create(fields))["gradient"] for fields in (saved, whole))
+    assert torch.equal(found, expected)
