@@ -75,7 +75,7 @@ def test_slow_steps_take_turns_and_are_called_no_more_than_needed(script, monkey
 
 @pytest.mark.parametrize(
     ("case", "shape"),
-    [("sizes", (32, 28)), ("images", (2, 5, 3, 4))],
+    [("sizes", (32, 28)), ("images", (2, 5, 3, 4)), ("distillation", (32, 28, 8)), ("rdrop", (32, 28, 8))],
 )
 def test_the_baseline_computes_the_same_gradients(script, case, shape):
     torch.manual_seed(0)

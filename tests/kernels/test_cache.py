@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -47,6 +48,10 @@ def no_room():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_doctor_names_the_folder(folder):
+    assert str(folder) in xentw.kernels.describe_backends()["cpu"]
 
 
 def test_a_kernel_is_compiled_once_for_each_dtype(folder, caplog):
@@ -182,6 +187,18 @@ print("compiled" if compiles.buffer else "loaded")
 def test_a_fresh_process_loads_the_real_kernels():
     xentw.cross_entropy(torch.zeros(2, 21), torch.tensor([0, 1]), backend="cpu")
     assert run("python", "-c", LOSS).output.split()[-2:] == ["tensor(3.0445)", "loaded"]
+
+
+def test_without_a_compiler_the_loss_falls_back_and_says_why():
+    code = (
+        "import torch, xentw\n"
+        "print(xentw.cross_entropy(torch.zeros(2, 21), torch.tensor([0, 1])))\n"
+        "print('doctor:', xentw.kernels.describe_backends()['cpu'])"
+    )
+    output = run("python", "-c", code, env={"NUMBA_DISABLE_JIT": 1}).output
+    assert "tensor(3.0445)" in output
+    assert re.search("RuntimeWarning: .*NUMBA_DISABLE_JIT", output)
+    assert re.search("doctor: unavailable.*NUMBA_DISABLE_JIT", output)
 
 
 @pytest.mark.slow
