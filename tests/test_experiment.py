@@ -42,3 +42,9 @@ def test_the_experiment_runs_keeps_finished_steps_and_refuses_other_settings(tex
     assert [line.partition(" took")[0] for line in again.splitlines() if " took " in line] == ["inverse-1: generate"]
     assert json.loads((output / "results.json").read_text()) == results
     assert "other settings" in run(*command, "--updates", 5, cwd=tmp_path, check=False).output
+
+
+def test_the_chart_has_a_dot_for_each_seed_and_measure(script, tmp_path):
+    runs = [dict.fromkeys(script["MEASURES"], value) for value in (1, 2, 3)]
+    script["plot"]({"base model": runs[:1], "none": runs}, tmp_path / "results.svg")
+    assert (tmp_path / "results.svg").read_text().count('"round"') == 4 * len(script["MEASURES"])

@@ -93,7 +93,7 @@ def image_bytes(drawing: str, suffix: str) -> bytes:
     width, height = map(float, root.attrib["viewBox"].split()[2:])
     figure, image = Figure(figsize=(width / 72, height / 72), dpi=180), io.BytesIO()
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), frameon=False, xticks=[], yticks=[])
-    for shape, words in ((element.attrib, element.text) for element in root.iter()):
+    for shape, words in ((element.attrib, element.text or "") for element in root.iter()):
         if "points" in shape:
             xs, ys = zip(*(map(float, point.split(",")) for point in shape["points"].split()), strict=True)
             style = "o" if shape["stroke-linecap"] == "round" else "--" if "stroke-dasharray" in shape else "-"
