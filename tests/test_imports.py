@@ -8,7 +8,7 @@ import pytest
 from tests.support.commands import run
 
 PACKAGE = Path(__file__).parents[1] / "xentw"
-LAYERS = ["kernels", "losses", "weights", "utils", "repairs", "corpora", "criterions", "tasks", "plugin", "cli"]
+LAYERS = "kernels losses weights utils transformers repairs corpora criterions tasks plugin cli".split()
 
 
 def imported_names(path):

@@ -1,0 +1,106 @@
+"""The loss of one batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xentw import CrossEntropyLoss
+from xentw.losses.options import check_number
+from xentw.transformers.head import run_deferred
+from xentw.transformers.labels import NOWHERE, are_classes, track
+from xentw.transformers.scoring import Scorer, Term
+from xentw.transformers.weighting import COLUMN, position_weights
+
+
+@dataclass
+class Step:
+    loss: Tensor
+    output: Any  # the model's
+    term: Term  # the first cross entropy, whose weight is the batch's
+
+
+def model_loss(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    loss: CrossEntropyLoss | None = None,
+    *,
+    denominator: float | Tensor | None = None,
+) -> Tensor:
+    """`model(**batch).loss`, with `loss` in the place of the model's cross entropy, fused with its head if it can be.
+
+    Args:
+        model: a transformers model, which may be wrapped by peft, DDP, FSDP or `torch.compile`.
+        batch: the model's arguments, with integer `labels`. `position_weight` may hold a weight for each example, or
+            for each label.
+        loss: by default one with no options, which gives the model's own loss and gradient.
+        denominator: replaces the mean's divisor, so that the losses of accumulated batches add up to their mean. An
+            auxiliary loss is scaled by this batch's share of it.
+
+    Returns:
+        A scalar.
+    """
+    loss = CrossEntropyLoss() if loss is None else loss
+    check_loss(loss)
+    if denominator is not None and not isinstance(denominator, Tensor):
+        check_number("denominator", denominator)
+    denominators = None if denominator is None else torch.as_tensor(denominator).reshape(1).expand(2)
+    return run_step(model, batch, loss, denominators).loss
+
+
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, CrossEntropyLoss):
+        raise TypeError(f"loss must be a xentw.CrossEntropyLoss, not {type(loss).__module__}.{type(loss).__name__}")
+    for name, expected in (("reduction", "mean"), ("input_kind", "logits")):
+        if getattr(loss, name) != expected:
+            raise ValueError(f"a model's loss needs the {name} {expected!r}, not {getattr(loss, name)!r}")
+
+
+def check_labels(batch: Mapping[str, Any]) -> None:
+    labels = batch.get("labels")
+    if not are_classes(labels):
+        found = labels.dtype if isinstance(labels, Tensor) else "none" if labels is None else type(labels).__name__
+        raise ValueError(
+            f"the batch needs 'labels' that are a tensor of integers, but has {found}; "
+            "regression, multi-label and span tasks need the model's own loss"
+        )
+
+
+def run_step(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    loss: CrossEntropyLoss,
+    denominators: Tensor | None,
+    *,
+    distil: Callable[..., Tensor] | None = None,
+    by_position: bool = False,
+    keep_logits: bool = False,
+) -> Step:
+    check_labels(batch)
+
+    def run() -> tuple[Any, list[Term]]:
+        scorer = Scorer(loss, position_weights(batch), denominators, by_position, distil)
+        return model(**tracked_inputs(batch, scorer)), scorer.terms
+
+    output, terms = run() if keep_logits else run_deferred(model, run)
+    if not terms:
+        raise ValueError(
+            "the model does not pass its labels to torch's cross entropy, so there is no loss to replace; "
+            "CTC, regression, multi-label and Liger-patched models need their own loss"
+        )
+    total = output["loss"] if isinstance(output, Mapping) else output if isinstance(output, Tensor) else output[0]
+    share = terms[0].share
+    return Step(total if share is None else total * share.to(total.device), output, terms[0])
+
+
+def tracked_inputs(batch: Mapping[str, Any], answer: Callable[..., Tensor]) -> dict[str, Any]:
+    inputs = {key: value for key, value in batch.items() if key != COLUMN}
+    labels = batch["labels"]
+    origin = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
+    inputs["labels"] = track(labels, origin, answer)
+    if batch.get("shift_labels") is not None:  # A causal model scores these as they are.
+        inputs["shift_labels"] = track(batch["shift_labels"], F.pad(origin[..., 1:], (0, 1), value=NOWHERE), answer)
+    return inputs
