@@ -164,7 +164,8 @@ def test_bfloat16(name, autocast, said):
     assert "is fused" in said()[0]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bart"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "bart"])
 def test_a_compiled_model_is_fused_and_not_compiled_again(name, said):
     graphs = []
 

@@ -8,6 +8,7 @@ from xentw.transformers import Seq2SeqTrainer, Trainer
 
 ONE_STEP = {
     "max_steps": 1,
+    "logging_steps": 1,  # The ranks' losses are gathered only when they are logged.
     "optim": "sgd",
     "learning_rate": 0.0,
     "max_grad_norm": 0.0,

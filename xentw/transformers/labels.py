@@ -34,12 +34,14 @@ class TrackedLabels(Tensor):
         return (self.origin == 0).any() if self.first_before_selection is None else self.first_before_selection
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(func, args, kwargs or {})
 
 
 def track(plain: Tensor, origin: Tensor, answer: Callable[..., Tensor], first: Tensor | None = None) -> TrackedLabels:
-    labels = plain.detach().as_subclass(TrackedLabels)
+    plain = plain.detach()  # Neither of the two may be a view: torch.compile would take one's base for the other's.
+    labels = Tensor._make_subclass(TrackedLabels, plain)
     labels.plain, labels.origin, labels.answer, labels.first_before_selection = plain, origin, answer, first
     return labels
 
@@ -60,7 +62,6 @@ def untracked(value: Any) -> Any:
     return map_arguments(lambda item: item.plain if isinstance(item, TrackedLabels) else item, value)
 
 
-@torch.compiler.disable
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in LOSSES and isinstance(args[1], TrackedLabels):
         return args[1].answer(args[0], args[1], LOSSES[func], kwargs)

@@ -72,11 +72,13 @@ class DeferredLogits:
         self._form = form or _Form(call.hidden, call.bias, call.dtype)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in LOSSES and isinstance(args[1], TrackedLabels):
             return NotImplemented  # The labels answer.
         return _dispatch(getattr(func, "__name__", "").replace("__", ""), func, *args, **(kwargs or {}))
 
+    @torch.compiler.disable
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -110,7 +112,6 @@ def _outline(logits: DeferredLogits) -> Tensor:
     return form.hidden.new_empty((), dtype=form.dtype).expand(*form.hidden.shape[:-1], len(logits._call.weight))
 
 
-@torch.compiler.disable
 def _attribute(logits: DeferredLogits, name: str) -> Any:
     facts = "device dim dtype is_cpu is_cuda is_floating_point ndim numel shape size".split()
     if name in facts and not logits._call.values:
@@ -210,7 +211,7 @@ _RULES: dict[str, Callable[..., _Form | None]] = {
 
 
 def _method(name: str, func: Any) -> Callable[..., Any]:
-    return lambda *args: _dispatch(name, func, *args)
+    return torch.compiler.disable(lambda *args: _dispatch(name, func, *args))
 
 
 for _name in "add mul sub truediv pow matmul".split():

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xentw import CrossEntropyLoss
-from xentw.transformers.labels import NOWHERE, TrackedLabels
+from xentw.transformers.labels import NOWHERE, TrackedLabels, track
 from xentw.transformers.logits import DeferredLogits, as_projection, head_call
 from xentw.transformers.weighting import COLUMN, ignore_index_of, label_weights
 
@@ -38,7 +39,7 @@ class Scorer:
     position_weight: Tensor | None  # in the shape of the batch's labels
     denominators: Tensor | None  # if the model scores the rows' first labels, and if it does not
     by_position: bool
-    distil: Callable[..., Tensor] | None
+    distil: Callable[..., Tensor] | None  # takes the loss, the scores, the targets and their origins
     terms: list[Term] = field(default_factory=list)
 
     def __call__(self, scores: Any, labels: TrackedLabels, input_kind: str, options: Mapping[str, Any]) -> Tensor:
@@ -62,7 +63,7 @@ class Scorer:
 
         by_position = self.by_position or options["reduction"] == "none"
         autocast = head_call(scores).autocast if isinstance(scores, DeferredLogits) else nullcontext
-        scores, cap = class_scores(scores, may_cap=getattr(self.loss, "softcap", None) is None)
+        scores, cap = class_scores(scores, may_cap=self.loss.softcap is None)
         changes = {"ignore_index": ignore_index, "input_kind": input_kind, "dim": None}
         changes |= ({} if cap is None else {"softcap": cap}) | ({"reduction": "none"} if by_position else {})
         loss = _variant(self.loss, changes)
@@ -71,7 +72,7 @@ class Scorer:
             if self.distil is None:
                 result = loss(scores, target, **others)
             else:
-                result = self.distil(loss, scores, target, origin, len(self.terms), **others)
+                result = self.distil(loss, scores, target, origin, **others)
         mean = _ratio(result.sum(), divisor) if by_position else result
         losses = result.detach() if by_position else None
         self.terms.append(Term(mean.detach().clone(), weight.detach(), origin, labels.holds_first(), share, losses))
@@ -87,6 +88,16 @@ class Scorer:
         if (kept & (origin == NOWHERE)).any():
             raise ValueError(f"the model scores labels that are not in the batch, so {COLUMN} cannot weigh them")
         return self.position_weight.flatten().to(origin.device)[origin]
+
+
+def tracked_inputs(batch: Mapping[str, Any], answer: Callable[..., Tensor]) -> dict[str, Any]:
+    inputs = {key: value for key, value in batch.items() if key != COLUMN}
+    labels = batch["labels"]
+    origin = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
+    inputs["labels"] = track(labels, origin, answer)
+    if batch.get("shift_labels") is not None:  # A causal model scores these as they are.
+        inputs["shift_labels"] = track(batch["shift_labels"], F.pad(origin[..., 1:], (0, 1), value=NOWHERE), answer)
+    return inputs
 
 
 def class_scores(scores: Any, may_cap: bool) -> tuple[Any, float | None]:

@@ -1,19 +1,19 @@
 """The loss of one batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xentw import CrossEntropyLoss
-from xentw.losses.options import check_number
+from xentw.losses.options import Divergence, check_number
 from xentw.transformers.head import run_deferred
-from xentw.transformers.labels import NOWHERE, are_classes, track
-from xentw.transformers.scoring import Scorer, Term
-from xentw.transformers.weighting import COLUMN, position_weights
+from xentw.transformers.labels import are_classes
+from xentw.transformers.scoring import Scorer, Term, tracked_inputs
+from xentw.transformers.teacher import Teacher
+from xentw.transformers.weighting import position_weights
 
 
 @dataclass
@@ -29,6 +29,10 @@ def model_loss(
     loss: CrossEntropyLoss | None = None,
     *,
     denominator: float | Tensor | None = None,
+    teacher: nn.Module | None = None,
+    distillation_alpha: float = 0.5,
+    distillation_divergence: Divergence = "forward_kl",
+    distillation_temperature: float = 1.0,
 ) -> Tensor:
     """`model(**batch).loss`, with `loss` in the place of the model's cross entropy, fused with its head if it can be.
 
@@ -39,6 +43,8 @@ def model_loss(
         loss: by default one with no options, which gives the model's own loss and gradient.
         denominator: replaces the mean's divisor, so that the losses of accumulated batches add up to their mean. An
             auxiliary loss is scaled by this batch's share of it.
+        teacher: a model with the same inputs and classes, which makes the loss `xentw.distillation_loss`. The
+            arguments after it are that function's.
 
     Returns:
         A scalar.
@@ -48,7 +54,8 @@ def model_loss(
     if denominator is not None and not isinstance(denominator, Tensor):
         check_number("denominator", denominator)
     denominators = None if denominator is None else torch.as_tensor(denominator).reshape(1).expand(2)
-    return run_step(model, batch, loss, denominators).loss
+    settings = distillation_alpha, distillation_divergence, distillation_temperature
+    return run_step(model, batch, loss, denominators, None if teacher is None else Teacher(teacher, *settings)).loss
 
 
 def check_loss(loss: object) -> None:
@@ -74,12 +81,13 @@ def run_step(
     batch: Mapping[str, Any],
     loss: CrossEntropyLoss,
     denominators: Tensor | None,
+    teacher: Teacher | None,
     *,
-    distil: Callable[..., Tensor] | None = None,
     by_position: bool = False,
     keep_logits: bool = False,
 ) -> Step:
     check_labels(batch)
+    distil = None if teacher is None else teacher.loss_for(batch)
 
     def run() -> tuple[Any, list[Term]]:
         scorer = Scorer(loss, position_weights(batch), denominators, by_position, distil)
@@ -94,13 +102,3 @@ def run_step(
     total = output["loss"] if isinstance(output, Mapping) else output if isinstance(output, Tensor) else output[0]
     share = terms[0].share
     return Step(total if share is None else total * share.to(total.device), output, terms[0])
-
-
-def tracked_inputs(batch: Mapping[str, Any], answer: Callable[..., Tensor]) -> dict[str, Any]:
-    inputs = {key: value for key, value in batch.items() if key != COLUMN}
-    labels = batch["labels"]
-    origin = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
-    inputs["labels"] = track(labels, origin, answer)
-    if batch.get("shift_labels") is not None:  # A causal model scores these as they are.
-        inputs["shift_labels"] = track(batch["shift_labels"], F.pad(origin[..., 1:], (0, 1), value=NOWHERE), answer)
-    return inputs

@@ -9,19 +9,31 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from xentw import CrossEntropyLoss
+from xentw.losses.options import Divergence
 from xentw.transformers.step import Step, check_labels, check_loss, run_step
+from xentw.transformers.teacher import Teacher
 from xentw.transformers.weighting import COLUMN, WeightCollator, label_weights, position_weights
 
 
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with `loss` in the place of the model's cross entropy.
 
-    Without `loss` it is a `CrossEntropyLoss` with the arguments' `label_smoothing_factor`.
+    Without `loss` it is a `CrossEntropyLoss` with the arguments' `label_smoothing_factor`. `teacher` and the
+    arguments after it are those of `model_loss`.
     """
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, *arguments: Any, loss: CrossEntropyLoss | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        loss: CrossEntropyLoss | None = None,
+        teacher: nn.Module | None = None,
+        distillation_alpha: float = 0.5,
+        distillation_divergence: Divergence = "forward_kl",
+        distillation_temperature: float = 1.0,
+        **options: Any,
+    ) -> None:
         if loss is not None:
             check_loss(loss)
         super().__init__(*arguments, **options)
@@ -36,6 +48,12 @@ class Trainer(transformers.Trainer):
             raise ValueError("context and sequence parallelism are not supported")
         self.loss = CrossEntropyLoss(label_smoothing=smoothing) if loss is None else loss
         self.label_smoother = None
+        self._teacher = None
+        if teacher is not None:
+            settings = distillation_alpha, distillation_divergence, distillation_temperature
+            self._teacher = Teacher(teacher, *settings, autocast=self.accelerator.autocast)
+            if all(parameter.is_cpu for parameter in teacher.parameters()):  # Otherwise its owner has placed it.
+                teacher.to(self.args.device)
         self._example_sums: list[Tensor] | None = None  # while evaluating: each example's loss and weight
         self._predicting = self._loss_only = False
 
@@ -57,6 +75,7 @@ class Trainer(transformers.Trainer):
             inputs,
             self.loss,
             denominators,
+            self._teacher,
             by_position=self._example_sums is not None,
             keep_logits=return_outputs and not self._loss_only,
         )
