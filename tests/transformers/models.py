@@ -6,6 +6,7 @@ import peft
 import torch
 import torch.nn.functional as F
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 CLASSES = 23
 TOKENS = {"vocab_size": CLASSES, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -75,6 +76,14 @@ def build(name, seed=0, **changes):
             if tensor.is_floating_point() and (key.endswith("bias") or "lora_B" in key):
                 tensor.normal_(std=0.3)
     return model.train()
+
+
+def tokenizer(side="right"):
+    words = models.WordLevel({f"w{index}": index for index in range(CLASSES)}, unk_token="w3")
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    splitting = Tokenizer(words)
+    splitting.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitting, padding_side=side, **special)
 
 
 def batch_for(name, rows=4, length=6):

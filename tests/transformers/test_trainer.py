@@ -1,11 +1,9 @@
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models
 
 import xentw
 from tests.transformers.models import (
-    CLASSES,
     assert_same,
     batch_for,
     build,
@@ -14,6 +12,7 @@ from tests.transformers.models import (
     plain_loss,
     rows_of,
     token_weight,
+    tokenizer,
 )
 from tests.transformers.test_unseen_models import SHIFTED, UNSHIFTED, Unseen, flat_loss
 from tests.transformers.training import one_step, trainer_for
@@ -28,12 +27,6 @@ def weighted():
 def weighted_batch(name, rows):
     batch = batch_for(name, rows)
     return {**batch, "position_weight": token_weight(batch)}
-
-
-def tokenizer(side="right"):
-    words = models.WordLevel({f"w{index}": index for index in range(CLASSES)}, unk_token="w3")
-    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), padding_side=side, **special)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "whisper", "bart-causal", "bert-masked", "bert-sequence", "lora"])
