@@ -32,7 +32,8 @@ def table(page, first_column):
     return dict(re.findall(rf"^\| `({first_column})` \| `?(.+?)`? \|", read(page), re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+# The examples of transformers.md download models: tests/transformers runs them on tiny ones.
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "transformers.md"])
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}

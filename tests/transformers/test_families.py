@@ -190,8 +190,8 @@ def test_a_compiled_model_is_fused_and_not_compiled_again(name, said):
 @pytest.mark.parametrize(
     ("changes", "options", "error", "message"),
     [
-        ({"labels": None}, {}, ValueError, "needs 'labels' .* has none"),
-        ({"labels": torch.rand(4, 6)}, {}, ValueError, "has torch.float32"),
+        ({"labels": None}, {}, ValueError, "needs 'labels'"),
+        ({"labels": torch.rand(4, 6)}, {"loss": xentw.CrossEntropyLoss()}, ValueError, "has torch.float32"),
         ({"labels": torch.full((4, 6), 99)}, {}, ValueError, "target 99"),
         ({"position_weight": torch.ones(6)}, {}, ValueError, "one number an example or one a label"),
         ({}, {"loss": torch.nn.CrossEntropyLoss()}, TypeError, "must be a xentw.CrossEntropyLoss, not torch"),

@@ -4,6 +4,7 @@ import transformers
 
 import xentw
 from tests.transformers.models import (
+    CLASSES,
     assert_same,
     batch_for,
     build,
@@ -136,6 +137,26 @@ def test_resuming_and_loading_without_xentw(tmp_path):
 def test_a_second_loss_is_an_error(options, arguments, message, tmp_path):
     with pytest.raises(ValueError, match=f"loss= .*cannot go with .*{message}"):
         trainer_for(build("gpt2"), batch_for("gpt2"), tmp_path, weighted() | options, **arguments)
+
+
+@pytest.mark.parametrize("own_function", [False, True])
+def test_without_options_other_losses_stay_stocks(own_function, tmp_path):
+    def squares(output, labels, num_items_in_batch):
+        return output.logits.square().sum() / num_items_in_batch
+
+    model, batch = build("bert-sequence"), batch_for("bert-sequence")
+    if not own_function:
+        batch["labels"] = torch.rand(4, CLASSES).round()  # multi-label
+        assert_same(model_loss(model, batch), model(**batch).loss)
+    options = {"compute_loss_func": squares} if own_function else {}
+    ours, stock = (
+        trainer_for(model, batch, tmp_path, options, cls, gradient_accumulation_steps=2)
+        for cls in (None, transformers.Trainer)
+    )
+    assert_same(one_step(ours), one_step(stock))
+    assert ours.evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
+    with pytest.raises(ValueError, match=r"compute_loss_func|tensor of integers"):
+        trainer_for(model, {**batch, "position_weight": torch.ones(4)}, tmp_path, options).train()
 
 
 def test_ragged_token_weights_reach_the_loss(tmp_path):

@@ -13,7 +13,7 @@ from xentw.transformers.head import run_deferred
 from xentw.transformers.labels import are_classes
 from xentw.transformers.scoring import Scorer, Term, tracked_inputs
 from xentw.transformers.teacher import Teacher
-from xentw.transformers.weighting import position_weights
+from xentw.transformers.weighting import COLUMN, position_weights
 
 
 @dataclass
@@ -49,6 +49,9 @@ def model_loss(
     Returns:
         A scalar.
     """
+    has_options = any(option is not None for option in (loss, denominator, teacher, batch.get(COLUMN)))
+    if not has_options and not are_classes(batch.get("labels")):  # regression, spans and the like
+        return _loss_of(model(**batch))
     loss = CrossEntropyLoss() if loss is None else loss
     check_loss(loss)
     if denominator is not None and not isinstance(denominator, Tensor):
@@ -99,6 +102,12 @@ def run_step(
             "the model does not pass its labels to torch's cross entropy, so there is no loss to replace; "
             "CTC, regression, multi-label and Liger-patched models need their own loss"
         )
-    total = output["loss"] if isinstance(output, Mapping) else output if isinstance(output, Tensor) else output[0]
-    share = terms[0].share
+    total, share = _loss_of(output), terms[0].share
     return Step(total if share is None else total * share.to(total.device), output, terms[0])
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else output if isinstance(output, Tensor) else output[0]
+    if loss is None or loss.numel() != 1:
+        raise ValueError("the model returned no loss: the batch needs 'labels'")
+    return loss

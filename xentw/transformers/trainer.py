@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from xentw import CrossEntropyLoss
 from xentw.losses.options import Divergence
+from xentw.transformers.labels import are_classes
 from xentw.transformers.step import Step, check_labels, check_loss, run_step
 from xentw.transformers.teacher import Teacher
 from xentw.transformers.weighting import COLUMN, WeightCollator, label_weights, position_weights
@@ -21,8 +22,6 @@ class Trainer(transformers.Trainer):
     Without `loss` it is a `CrossEntropyLoss` with the arguments' `label_smoothing_factor`. `teacher` and the
     arguments after it are those of `model_loss`.
     """
-
-    loss_is_scaled_for_ga = True
 
     def __init__(
         self,
@@ -40,14 +39,16 @@ class Trainer(transformers.Trainer):
         smoothing = self.args.label_smoothing_factor
         if loss is not None and smoothing:
             raise ValueError("loss= cannot go with label_smoothing_factor: give the loss label_smoothing instead")
-        if self.compute_loss_func is not None:
-            raise ValueError("loss= and its default cannot go with compute_loss_func, which needs transformers.Trainer")
+        for name, value in (("loss", loss), ("teacher", teacher)):
+            if value is not None and self.compute_loss_func is not None:
+                raise ValueError(f"{name}= cannot go with compute_loss_func: give one of them")
         if self.args.n_gpu > 1:
             raise ValueError("DataParallel is not supported: launch with torchrun, or set CUDA_VISIBLE_DEVICES=0")
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ValueError("context and sequence parallelism are not supported")
         self.loss = CrossEntropyLoss(label_smoothing=smoothing) if loss is None else loss
         self.label_smoother = None
+        self._has_options = loss is not None or teacher is not None or smoothing != 0
         self._teacher = None
         if teacher is not None:
             settings = distillation_alpha, distillation_divergence, distillation_temperature
@@ -69,6 +70,10 @@ class Trainer(transformers.Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        is_stocks = self._is_stocks(inputs)
+        self.loss_is_scaled_for_ga = None if is_stocks else True
+        if is_stocks:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         denominators = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).flatten().expand(2)
         step = run_step(
             model,
@@ -119,11 +124,20 @@ class Trainer(transformers.Trainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | None:
         """Both of `_count`'s sums, over the step's batches and the ranks. The model's forward shows which applies."""
-        ranks = self.accelerator.num_processes
-        if self._predicting or len(batch_samples) * ranks <= 1:
+        if not batch_samples or self._is_stocks(batch_samples[0]):
+            return super()._get_num_items_in_batch(batch_samples, device)
+        if self._predicting or len(batch_samples) * self.accelerator.num_processes == 1:
             return None
         counts = torch.stack([self._count(batch).to(device) for batch in batch_samples]).sum(0, keepdim=True)
         return self.accelerator.gather(counts).sum(0)
+
+    def _is_stocks(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the loss is not ours to compute: the user's function, or a task such as regression."""
+        if self.compute_loss_func is None:
+            return not (self._has_options or COLUMN in batch or are_classes(batch.get("labels")))
+        if COLUMN in batch:
+            raise ValueError(f"a {COLUMN} column cannot go with compute_loss_func, which would not see it")
+        return True
 
     def _count(self, batch: Mapping[str, Any]) -> Tensor:
         """The weight of the batch's labels, with and without the first of each row."""
