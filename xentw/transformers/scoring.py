@@ -57,7 +57,8 @@ class Scorer:
 
         divisor, share = weight.sum(), None
         if self.denominators is not None:
-            whole = torch.where(labels.holds_first(), *self.denominators.to(divisor))
+            with_first, without = self.denominators.to(divisor)
+            whole = torch.where(labels.holds_first(), with_first, without)
             divisor = torch.maximum(divisor.detach(), whole * _LEAST_SHARE) * whole.sign()
             share = _ratio(divisor, whole)
 

@@ -15,6 +15,7 @@ from xentw.losses.options import DIVERGENCES, Divergence, check_choice, check_nu
 from xentw.transformers.head import is_sharded, run_deferred
 from xentw.transformers.labels import NOWHERE, TrackedLabels
 from xentw.transformers.scoring import class_scores, tracked_inputs
+from xentw.transformers.weighting import ignore_index_of
 
 _OPTIONS = tuple(inspect.signature(cross_entropy).parameters)
 Lesson = tuple[Tensor | Projection, Tensor]  # one row a position, and the origins of their labels
@@ -74,7 +75,7 @@ class Teacher:
         **others: Any,
     ) -> Tensor:
         options = {name: getattr(loss, name) for name in _OPTIONS if hasattr(loss, name)} | others
-        taught = _aligned(lesson, origin, target != loss.ignore_index)
+        taught = _aligned(lesson, origin, target != ignore_index_of(loss))
         options |= {"alpha": self.alpha, "divergence": self.divergence, "distillation_temperature": self.temperature}
         return distillation_loss(scores, taught, target, **options)
 

@@ -23,6 +23,9 @@ class Trainer(transformers.Trainer):
     arguments after it are those of `model_loss`.
     """
 
+    model_wrapped: nn.Module
+    data_collator: Any
+
     def __init__(
         self,
         *arguments: Any,
@@ -101,7 +104,8 @@ class Trainer(transformers.Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._example_sums = sums = []
+        sums: list[Tensor] = []
+        self._example_sums = sums
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -152,7 +156,8 @@ class Trainer(transformers.Trainer):
 
     def _check_count(self, batch: Mapping[str, Any], step: Step) -> None:
         scored = step.term.weight.sum()
-        counted = torch.where(step.term.holds_first, *self._count(batch).to(scored))
+        with_first, without = self._count(batch).to(scored)
+        counted = torch.where(step.term.holds_first, with_first, without)
         if not torch.isclose(scored, counted, rtol=1e-5, atol=0, equal_nan=True):
             raise ValueError(
                 f"the model scores labels that weigh {scored:g}, but the batch's weigh {counted:g}, so the mean over "
