@@ -74,7 +74,7 @@ def _shards(task: Any, split: str) -> Iterator[Any]:
         raise UncountableError(f"its data, {folders}, is not a folder on this machine")
     task, shards = copy.copy(task), len(utils.split_paths(folders))
     # xentw's own tasks only add weights to their parent's data, and those take long to read.
-    loader = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
+    loader: Any = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
     if isinstance(task, TranslationMultiSimpleEpochTask):
         # Its manager sets the sampling ratios from the shards that it has seen, and a virtual epoch is part of a shard.
         manager = task.data_manager = copy.copy(task.data_manager)
