@@ -171,6 +171,17 @@ def test_only_training_needs_a_weights_file(text, data, tmp_path):
         assert run("fairseq-generate", data, *flags, *task).output.count("\nH-") == 20
 
 
+def test_a_checkpoint_is_told_of_edited_validation_weights(shards, tmp_path):
+    data = shutil.copytree(shards[0], tmp_path / "data")
+    facts = []
+    for weight in (1, 1, 2):
+        (data / "valid.sentence").write_text(f"{weight}\n" * 12)
+        task = setup_task(data, "sentence")
+        task.load_dataset("valid")
+        facts.append(task.checkpoint_facts["weights of valid"])
+    assert facts[0] == facts[1] != facts[2]
+
+
 @pytest.mark.host
 def test_bad_input(shards, tmp_path):
     with pytest.raises(ValueError, match="sentence or token, got 'word'"):

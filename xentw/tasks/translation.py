@@ -1,5 +1,6 @@
 """The task `translation_w`: translation with a weight for each sentence or token."""
 
+import hashlib
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,7 @@ class WeightedTranslationTask(TranslationTask):
         if cfg.data_weights_type not in KINDS:
             raise ValueError(f"--data-weights-type must be {' or '.join(KINDS)}, got {cfg.data_weights_type!r}")
         super().__init__(cfg, src_dict, tgt_dict)
+        self.checkpoint_facts: dict[str, str] = {}
 
     def build_criterion(self, cfg: Any, *arguments: Any, **options: Any) -> Any:
         criterion = super().build_criterion(cfg, *arguments, **options)
@@ -69,6 +71,9 @@ class WeightedTranslationTask(TranslationTask):
         kind = self.cfg.data_weights_type
         weights = [read_data_weights(file, kind, part.sizes) for file, part in zip(files, parts, strict=True)]
         logger.info("%s weights for %s: %s", kind, split, ", ".join(map(str, files)))
+        if not is_training:  # They decide what the validation `loss` means, so a resume must notice an edit.
+            digest = hashlib.sha256(b"".join(map(Path.read_bytes, files)))
+            self.checkpoint_facts[f"weights of {split}"] = digest.hexdigest()
         self.datasets[split] = WeightedPairDataset(
             dataset, ConcatDataset(weights, targets.sample_ratios) if joined else weights[0], per_token=kind == "token"
         )
