@@ -46,7 +46,7 @@ class TokenReports(ExactBuffers):
     def forward(self, target: Tensor, kept: Tensor, outcome: LossOutput) -> dict[str, Tensor]:
         if not self.accuracy and self.groups is None and self.edges is None:
             return {}
-        sums = {}
+        sums: dict[str, Tensor] = {}
         shape = (len(target), target.shape[1:].numel(), 1)
         nll = outcome.nll.detach().reshape(shape)
         members = kept.reshape(shape)  # sentences x positions x groups
