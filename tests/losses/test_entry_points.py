@@ -154,7 +154,7 @@ def test_spatial_softmax_scales_only_the_gradient():
         ({"target": Y.to("meta")}, ValueError, "target is on meta"),
         ({"target": X, "backend": "cpu"}, ValueError, "soft targets"),
         ({"input": X.long()}, TypeError, "torch.int64"),
-        ({"input": X[0, 0]}, ValueError, r"shape \(\) .* shape \(3,\)"),
+        ({"input": X[0, 0]}, ValueError, r"shape \(\) has no class axis"),
         ({"input": X[:, :0]}, ValueError, "at least one class"),
         ({"input": X[None], "target": Y[None]}, ValueError, "needs dim"),
         ({"input": X.double(), "backend": "cpu"}, ValueError, "torch.float64"),

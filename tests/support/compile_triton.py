@@ -46,7 +46,9 @@ def specialise(kernel, arguments, capability):
 
 def compile_kernel(kernel, arguments, warps, capability):
     backend, bound, specialisation = specialise(kernel, arguments, capability)
-    options, signature, constants, marks = kernel._pack_args(backend, {"num_warps": warps}, bound, specialisation, {})
+    options, signature, constants, marks = kernel._pack_args(
+        backend, {"num_warps": warps, **cuda.REGISTER_LIMIT}, bound, specialisation, {}
+    )
     return triton.compile(
         ASTSource(kernel, signature, constants, marks), target=backend.target, options=options.__dict__
     )

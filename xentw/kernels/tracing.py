@@ -13,6 +13,12 @@ def is_traced(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or type(tensor) not in _PLAIN
 
 
+def is_recorded() -> bool:
+    """Whether a dispatch mode is making a graph, or running without values, rather than only watching."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
 def needs_plain_torch() -> bool:
     """Whether a tool is at work that knows torch's own operators only: an exporter, `torch.func` or forward mode."""
     return (

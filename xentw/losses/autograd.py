@@ -45,12 +45,14 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, *of_loss: Tensor) -> tuple[Tensor | None, ...]:
         plan, inputs, wanted = ctx.plan, Inputs(ctx.saved_tensors, *ctx.rest), ctx.needs_input_grad[1:]
         if _wants_a_graph(of_loss[0]):
+            if plan.shard is not None:
+                raise RuntimeError("a loss over shards of the classes has no double backward: gather the logits first")
             if ctx.versions != _versions(plan.options, inputs):
                 raise RuntimeError("a target or a weight that a double backward needs was changed in place")
             return None, *_by_autograd(plan.options, inputs, plan.dtypes, of_loss[0], wanted)
         # Handing the early gradients over saves a copy the size of the weight. A second backward makes them anew.
         early, ctx.early, upstream = ctx.early, None, Upstream(_dense(of_loss[0]), ctx.reciprocal)
-        if is_traced(of_loss[0]):
+        if is_traced(of_loss[0]) and plan.shard is None:
             return None, *_backward_traced(plan.options, inputs, plan.dtypes, ctx.measures, upstream, wanted, early)
         if early is not None:
             return None, *passes.scaled(early, inputs, upstream, plan.backend != "lean")

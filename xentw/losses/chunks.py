@@ -39,7 +39,7 @@ def run_chunks(
     ignored = None if pad is None else target == pad if known is None else known.slot == classes
     kept = (~ignored).nonzero().squeeze(1) if plan.looks and ignored is not None and ignored.any() else None
     count = len(target if kept is None else kept)
-    step = chunk_rows(count, classes, plan.dtypes, target.device)
+    step = chunk_rows(count, plan.shard.widest if plan.shard else classes, plan.dtypes, target.device)
     sides = [
         _Side(*inputs.sides[3 * side : 3 * side + 3], wanted[3 * side : 3 * side + 3], dtype, step, kept is not None)
         for side, dtype in enumerate(plan.dtypes)

@@ -1,17 +1,19 @@
 """`evaluate`, where every entry point ends."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xentw.kernels.interface import DIVERGENCE, LOSS, NLL, WEIGHT, Measures
-from xentw.kernels.tracing import can_look_at, is_traced, needs_plain_torch
+from xentw.kernels.tracing import can_look_at, is_recorded, is_traced, needs_plain_torch
 from xentw.losses import autograd, reference
-from xentw.losses.inputs import Inputs, arrange, check_values
+from xentw.losses.inputs import Inputs, arrange, check_values, tensors_of
 from xentw.losses.options import Options, check_options
 from xentw.losses.plan import make_plan
 from xentw.losses.reference import Outcome
+from xentw.losses.shards import Shard
 
 
 def evaluate(
@@ -25,24 +27,32 @@ def evaluate(
     predict: bool = False,
 ) -> Outcome:
     """The loss of one source, or of a pair; each is a tensor or a `Projection`. Only with `details` is there more."""
+    if _has_dtensor(options, sources, target, position_weight, denominator):
+        from xentw.losses import dtensors
+
+        sharded = torch.compiler.disable(dtensors.evaluate) if torch.compiler.is_compiling() else dtensors.evaluate
+        return sharded(options, sources, target, dim, position_weight, denominator, details, predict)
     check_options(options)
-    inputs, dtypes, shape = arrange(options, sources, target, dim, position_weight, denominator)
-    if len(dtypes) > 1 and options.divergence != "rdrop":
-        teacher = (None if tensor is None else tensor.detach() for tensor in inputs.sides[3:])
-        inputs = inputs._replace(sides=(*inputs.sides[:3], *teacher))
+    return run(options, *arrange(options, sources, target, dim, position_weight, denominator), details, predict, None)
+
+
+def run(
+    options: Options, inputs: Inputs, dtypes: list[torch.dtype], shape: torch.Size, details: bool, predict: bool,
+    shard: Shard | None,
+) -> Outcome:  # fmt: skip
     soft = inputs.target.dim() > 1
     if soft and options.backend not in ("auto", "reference"):
         raise ValueError(f"backend {options.backend!r} cannot serve this call: soft targets need the reference")
 
-    traced = is_traced(inputs.sides[0]) or is_traced(inputs.target)
+    traced = is_recorded() if shard else is_traced(inputs.sides[0]) or is_traced(inputs.target)
     if soft or needs_plain_torch():
         plan, plain = None, True
     elif traced:  # a compiler fuses plain torch by itself
         plan, has_kernels = None, dtypes[0] != torch.float64 and inputs.target.device.type in ("cpu", "cuda")
         plain = not inputs.fused and (options.backend in ("reference", "lean") or not has_kernels)
     else:
-        plan = make_plan(options, inputs.classes, dtypes, inputs.target.device)
-        plain = plan.backend == "reference" and not inputs.fused
+        plan = make_plan(options, inputs.classes, dtypes, inputs.target.device, shard)
+        plain = plan.backend == "reference" and not inputs.fused and plan.shard is None
     # The kernels give no gradient for a position weight or a denominator, so autograd applies one that needs it.
     learned = any(tensor is not None and tensor.requires_grad for tensor in inputs[2:])
 
@@ -59,12 +69,21 @@ def evaluate(
         outcome = _outcome(loss, measures) if details or learned else Outcome(loss)
         if learned:
             outcome = reference.reduced(outcome, inputs, measures.slot == inputs.classes, options.reduction)
-    if (plain or learned) and can_look_at(outcome.loss) and (plan is None or plan.looks):
-        check_values(options, inputs, outcome.loss)
+    if (plain or learned) and can_look_at(outcome.loss) and (plan.looks if plan else not shard):
+        check_values(options, inputs, inputs.classes, outcome.loss)
     loss = outcome.loss.view(shape) if options.reduction == "none" else outcome.loss
     if not details:
         return Outcome(loss)
     return Outcome(loss, *[None if vector is None else vector.view(shape) for vector in outcome[1:]])
+
+
+def _has_dtensor(options: Options, sources: list[Any], *others: Any) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if kind is not None:
+        for value in (*tensors_of(sources[0]), *tensors_of(sources[-1]), *others, *options[:2]):
+            if isinstance(value, kind):
+                return True
+    return False
 
 
 def _outcome(loss: Tensor, measures: Measures) -> Outcome:

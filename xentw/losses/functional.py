@@ -130,7 +130,10 @@ def label_smoothed_nll_loss(
     if target.dim() == lprobs.dim() and not target.is_floating_point():
         target = target.squeeze(-1)
     loss, nll = evaluate(options, [lprobs], target, -1, details=True)[:2]
-    if lprobs.requires_grad and not nll.requires_grad:  # the kernels' nll has no gradient
+    if lprobs.requires_grad and type(nll) is not Tensor:  # a DTensor, which cannot be indexed by class
+        unweighted = options._replace(weight=None, reduction="none", label_smoothing=0.0)
+        nll = evaluate(unweighted, [lprobs], target, -1).loss
+    elif lprobs.requires_grad and not nll.requires_grad:  # the kernels' nll has no gradient
         picked = lprobs.gather(-1, target.long().clamp(0, lprobs.shape[-1] - 1)[..., None])[..., 0]
         nll = torch.where((nll == nll) & (ignore_index is None or target.long() != ignore_index), -picked, nll)
     if reduce:

@@ -39,7 +39,7 @@ def forward(
     else:
         loss = losses.sum() if reduction == "sum" else losses.clone()
     if plan.looks:
-        check_values(plan.options, inputs, loss)
+        check_values(plan.options, inputs, inputs.classes, loss)
     return loss, reciprocal, measures, early
 
 

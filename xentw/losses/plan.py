@@ -12,6 +12,7 @@ from torch import Tensor
 from xentw.kernels import choose_backend
 from xentw.kernels.interface import NO_INDEX, Pair, Rule, arithmetic_dtype
 from xentw.losses.options import Options
+from xentw.losses.shards import Shard
 
 
 class Plan(NamedTuple):
@@ -21,16 +22,21 @@ class Plan(NamedTuple):
     dtypes: list[torch.dtype]  # of each side's scores
     backend: str
     looks: bool  # values may be read: to raise for a bad one, and to skip ignored rows
+    shard: Shard | None  # if other ranks have other classes
 
 
-def make_plan(options: Options, classes: int, dtypes: list[torch.dtype], device: torch.device) -> Plan:
+def make_plan(
+    options: Options, classes: int, dtypes: list[torch.dtype], device: torch.device, shard: Shard | None = None
+) -> Plan:
     paired = len(dtypes) > 1
     backend = choose_backend(options.backend, device, dtypes[0], paired)
     if paired and backend != choose_backend(options.backend, device, dtypes[1], paired):
         backend = "lean"
-    looks = backend == "cpu" or (backend == "reference" and device.type == "cpu")
-    rule = make_rule(options, classes, arithmetic_dtype(dtypes[0]), device)
-    return Plan(options, rule, make_pair(options) if paired else None, dtypes, backend, looks)
+    # Ranks must agree on their collectives, whatever values each holds.
+    looks = shard is None and (backend == "cpu" or (backend == "reference" and device.type == "cpu"))
+    rule = make_rule(options, shard.classes if shard else classes, arithmetic_dtype(dtypes[0]), device)
+    pair = make_pair(options) if paired else None
+    return Plan(options, rule, pair, dtypes, backend, looks, shard if shard and shard.groups else None)
 
 
 def make_rule(options: Options, classes: int, dtype: torch.dtype, device: torch.device) -> Rule:

@@ -17,6 +17,8 @@ _ROW_TILES = ((32, (32, 32, 4)), (256, (8, 256, 4)), (4096, (2, 1024, 4)), (math
 _PLANAR_TILE = (256, 4, 4)
 _VECTOR_BYTES = 16
 _MEAN_TILE = 16384
+# Given no limit, NVIDIA's assembler picks a low one, and spills a few registers to keep to it.
+REGISTER_LIMIT = {} if torch.version.hip else {"maxnreg": 128}
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -109,4 +111,4 @@ def _launch(kernel: Any, sides: list[Tensor], measures: Measures, rule: Rule, ot
 
 def _run(kernel: Any, programs: int, *arguments: Any, num_warps: int) -> None:
     with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, num_warps=num_warps)
+        kernel[(programs,)](*arguments, num_warps=num_warps, **REGISTER_LIMIT)

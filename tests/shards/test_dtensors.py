@@ -1,0 +1,84 @@
+"""DTensors on real gloo ranks, against one device in float64."""
+
+import math
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import meshes
+from tests.support.commands import run
+from tests.support.ranks import call_on_ranks, free_port
+
+pytestmark = pytest.mark.host
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("shape", "seeds"),
+    [
+        ((2,), range(40)),
+        pytest.param((3,), range(40, 70), marks=SLOW),
+        pytest.param((2, 2), range(90, 120), marks=SLOW),
+    ],
+)
+def test_random_problems_match_one_device(shape, seeds):
+    assert set(call_on_ranks(partial(meshes.random_problems, shape, seeds), math.prod(shape))) == {len(seeds)}
+
+
+def test_known_values():
+    for found in call_on_ranks(meshes.known_values):
+        assert found == pytest.approx([1.490190] * 2 + [15.388262] * 2 + [0.651914] * 2, abs=2e-6)
+
+
+def test_the_other_entry_points():
+    assert call_on_ranks(meshes.other_entry_points) == [6, 6]
+
+
+def test_collectives_are_few_and_small():
+    assert call_on_ranks(meshes.collectives)[0] == {
+        "logits": [[9 * 60], []],
+        "pair": [[21 * 60], []],
+        "projection": [[9 * 20] * 3, [60 * 8]],
+        "plain hidden states": [[10] + [9 * 20] * 3, [60 * 8]],
+    }
+
+
+@pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=SLOW)])
+def test_a_fault_on_one_rank_shows_on_all(shape):
+    causes = {"target": "target 9", "shape": "shape (5,)", "weight": "4 classes, not 3", "negative": "at least 0"}
+    for outcomes in call_on_ranks(partial(meshes.faults, shape), math.prod(shape)):
+        assert len(outcomes) >= 60
+        for (fault, backend, *layout), outcome in outcomes.items():
+            if backend == "auto" and fault != "nan":
+                assert causes[fault] in outcome, (fault, layout)
+            elif fault != "negative":  # which only a backend that reads values looks for
+                assert outcome is True, (fault, backend, layout)
+
+
+def test_ranks_that_disagree_raise_together():
+    first, second = call_on_ranks(meshes.disagreements)
+    assert all("the same on every rank" in error for error in first[:3] + second[:2])
+    assert "hidden (3, 7)" in second[2]
+    assert all("same targets" in errors[3] and "its DTensor says" in errors[4] for errors in (first, second))
+
+
+def test_under_fsdp_the_gradient_is_right_or_the_call_raises():
+    for outcomes in call_on_ranks(meshes.under_fsdp):
+        refused = {key for key, outcome in outcomes.items() if outcome != "right"}
+        assert refused == {("root, resharded", "outside"), ("own head", "model"), ("own head", "outside")}
+        assert all("no vocabulary shard" in outcomes[key] for key in refused)
+
+
+@SLOW
+def test_the_manuals_script_trains_as_one_device_does(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    (tmp_path / "train.py").write_text(re.search(r"```py\n(# train.py\n.*?)```", page, re.DOTALL)[1])
+    for ranks, mode in re.findall(r"^torchrun --nproc-per-node (\d) train.py (\w+)", page, re.MULTILINE):
+        run("torchrun", "--nproc-per-node", ranks, "--master-port", free_port(), "train.py", mode, cwd=tmp_path)
+    alone, *sharded = (torch.load(tmp_path / f"{mode}.pt", weights_only=True) for mode in ("alone", "tp", "fsdp"))
+    assert alone["head.bias"].any()  # it starts at 0
+    for parameters in sharded:
+        torch.testing.assert_close(parameters, alone)
