@@ -36,7 +36,7 @@ def measure(
             if name not in repeats:
                 if turn and name in once:
                     continue
-                seconds, mib = _observe(step, device)
+                seconds, mib = observe(step, device)
                 memory[name] += [] if mib is None else [mib]
                 if seconds < _SLOW:
                     repeats[name] = max(1, int(_SHORTEST_SAMPLE / _seconds(step, device, 1)))
@@ -50,10 +50,10 @@ def measure(
 
 def extra_peak_mib(step: Step, device: torch.device) -> float | None:
     """How far one step raises the memory in use. On a CPU that is the resident set, which only Linux reports."""
-    return _observe(step, device)[1]
+    return observe(step, device)[1]
 
 
-def _observe(step: Step, device: torch.device) -> tuple[float, float | None]:
+def observe(step: Step, device: torch.device) -> tuple[float, float | None]:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

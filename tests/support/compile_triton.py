@@ -66,10 +66,10 @@ CASES = [
     ((8191, 18728), torch.bfloat16, "smoothing"),
     ((20000, 131072), torch.float16, "everything"),
     ((4096, 50257), torch.bfloat16, "best"),
-    ((63, 1001), torch.float32, "everything"),
+    ((63, 1001), torch.float32, "smoothing"),
     ((64, 200), torch.float32, "log_probs"),
     ((32, 28), torch.bfloat16, "everything"),
-    ((8, 19, 4096), torch.float16, "everything"),
+    ((8, 19, 4096), torch.float16, "smoothing"),
 ]
 
 
@@ -85,6 +85,7 @@ def main():
     statistics, _, gradient = (compile_kernel(*launch, 90).asm["ptx"] for launch in launches(*CASES[0])[:3])
     assert "ld.global.v4.b32" in statistics
     assert "st.global.v4.b32" in gradient
+    assert gradient.count("ld.global") < 40
     loop = re.search(r"(\$L__BB\w+):(.*)bra\s+\1;", statistics, re.DOTALL)[2]
     assert "ex2" in loop
     assert not re.search("bar.sync|shfl|shared", loop)

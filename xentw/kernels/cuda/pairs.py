@@ -13,6 +13,7 @@ from xentw.kernels.cuda.pieces import (
     WEIGHT,
     by_thread,
     capped,
+    column,
     line,
     locate,
     mass_from,
@@ -178,34 +179,35 @@ def gradients(
 ) -> None:
     blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
+    index, inside = group * positions + position, position < positions
+    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    index, inside = group * positions + position, position < positions
-    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)
+    stored = inside[:, None] & (c < CLASSES)
     kept, entry, dense = y != CLASSES, pair_table + index, positions.to(tl.int64) * CLASSES
 
     u = _load(scores + place(group, position, c, group_stride, stride, VECTOR, PLANAR), kept, c < CLASSES, softcap)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
     v = _load(second + v_at, kept, c < CLASSES, second_softcap)
-    log_s = (u - tl.load(line(entry, MAXIMUM, count), mask=inside, other=0.0)) * pair_scale
-    log_s -= tl.load(line(entry, LOG_SUM, count), mask=inside, other=0.0)
-    log_t = (v - tl.load(line(entry, SECOND_MAXIMUM, count), mask=inside, other=0.0)) * pair_scale
-    log_t -= tl.load(line(entry, SECOND_LOG_SUM, count), mask=inside, other=0.0)
+    log_s = (u - column(line(entry, MAXIMUM, count), inside)) * pair_scale
+    log_s -= column(line(entry, LOG_SUM, count), inside)
+    log_t = (v - column(line(entry, SECOND_MAXIMUM, count), inside)) * pair_scale
+    log_t -= column(line(entry, SECOND_LOG_SUM, count), inside)
     s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
 
-    loss = tl.load(line(entry, LOSS, count), mask=inside, other=0.0)
-    upstream = tl.where(loss == loss, upstream_of(index, inside, each, each_stride, factor), loss)
-    weight = upstream * alpha * pair_scale * tl.load(line(table + index, WEIGHT, count), mask=inside, other=0.0)
+    loss = column(line(entry, LOSS, count), inside)
+    upstream = tl.where(loss == loss, upstream_of(index, inside, each, each_stride, factor)[:, None], loss)
+    weight = upstream * alpha * pair_scale * column(line(table + index, WEIGHT, count), inside)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
-    divergence = tl.load(line(entry, REVERSE, count), mask=inside, other=0.0)
+    divergence = column(line(entry, REVERSE, count), inside)
     value = _pull(s, t, log_s - log_t, weight * forward_share, weight * reverse_share, divergence)
     value += own_gradient(u, c == y, mass, table + index, count, inside, upstream * gain, scale, NORMALIZE)
     value = tl.where(kept, through_cap(value, u, softcap), 0.0).to(out.dtype.element_ty)
-    tl.store(out + place(group, position, c, dense, out_stride, VECTOR, PLANAR), value, mask=inside & (c < CLASSES))
+    tl.store(out + place(group, position, c, dense, out_stride, VECTOR, PLANAR), value, mask=stored)
     if second_table is not None:
-        divergence = tl.load(line(entry, FORWARD, count), mask=inside, other=0.0)
+        divergence = column(line(entry, FORWARD, count), inside)
         other = _pull(t, s, log_t - log_s, weight * reverse_share, weight * forward_share, divergence)
         other += own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * gain, scale, NORMALIZE)
         other = tl.where(kept, through_cap(other, v, softcap), 0.0).to(second_out.dtype.element_ty)
         at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
-        tl.store(second_out + at, other, mask=inside & (c < CLASSES))
+        tl.store(second_out + at, other, mask=stored)

@@ -38,6 +38,12 @@ def line(table: tl.tensor, number: tl.constexpr, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def column(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """One number a row. Loaded as a column, each would be read again for every class that a thread holds."""
+    return tl.load(at, mask=inside, other=0.0)[:, None]
+
+
+@triton.jit
 def by_thread(x: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
     """Split the class axis so that axes 1 and 3 lie within one thread: reducing over them needs no barrier."""
     return tl.reshape(x, (x.shape[0], x.shape[1] // (THREADS * VECTOR), THREADS, VECTOR))
@@ -104,6 +110,25 @@ def mass_from(
 
 
 @triton.jit
+def classes_by_thread(
+    start: tl.tensor,
+    pad: tl.tensor,
+    CLASSES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """How many of a block's classes, the pad aside, each thread holds. A sum over `mass_from` would cross threads."""
+    total = tl.zeros((1, THREADS), tl.int32)
+    for step in tl.static_range(0, BLOCK, THREADS * VECTOR):
+        first = start + step + tl.arange(0, THREADS)[None, :] * VECTOR
+        total += tl.minimum(tl.maximum(CLASSES - first, 0), VECTOR) - ((first <= pad) & (pad < first + VECTOR)).to(
+            tl.int32
+        )
+    return total
+
+
+@triton.jit
 def upstream_of(
     index: tl.tensor, inside: tl.tensor, each: tl.tensor, each_stride: tl.tensor, factor: tl.tensor
 ) -> tl.tensor:
@@ -131,10 +156,10 @@ def own_gradient(
     factor *= scale
     softmax = tl.zeros(x.shape, tl.float32)
     if NORMALIZE:
-        shifted = x - tl.load(line(entry, MAXIMUM, count), mask=inside, other=0.0)
-        log_sum = tl.load(line(entry, LOG_SUM, count), mask=inside, other=0.0)
+        shifted = x - column(line(entry, MAXIMUM, count), inside)
+        log_sum = column(line(entry, LOG_SUM, count), inside)
         softmax = tl.exp2(shifted * (scale * LOG2_E) - log_sum * LOG2_E)
-    a = factor * tl.load(line(entry, A, count), mask=inside, other=0.0)
-    b = factor * tl.load(line(entry, B, count), mask=inside, other=0.0)
-    k = factor * tl.load(line(entry, K, count), mask=inside, other=0.0)
+    a = factor * column(line(entry, A, count), inside)
+    b = factor * column(line(entry, B, count), inside)
+    k = factor * column(line(entry, K, count), inside)
     return k * softmax - b * mass - tl.where(is_target, a, 0.0)

@@ -16,6 +16,7 @@ from xentw.kernels.cuda.pieces import (
     K,
     by_thread,
     capped,
+    classes_by_thread,
     line,
     locate,
     mass_from,
@@ -90,7 +91,10 @@ def statistics(
         if SMOOTH:
             mass = by_thread(mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR), THREADS, VECTOR)
             spreads += masses * tl.where(masses == 0, 0.0, rise) + thread_sum(mass * tl.where(mass == 0, 0.0, distance))
-            masses += thread_sum(mass)
+            if prior is None:
+                masses += share * classes_by_thread(start, pad, CLASSES, BLOCK, THREADS, VECTOR)
+            else:
+                masses += thread_sum(mass)
         peaks = new_peaks
 
     peak = tl.max(peaks, 1)
@@ -161,22 +165,23 @@ def gradient(
 ) -> None:
     blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
+    index, inside = group * positions + position, position < positions
+    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    index, inside = group * positions + position, position < positions
-    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)
+    stored = inside[:, None] & (c < CLASSES)
 
     x = tl.zeros((ROWS, BLOCK), tl.float32)
     if NORMALIZE:
-        wanted = inside if PLANAR else y != CLASSES
+        wanted = stored if PLANAR else stored & (y != CLASSES)
         at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
-        x = capped(tl.load(scores + at, mask=wanted & (c < CLASSES), other=0.0).to(tl.float32), softcap)
+        x = capped(tl.load(scores + at, mask=wanted, other=0.0).to(tl.float32), softcap)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
-    upstream = upstream_of(index, inside, each, each_stride, factor)
+    upstream = upstream_of(index, inside, each, each_stride, factor)[:, None]
     value = own_gradient(x, c == y, mass, table + index, count, inside, upstream, scale, NORMALIZE)
     value = tl.where(y == CLASSES, 0.0, through_cap(value, x, softcap))
     at = place(group, position, c, positions.to(tl.int64) * CLASSES, out_stride, VECTOR, PLANAR)
-    tl.store(out + at, value.to(out.dtype.element_ty), mask=inside & (c < CLASSES))
+    tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
 
 
 @triton.jit(do_not_specialize=["losses", "loss_count", "divisors", "divisor_count"])
