@@ -127,7 +127,7 @@ def test_the_flag_tables_match_the_configs():
 
 def test_the_option_table_matches_the_function():
     parameters = list(inspect.signature(xentw.cross_entropy).parameters.values())[2:]
-    documented = table("api.md", r"(?!cpu|triton|reference)\w+")
+    documented = table("api.md", r"(?!cpu|triton|lean|reference)\w+")
     assert documented == {parameter.name: repr(parameter.default).replace("'", '"') for parameter in parameters}
 
 

@@ -18,9 +18,9 @@ def kernels_on(request, backend, monkeypatch):
     """The statistics and the gradient of `nll + sum(mass * -lp)`, which is written between two guard bands."""
     kernels, guarded = load_backend(backend.name), []
 
-    def between_guards(scores):
+    def between_guards(scores, planar):
         guarded.append(scores.new_full((scores.numel() + 64,), 7))
-        return guarded[-1].as_strided(scores.shape, gradient_strides(scores), 32)
+        return guarded[-1].as_strided(scores.shape, gradient_strides(scores.shape, planar), 32)
 
     if getattr(kernels, "empty_gradient", None) is memory.empty_gradient:
         monkeypatch.setattr(kernels, "empty_gradient", between_guards)

@@ -15,7 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from xentw.kernels import cuda
-from xentw.kernels.interface import LOSS, WEIGHT, Pair, Rule, Upstream
+from xentw.kernels.interface import Pair, Rule, Upstream
 
 
 def launches(shape, dtype, variant):
@@ -29,7 +29,7 @@ def launches(shape, dtype, variant):
     most = variant == "everything"
     rule = Rule(weight, weight if most else None, 1, 1, 0.9, 0.1, 1.0, 30.0 * most, variant != "log_probs", most, True)
     measures = cuda.statistics(scores, target, each if most else None, rule, most or variant == "best")
-    reciprocal = cuda.mean(measures.table[LOSS], measures.table[WEIGHT])[1]
+    reciprocal = cuda.mean(measures, None)[1]
     cuda.gradient(scores, measures, rule, Upstream(each, reciprocal), False)
     if len(shape) == 2:
         pair = Pair(1.0, 0.5, 0.5, 1.0, 1.0, both=variant != "best")

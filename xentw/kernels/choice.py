@@ -13,6 +13,7 @@ from xentw.kernels.interface import Backend
 BackendName = Literal["auto", "reference", "cpu", "triton", "lean"]
 BACKENDS: tuple[str, ...] = get_args(BackendName)
 _MODULES = {"reference": "lean", "lean": "lean", "cpu": "cpu", "triton": "cuda"}  # a Projection always needs kernels
+_CPU = torch.device("cpu")
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -36,7 +37,7 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype, pairs: bool = False) -> str:
     """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError."""
     if name == "auto":
-        return _fastest(device, dtype, pairs) or "lean"
+        return _on_cpu(dtype) if device == _CPU else _elsewhere(device, dtype, pairs)
     if name in ("cpu", "triton") and (reason := _obstacle(name, device, dtype)):
         if device.type == "meta":  # there is nothing to compute
             return "lean"
@@ -44,22 +45,26 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, pairs: b
     return name
 
 
-def _fastest(device: torch.device, dtype: torch.dtype, pairs: bool) -> str | None:
+@functools.cache
+def _on_cpu(dtype: torch.dtype) -> str:
+    reason = _obstacle("cpu", _CPU, dtype)
+    if reason and dtype in _KERNEL_DTYPES:  # Numba is a dependency, so this is an easily missed slowdown
+        warnings.warn(f"xentw cannot load its CPU kernels: {reason}", RuntimeWarning, stacklevel=1)
+    return "reference" if reason else "cpu"
+
+
+def _elsewhere(device: torch.device, dtype: torch.dtype, pairs: bool) -> str:
     if dtype not in _KERNEL_DTYPES:
         return "reference"
-    if (kind := device.type) == "cpu":
-        if reason := _obstacle("cpu", device, dtype):  # Numba is a dependency, so this is an easily missed slowdown
-            warnings.warn(f"xentw cannot load its CPU kernels: {reason}", RuntimeWarning, stacklevel=1)
-        return "reference" if reason else "cpu"
-    if kind == "cuda" and not _obstacle("triton", device, dtype):
-        return None if trial.failure(load_backend("triton"), device, dtype, pairs) else "triton"
-    return None
+    if device.type != "cuda" or _obstacle("triton", device, dtype):
+        return "lean"
+    return "lean" if trial.failure(load_backend("triton"), device, dtype, pairs) else "triton"
 
 
 def describe_backends() -> dict[str, str]:
     """Each backend's state on this machine, in words."""
     states = {"reference": "available", "lean": "available; it runs on XLA and MPS"}
-    if reason := _obstacle("cpu", torch.device("cpu"), torch.float32):
+    if reason := _obstacle("cpu", _CPU, torch.float32):
         states["cpu"] = f"unavailable: {reason}. The reference will run on the CPU"
     else:
         states["cpu"] = f"available; {cast(Any, load_backend('cpu')).compiling.cache_state()}"

@@ -71,16 +71,21 @@ class Measures(NamedTuple):
     second_table: Tensor | None = None
     pair_table: Tensor | None = None
 
+    @property
+    def whole_table(self) -> Tensor:
+        """The one whose LOSS is the whole loss."""
+        return self.table if self.pair_table is None else self.pair_table
+
 
 class Upstream(NamedTuple):
     """The gradient is multiplied by both. None stands for 1."""
 
     each: Tensor | None  # one contiguous number, or one a position
-    factor: Tensor | None  # one number
+    factor: Tensor | float | None  # one number, as that backend's `mean` gives it or in a tensor
 
 
 class Backend(Protocol):
-    """Scores are groups x positions x classes, with any strides. Vectors are contiguous, one number a position."""
+    """Scores are [groups x] positions x classes, with any strides. Vectors are contiguous, one number a position."""
 
     def statistics(
         self, scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool
@@ -98,8 +103,8 @@ class Backend(Protocol):
     ) -> list[Tensor]:  # fmt: skip
         """The whole gradient of the first and, with `pair.both`, of the second."""
 
-    def mean(self, losses: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
-        """`sum(losses) / sum(divisors)` and `1 / sum(divisors)`. A divisor of 0 gives 0 for both, but keeps a NaN."""
+    def mean(self, measures: Measures, denominator: Tensor | None) -> tuple[Tensor, Tensor | float]:
+        """The losses' sum over the weights' sum or `denominator`, and one over that. Over 0, both are 0, or NaN."""
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -108,11 +113,11 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def is_planar(scores: Tensor) -> bool:
     """Whether neighbours in memory are positions of one class, as in N x C x H x W, rather than classes."""
-    _, position_stride, class_stride = scores.stride()
-    return position_stride == 1 and class_stride != 1
+    strides = scores.stride()
+    return strides[-2] == 1 and strides[-1] != 1
 
 
-def gradient_strides(scores: Tensor) -> tuple[int, int, int]:
-    """A dense layout in the same order as `scores`, so that neither we nor autograd make a transposed copy."""
-    _, positions, classes = scores.shape
-    return (positions * classes, 1, positions) if is_planar(scores) else (positions * classes, classes, 1)
+def gradient_strides(shape: torch.Size, planar: bool) -> tuple[int, ...]:
+    """A dense layout in the scores' own order, so that neither we nor autograd make a transposed copy."""
+    positions, classes = shape[-2], shape[-1]
+    return ((positions * classes, 1, positions) if planar else (positions * classes, classes, 1))[-len(shape) :]

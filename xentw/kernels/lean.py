@@ -6,7 +6,8 @@ It makes four reductions, has no pass of its own for NaN, and saves only the sco
 import torch
 from torch import Tensor
 
-from xentw.kernels.arithmetic import capped, class_mass, finish, finish_pair, mean, poison, slots
+from xentw.kernels import arithmetic
+from xentw.kernels.arithmetic import capped, class_mass, finish, finish_pair, poison, slots
 from xentw.kernels.interface import (
     FORWARD,
     LOG_SUM,
@@ -26,8 +27,6 @@ from xentw.kernels.interface import (
     arithmetic_dtype,
 )
 
-__all__ = ["gradient", "mean", "pair_gradients", "pair_statistics", "statistics"]
-
 
 def is_compiled(scores: Tensor) -> bool:
     """Under XLA, element-wise work is free and indexing blocks a fusion. Run one by one, the opposite holds."""
@@ -35,28 +34,28 @@ def is_compiled(scores: Tensor) -> bool:
 
 
 def statistics(scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool) -> Measures:
-    classes = scores.shape[2]
+    classes = scores.shape[-1]
     slot = slots(target, classes, rule.ignore_index)
     maximum, shifted = _below_maximum(scores, rule.softcap, rule.scale)
     mass = class_mass(rule, classes, shifted)
     if is_compiled(scores):
-        picked = shifted.masked_fill(~_is_target(scores, slot), 0).sum(2).flatten()
+        picked = shifted.masked_fill(~_is_target(scores, slot), 0).sum(-1).flatten()
     else:
-        picked = shifted.gather(2, _column(slot.clamp(max=classes - 1), scores)).flatten()
+        picked = shifted.gather(-1, _column(slot.clamp(max=classes - 1), scores)).flatten()
         picked = picked.masked_fill(slot >= classes, 0)
     zeros = torch.zeros_like(picked)
     if not rule.share:
         spread = zeros
     elif is_compiled(scores) or rule.prior is not None:
-        spread = shifted.masked_fill(mass == 0, 0).mul_(mass).sum(2).flatten()
+        spread = shifted.masked_fill(mass == 0, 0).mul_(mass).sum(-1).flatten()
     else:
         parts = [shifted[..., : rule.pad], shifted[..., rule.pad + 1 :]] if rule.pad >= 0 else [shifted]
-        spread = sum((part.sum(2).flatten() for part in parts), zeros) * rule.share
-    log_sum = shifted.exp_().sum(2).log().flatten()
+        spread = sum((part.sum(-1).flatten() for part in parts), zeros) * rule.share
+    log_sum = shifted.exp_().sum(-1).log().flatten()
     table = torch.stack([zeros, zeros, -picked, maximum, log_sum, zeros, -spread, zeros + mass.sum()])
     if not rule.partial:
         table = finish(table, slot, position_weight, classes, rule)
-    return Measures(table, slot, scores.argmax(2).flatten().masked_fill(slot == classes, 0) if predict else None)
+    return Measures(table, slot, scores.argmax(-1).flatten().masked_fill(slot == classes, 0) if predict else None)
 
 
 def gradient(scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
@@ -70,14 +69,14 @@ def pair_statistics(first: Tensor, second: Tensor, measures: Measures, rule: Rul
     second_maximum, v = _below_maximum(second, rule.softcap if pair.both else 0, pair.scale)
     gap = v - u
     s, t = u.exp_(), v.exp_()
-    s_sum, t_sum = s.sum(2).flatten(), t.sum(2).flatten()
+    s_sum, t_sum = s.sum(-1).flatten(), t.sum(-1).flatten()
     forward = zeros = reverse = torch.zeros_like(s_sum)
     if pair.forward:
-        forward = gap.masked_fill(t == 0, 0).mul_(t).sum(2).flatten() / t_sum.masked_fill(t_sum == 0, 1)
+        forward = gap.masked_fill(t == 0, 0).mul_(t).sum(-1).flatten() / t_sum.masked_fill(t_sum == 0, 1)
     if pair.reverse:
-        reverse = -gap.masked_fill(s == 0, 0).mul_(s).sum(2).flatten() / s_sum.masked_fill(s_sum == 0, 1)
+        reverse = -gap.masked_fill(s == 0, 0).mul_(s).sum(-1).flatten() / s_sum.masked_fill(s_sum == 0, 1)
     table = torch.stack([zeros, zeros, forward, first_maximum, s_sum.log(), reverse, second_maximum, t_sum.log()])
-    return table if rule.partial else finish_pair(table, measures, measures.slot == first.shape[2], pair)
+    return table if rule.partial else finish_pair(table, measures, measures.slot == first.shape[-1], pair)
 
 
 def pair_gradients(
@@ -108,12 +107,16 @@ def pair_gradients(
     return results
 
 
+def mean(measures: Measures, denominator: Tensor | None) -> tuple[Tensor, Tensor]:
+    return arithmetic.mean(measures.whole_table[LOSS], measures.table[WEIGHT] if denominator is None else denominator)
+
+
 def _column(vector: Tensor, scores: Tensor) -> Tensor:
-    return vector.reshape(*scores.shape[:2], 1)
+    return vector.reshape(*scores.shape[:-1], 1)
 
 
 def _is_target(scores: Tensor, slot: Tensor) -> Tensor:
-    return torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device) == _column(slot.int(), scores)
+    return torch.arange(scores.shape[-1], dtype=torch.int32, device=scores.device) == _column(slot.int(), scores)
 
 
 def _shifted(scores: Tensor, maximum: Tensor, softcap: float, scale: float) -> Tensor:
@@ -123,7 +126,7 @@ def _shifted(scores: Tensor, maximum: Tensor, softcap: float, scale: float) -> T
 
 def _below_maximum(scores: Tensor, softcap: float, scale: float) -> tuple[Tensor, Tensor]:
     """The maximum is finite, so that a shard of nothing but -inf gives no inf - inf."""
-    maximum = scores.amax(2).flatten().to(arithmetic_dtype(scores.dtype))
+    maximum = scores.amax(-1).flatten().to(arithmetic_dtype(scores.dtype))
     maximum = capped(maximum.masked_fill(maximum == -torch.inf, torch.finfo(torch.float32).min), softcap)
     return maximum, _shifted(scores, maximum, softcap, scale)
 
@@ -136,7 +139,7 @@ def _factor(measures: Measures, upstream: Upstream) -> Tensor:
 
 
 def _own_gradient(scores: Tensor, table: Tensor, slot: Tensor, rule: Rule, factor: Tensor) -> Tensor:
-    classes = scores.shape[2]
+    classes = scores.shape[-1]
     a, b, k = (_column(table[line] * factor * rule.scale, scores) for line in (A, B, K))
     log_sum = _column(table[LOG_SUM], scores)
     if not rule.normalize:
@@ -156,11 +159,11 @@ def _own_gradient(scores: Tensor, table: Tensor, slot: Tensor, rule: Rule, facto
         if at_pad is not None:
             result[..., rule.pad] = at_pad
     slot = _column(slot, scores)
-    return result.scatter_add_(2, slot.clamp(max=classes - 1), -a.masked_fill(slot >= classes, 0))
+    return result.scatter_add_(-1, slot.clamp(max=classes - 1), -a.masked_fill(slot >= classes, 0))
 
 
 def _to_scores(result: Tensor, scores: Tensor, slot: Tensor, softcap: float) -> Tensor:
     """Carry a gradient through the cap, round it, and clear the ignored rows."""
     if softcap:
         result *= 1 - (scores.to(result.dtype) / softcap).tanh().square()
-    return result.to(scores.dtype).masked_fill_(_column(slot == scores.shape[2], scores), 0)
+    return result.to(scores.dtype).masked_fill_(_column(slot == scores.shape[-1], scores), 0)

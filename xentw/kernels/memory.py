@@ -29,12 +29,12 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 def empty_measures(target: Tensor, predict: bool) -> Measures:
-    table = allocate((LINES, target.shape[0]), torch.float32, target.device)
+    table = on_huge_pages(torch.empty(LINES, target.shape[0], dtype=torch.float32, device=target.device))
     return Measures(table, on_huge_pages(torch.empty_like(target)), torch.empty_like(target) if predict else None)
 
 
-def empty_gradient(scores: Tensor) -> Tensor:
-    return on_huge_pages(scores.new_empty_strided(scores.shape, gradient_strides(scores)))
+def empty_gradient(scores: Tensor, planar: bool) -> Tensor:
+    return on_huge_pages(scores.new_empty_strided(scores.shape, gradient_strides(scores.shape, planar)))
 
 
 if sys.platform == "linux":

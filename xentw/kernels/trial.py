@@ -43,7 +43,7 @@ def _results(backend: Backend, device: torch.device, dtype: torch.dtype, pairs: 
             scores = scores.mT.contiguous().mT
         measures = backend.statistics(scores, target % classes, None if even else ramp[:5] + 1, rule, even)
         yield from (measures.table[[LOSS, WEIGHT, NLL]], measures.slot if measures.best is None else measures.best)
-        yield from backend.mean(measures.table[LOSS], measures.table[WEIGHT])
+        yield from (torch.as_tensor(value).float() for value in backend.mean(measures, None))
         yield backend.gradient(scores, measures, rule, upstream, False)
         if pairs and not planar:
             pair = Pair(0.5, 0.5, 0.5, 0.7, 0.3, both=even)

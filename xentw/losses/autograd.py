@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xentw.kernels.interface import LINES, Measures, Upstream, arithmetic_dtype, gradient_strides
+from xentw.kernels.interface import LINES, Measures, Upstream, arithmetic_dtype, gradient_strides, is_planar
 from xentw.kernels.tracing import is_traced, needs_plain_torch
 from xentw.losses import passes, reference
 from xentw.losses.inputs import Inputs
@@ -20,7 +20,7 @@ from xentw.losses.plan import Plan, make_plan
 
 def run(plan: Plan, inputs: Inputs, predict: bool) -> tuple[Tensor, Measures]:
     found: list[Measures] = []
-    return _Loss.apply((plan, inputs, predict, torch.is_grad_enabled(), found), *inputs.sides), found[0]
+    return _apply((plan, inputs, predict, torch.is_grad_enabled(), found), *inputs.sides), found[0]
 
 
 def run_traced(options: Options, inputs: Inputs, dtypes: list[torch.dtype], predict: bool) -> tuple[Tensor, Measures]:
@@ -59,6 +59,10 @@ class _Loss(torch.autograd.Function):
         return None, *passes.backward(plan, inputs, ctx.measures, upstream, wanted)
 
 
+# `Function.apply` only serves `torch.func` before it calls this, and costs a small input a tenth of its time.
+_apply = super(torch.autograd.Function, _Loss).apply  # type: ignore[misc]
+
+
 def _versions(options: Options, inputs: Inputs) -> list[int]:
     tensors = (*options[:2], *inputs[1:])
     return [tensor._version for tensor in tensors if tensor is not None and not tensor.is_inference()]
@@ -88,7 +92,8 @@ def _backward_traced(
 ) -> Gradients:
     if early is not None and all(made is not None for made, want in zip(early, wanted, strict=True) if want):
         return passes.scaled(early, inputs, upstream, False)
-    arguments = (*_flat(options, inputs, dtypes), list(wanted), *measures, *upstream)
+    each, factor = (measures.table.new_full((), part) if isinstance(part, float) else part for part in upstream)
+    arguments = (*_flat(options, inputs, dtypes), list(wanted), *measures, each, factor)
     return _present(torch.ops.xentw.gradients.default(*arguments))[: len(wanted)]
 
 
@@ -128,6 +133,7 @@ def _loss(*arguments: Any) -> tuple[Tensor, ...]:
     options, inputs, dtypes, (wanted, predict) = _regroup(arguments)
     plan = make_plan(options, inputs.classes, dtypes, inputs.target.device)
     loss, reciprocal, measures, early = passes.forward(plan, _contiguous(inputs), predict, wanted)
+    reciprocal = loss.new_full((), reciprocal) if isinstance(reciprocal, float) else reciprocal
     return _padded([loss, reciprocal, *measures, *(early or ())], 13, loss)
 
 
@@ -161,7 +167,7 @@ def _gradients_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     _, inputs, _, (wanted, *_) = _regroup(arguments)
     results = [side.new_empty(side.shape) if want else None for side, want in zip(inputs.sides, wanted, strict=True)]
     for side, scores in enumerate([] if inputs.fused else passes.as_groups(inputs)):
-        dense = scores.new_empty_strided(scores.shape, gradient_strides(scores))
+        dense = scores.new_empty_strided(scores.shape, gradient_strides(scores.shape, is_planar(scores)))
         results[3 * side] = dense.reshape(inputs.sides[3 * side].shape) if wanted[3 * side] else None
     return _padded(results, 6, inputs.target)
 

@@ -6,22 +6,22 @@ from torch import Tensor
 from xentw.kernels import arithmetic, load_backend
 from xentw.kernels.interface import Measures, Upstream, arithmetic_dtype
 from xentw.losses import shards
-from xentw.losses.formula import with_terms
+from xentw.losses.formula import is_linear, with_terms
 from xentw.losses.plan import Plan
 
 
 def measure(
     plan: Plan, scores: list[Tensor], target: Tensor, position_weight: Tensor | None, predict: bool
 ) -> Measures:
-    """`scores` holds groups x positions x classes for each side."""
-    kernels, options, pair, classes = load_backend(plan.backend), plan.options, plan.pair, scores[0].shape[2]
+    """`scores` holds [groups x] positions x classes for each side."""
+    kernels, options, pair, classes = load_backend(plan.backend), plan.options, plan.pair, scores[0].shape[-1]
     if plan.shard is not None:
         measures = _over_shards(plan, plan.shard, scores, target, position_weight, predict)
     else:
         measures = _of_each_side(plan, scores, target, position_weight, predict)
-    if options.focal_gamma or options.z_loss:
+    if not is_linear(options):
         weight = measures.table.new_ones(()) if position_weight is None else position_weight
-        weight = torch.where(measures.slot == classes, 0, weight) if options.z_loss else weight
+        weight = torch.where(measures.slot == classes, 0, weight)
         second = None if measures.second_table is None else with_terms(options, measures.second_table, weight)
         measures = measures._replace(table=with_terms(options, measures.table, weight), second_table=second)
     if pair is None:
@@ -37,7 +37,7 @@ def differentiate(
     plan: Plan, scores: list[Tensor], measures: Measures, upstream: Upstream, overwrite: bool
 ) -> list[Tensor]:
     """The gradient of each side that has one."""
-    kernels, classes = load_backend(plan.backend), scores[0].shape[2]
+    kernels, classes = load_backend(plan.backend), scores[0].shape[-1]
     rule = plan.rule if plan.shard is None else plan.shard.localise(plan.rule, classes)
     if not classes:
         return [torch.empty_like(side) for side in scores]
@@ -57,8 +57,8 @@ def _of_each_side(plan: Plan, scores: list[Tensor], target: Tensor, weight: Tens
 def _over_shards(
     plan: Plan, shard: shards.Shard, scores: list[Tensor], target: Tensor, weight: Tensor | None, predict: bool
 ) -> Measures:
-    rule, pair = shard.localise(plan.rule, scores[0].shape[2]), plan.pair
-    if scores[0].shape[2]:
+    rule, pair = shard.localise(plan.rule, scores[0].shape[-1]), plan.pair
+    if scores[0].shape[-1]:
         partial = _of_each_side(plan._replace(rule=rule), scores, target - shard.first, None, predict)
         if pair is not None:
             table = load_backend(plan.backend).pair_statistics(scores[0], scores[1], partial, rule, pair)

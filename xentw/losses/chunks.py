@@ -47,7 +47,7 @@ def run_chunks(
     parts = []
     for start in range(0, max(count, 1), step):
         rows: Rows = slice(start, start + step) if kept is None else kept[start : start + step]
-        scores = [side.scores(rows, None if plan.looks or ignored is None else ignored[rows])[None] for side in sides]
+        scores = [side.scores(rows, None if plan.looks or ignored is None else ignored[rows]) for side in sides]
         if known is None:
             position_weight = None if inputs.position_weight is None else inputs.position_weight[rows]
             parts.append(measures := measure(plan, scores, target[rows], position_weight, predict))
@@ -58,7 +58,7 @@ def run_chunks(
             unit = _float16_unit(plan, measures, share) if count and torch.float16 in plan.dtypes else None
             upstream = Upstream(share, None if unit is None else 1 / unit)
             for side, gradient in zip(sides, differentiate(plan, scores, measures, upstream, True), strict=False):
-                side.absorb(rows, gradient[0], unit, first=not start)
+                side.absorb(rows, gradient, unit, first=not start)
     gradients = [gradient for side in sides for gradient in side.gradients]
     return known or _joined(parts, kept, len(target), classes), gradients
 

@@ -14,6 +14,11 @@ from xentw.losses.options import Options
 _PROBABILITY_FLOOR = 1e-20
 
 
+def is_linear(options: Options) -> bool:
+    """Whether a kernel's loss is the whole of it."""
+    return not (options.focal_gamma or options.z_loss)
+
+
 def position_loss(options: Options, loss: Tensor, nll: Tensor, logsumexp: Tensor, position_weight: Tensor) -> Tensor:
     if options.focal_gamma:
         focus = _miss_to_the(options.focal_gamma, nll)

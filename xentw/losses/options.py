@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -83,13 +84,18 @@ class Options(NamedTuple):
 
 DECLARED = {name: get_args(annotation) for name, annotation in Options.__annotations__.items()}  # its type and check
 _CHECKS = [(name, Options._field_defaults[name], check) for name, (_, check) in DECLARED.items()]
+_last_sound = [Options()[2:]]  # a training loop gives the very same objects again and again
 
 
 def check_options(options: Options) -> None:
     """All that can be known without reading a tensor."""
-    for (name, default, check), value in zip(_CHECKS, options, strict=True):
-        if value is not None if default is None else isinstance(value, Tensor) or value != default:
+    compiling = torch.compiler.is_compiling()
+    known = not compiling and all(map(operator.is_, options[2:], _last_sound[0]))
+    for (name, default, check), value in zip(_CHECKS[:2] if known else _CHECKS, options, strict=False):
+        if value is not None or default is not None:
             check(name, value)
+    if not compiling:
+        _last_sound[0] = options[2:]
     if options.smoothing_prior is not None and options.convention != "nonpad":
         raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {options.convention!r}")
     if options.input_kind != "logits" and (options.z_loss or options.softcap):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xentw.kernels import load_backend
-from xentw.kernels.interface import LOSS, WEIGHT, Measures, Upstream
+from xentw.kernels.interface import LOSS, Measures, Upstream
 from xentw.losses.blocks import differentiate, measure
 from xentw.losses.chunks import run_chunks
 from xentw.losses.inputs import Inputs, check_values
@@ -19,7 +19,7 @@ Gradients = list[Tensor | None]
 
 def forward(
     plan: Plan, inputs: Inputs, predict: bool, wanted: Sequence[bool]
-) -> tuple[Tensor, Tensor | None, Measures, Gradients | None]:
+) -> tuple[Tensor, Tensor | float | None, Measures, Gradients | None]:
     """The loss, the reciprocal of a mean's divisor, the measures, and any gradients that are made early.
 
     A sum's upstream gradient is one number, so a projection's gradients are made along with the loss, and scaled later.
@@ -32,13 +32,13 @@ def forward(
         with _no_autocast(inputs.target.device):
             measures, gradients = run_chunks(plan, inputs, wanted, predict, None, None)
         early = gradients if any(wanted) else None
-    losses = (measures.table if measures.pair_table is None else measures.pair_table)[LOSS]
+    kernels: Any = load_backend(plan.backend)
     if reduction == "mean":
-        divisors = measures.table[WEIGHT] if inputs.denominator is None else inputs.denominator
-        loss, reciprocal = load_backend(plan.backend).mean(losses, divisors)
+        loss, reciprocal = kernels.mean(measures, inputs.denominator)
     else:
-        loss = losses.sum() if reduction == "sum" else losses.clone()
-    if plan.looks:
+        loss = measures.whole_table[LOSS].sum() if reduction == "sum" else measures.whole_table[LOSS].clone()
+    quick = plan.backend == "cpu" and plan.options.smoothing_prior is None
+    if plan.looks and not (quick and kernels.are_sound(loss, plan.rule.class_weight, inputs.position_weight)):
         check_values(plan.options, inputs, inputs.classes, loss)
     return loss, reciprocal, measures, early
 
@@ -47,7 +47,9 @@ def backward(plan: Plan, inputs: Inputs, measures: Measures, upstream: Upstream,
     if not inputs.fused:
         gradients: Gradients = [None] * len(wanted)
         for side, gradient in enumerate(differentiate(plan, as_groups(inputs), measures, upstream, False)):
-            gradients[3 * side] = gradient.reshape(inputs.sides[3 * side].shape) if wanted[3 * side] else None
+            if wanted[3 * side]:
+                shape = inputs.sides[3 * side].shape
+                gradients[3 * side] = gradient if gradient.shape == shape else gradient.reshape(shape)
         return gradients
     summed = plan.options.reduction != "none"  # made as in the forward pass, to give the same bits
     with _no_autocast(inputs.target.device):
@@ -72,13 +74,13 @@ def scaled(gradients: Gradients, inputs: Inputs, upstream: Upstream, in_place: b
 
 
 def as_groups(inputs: Inputs) -> list[Tensor]:
-    """Each side's scores as groups x positions x classes: a view, unless a pair's classes are not side by side."""
+    """Each side's scores as [groups x] positions x classes: a view, unless a pair's classes are not side by side."""
     paired, results = len(inputs.sides) > 3, []
     for scores in inputs.sides[::3]:
-        if scores.dim() != 3 or (not paired and scores.is_contiguous()):
-            scores = scores.reshape(1, inputs.target.shape[0], scores.shape[-1])
-        apart = paired and scores.stride(2) != 1
-        results.append(scores.clone(memory_format=torch.contiguous_format) if apart else scores.resolve_neg())
+        if (rank := scores.dim()) != 2 and (rank != 3 or (not paired and scores.is_contiguous())):
+            scores = scores.reshape(inputs.target.shape[0], scores.shape[-1])
+        unreadable = (paired and scores.stride(-1) != 1) or scores.is_neg()
+        results.append(scores.clone(memory_format=torch.contiguous_format) if unreadable else scores)
     return results
 
 

@@ -54,7 +54,7 @@ def make_rule(options: Options, classes: int, dtype: torch.dtype, device: torch.
         share = smoothing if relative else smoothing / max(classes - (1 if pad >= 0 else 0), 1)
     class_weight = None if options.weight is None else contiguous(options.weight, dtype, device)
     # A copy, because the backward pass reads it, and by then the caller may have changed it.
-    prior = None if prior is None or not smoothing else prior.detach().to(device, dtype, copy=True).contiguous()
+    prior = None if prior is None or not smoothing else contiguous(prior, dtype, device).clone()
     scale, softcap = 1 / float(options.temperature), float(options.softcap or 0)
     normalize = options.input_kind == "logits" or scale != 1
     return Rule(

@@ -52,7 +52,7 @@ def combine(
 
     Ranks also compare their targets and weights: a position on which they differ is NaN on all of them.
     """
-    count, dtype = scores.shape[2], partial.table.dtype
+    count, dtype = scores.shape[-1], partial.table.dtype
     bits = torch.int64 if dtype == torch.float64 else torch.int32  # indices travel unchanged among the floats
     slot = arithmetic.slots(target, shard.classes, rule.ignore_index)
     weight = arithmetic.target_weight(slot, shard.classes, rule, dtype)
@@ -60,8 +60,8 @@ def combine(
     parts = [torch.stack([(slot + 3 * shard.classes).to(bits).view(dtype), weight, (partial.slot < count).to(dtype)])]
     parts += [table[2:] for table in (partial.table, partial.second_table, partial.pair_table) if table is not None]
     if partial.best is not None:
-        index = partial.best.view(*scores.shape[:2], 1)
-        peak = scores.gather(2, index).flatten().to(dtype) if count else torch.full_like(weight, -math.inf)
+        index = partial.best.view(*scores.shape[:-1], 1)
+        peak = scores.gather(-1, index).flatten().to(dtype) if count else torch.full_like(weight, -math.inf)
         parts.append(torch.stack([peak, (partial.best + shard.first).to(bits).view(dtype)]))
     shared = gathered(torch.cat(parts), shard.groups).transpose(0, 1)  # lines x ranks x positions
     (marks, weights, holds), *rest = shared.split([len(part) for part in parts])

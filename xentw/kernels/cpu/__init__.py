@@ -1,6 +1,10 @@
-"""The CPU backend: Numba kernels, on a pool of our own threads."""
+"""The CPU backend: Numba kernels, on a pool of our own threads.
+
+They take the fields of `Layout`, `Scores` and the rest as plain tuples, which Numba unpacks seven times as fast.
+"""
 
 import platform
+from typing import Any
 
 import llvmlite.binding
 import numba
@@ -10,8 +14,7 @@ from torch import Tensor
 
 from xentw.kernels.cpu import compiling, pairs, pieces, planes, rows
 from xentw.kernels.cpu.lanes import LANES, LARGEST_INDEX
-from xentw.kernels.cpu.pieces import Addressed, Factors, Positions, Scores
-from xentw.kernels.cpu.threads import Layout, run_shared
+from xentw.kernels.cpu.threads import run_shared
 from xentw.kernels.interface import Measures, Pair, Rule, Upstream, is_planar
 from xentw.kernels.memory import empty_gradient, empty_measures
 
@@ -32,76 +35,81 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def statistics(scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool) -> Measures:
     measures = table, slot, best, _, _ = empty_measures(target, predict)
-    scores, planar = _readable(scores)
-    positions = Positions(target.data_ptr(), _address(position_weight), slot.data_ptr(), _address(best))
-    arguments = (_layout(scores, planar), _describe(scores, planar, table), positions, _addressed(rule))
-    run_shared(planes.statistics if planar else rows.statistics, arguments, scores.numel())
+    scores, planar, layout, described = _describe(scores, table)
+    positions = (target.data_ptr(), _address(position_weight), slot.data_ptr(), _address(best))
+    run_shared(
+        planes.statistics if planar else rows.statistics, layout, (*described, 0, 0), positions, _addressed(rule)
+    )
     return measures
 
 
 def gradient(scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
-    scores, planar = _readable(scores)
-    out = scores if overwrite else empty_gradient(scores)
-    described = _describe(scores, planar, measures.table, out)
-    arguments = (_layout(scores, planar), described, _factors(measures, upstream), _addressed(rule))
-    run_shared(planes.gradient if planar else rows.gradient, arguments, scores.numel())
+    scores, planar, layout, described = _describe(scores, measures.table)
+    out = scores if overwrite else empty_gradient(scores, planar)
+    described += (out.data_ptr(), out.stride(-1 if planar else -2))
+    run_shared(
+        planes.gradient if planar else rows.gradient, layout, described, _factors(measures, upstream), _addressed(rule)
+    )
     return out
 
 
 def pair_statistics(first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair) -> Tensor:
     table = torch.empty_like(measures.table)
-    sides = _describe(first, False, measures.table), _describe(second, False, measures.second_table)
-    arguments = (_layout(first, False), *sides, measures.slot.data_ptr(), table.data_ptr(), _addressed(rule), pair)
-    run_shared(pairs.statistics, arguments, 2 * first.numel())
+    (*_, layout, u), (*_, v) = _describe(first, measures.table), _describe(second, measures.second_table)
+    others = measures.slot.data_ptr(), table.data_ptr(), _addressed(rule), tuple(pair)
+    run_shared(pairs.statistics, layout, (*u, 0, 0), (*v, 0, 0), *others)
     return table
 
 
 def pair_gradients(
     first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream, overwrite: bool
 ) -> list[Tensor]:
-    outs = [scores if overwrite else empty_gradient(scores) for scores in (first, second)[: 1 + pair.both]]
-    sides = _describe(first, False, measures.table, outs[0]), _describe(second, False, measures.second_table, outs[-1])
-    others = _factors(measures, upstream), _address(measures.pair_table), _addressed(rule), pair
-    run_shared(pairs.gradients, (_layout(first, False), *sides, *others), 2 * first.numel())
+    outs = [scores if overwrite else empty_gradient(scores, False) for scores in (first, second)[: 1 + pair.both]]
+    (*_, layout, u), (*_, v) = _describe(first, measures.table), _describe(second, measures.second_table)
+    u, v = (*u, outs[0].data_ptr(), outs[0].stride(-2)), (*v, outs[-1].data_ptr(), outs[-1].stride(-2))
+    others = _factors(measures, upstream), _address(measures.pair_table), _addressed(rule), tuple(pair)
+    run_shared(pairs.gradients, layout, u, v, *others)
     return outs
 
 
-def mean(losses: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
-    result, reciprocal = losses.new_empty(()), losses.new_empty(())
-    vectors = losses.data_ptr(), losses.numel(), divisors.data_ptr(), divisors.numel()
-    pieces.mean(*vectors, result.data_ptr(), reciprocal.data_ptr())
-    return result, reciprocal
+def mean(measures: Measures, denominator: Tensor | None) -> tuple[Tensor, float]:
+    table = measures.table
+    result, tables = table.new_empty(()), (measures.whole_table.data_ptr(), table.data_ptr())
+    return result, pieces.mean(*tables, table.shape[1], _address(denominator), result.data_ptr())
 
 
-def _readable(scores: Tensor) -> tuple[Tensor, bool]:
-    planar = is_planar(scores)
-    return scores if planar or scores.stride(2) == 1 else scores.contiguous(), planar
+def are_sound(*vectors: Tensor | None) -> bool:
+    """Whether these contiguous float32 numbers are all finite and at least 0. It is quicker than asking torch."""
+    for vector in vectors:
+        if vector is not None and not pieces.is_sound(vector.data_ptr(), vector.numel()):
+            return False
+    return True
 
 
-def _layout(scores: Tensor, planar: bool) -> Layout:
-    groups, positions, classes = scores.shape
+def _describe(scores: Tensor, table: Tensor | None) -> tuple[Tensor, bool, tuple[int, ...], tuple[Any, ...]]:
+    """Scores that the kernels can read, whether they are planar, their `Layout`, and their `Scores` less `out`."""
+    groups, positions, classes = (1, *scores.shape)[-3:]
+    group_stride, row_stride, class_stride = (0, *scores.stride())[-3:]
+    planar = class_stride != 1 and is_planar(scores)
+    if not planar and class_stride != 1:
+        return _describe(scores.clone(memory_format=torch.contiguous_format), table)
     if classes + 1 >= LARGEST_INDEX:
         raise ValueError(f"the CPU kernels take under {LARGEST_INDEX - 1} classes, not {classes}: use backend='lean'")
-    if planar:  # a task is small enough for its second pass to find it in the cache
-        return Layout(groups, positions, classes, max(4, _TASK_ELEMENTS // classes // LANES) * LANES)
-    return Layout(groups, positions, classes, max(1, 4 * _TASK_ELEMENTS // classes))
+    # A task of planes is small enough for its second pass to find it in the cache.
+    span = max(4, _TASK_ELEMENTS // classes // LANES) * LANES if planar else max(1, 4 * _TASK_ELEMENTS // classes)
+    place = (scores.data_ptr(), group_stride, class_stride if planar else row_stride, _address(table))
+    return scores, planar, (groups, positions, classes, span), _CARRIERS[scores.dtype] + place
 
 
-def _describe(scores: Tensor, planar: bool, table: Tensor | None, out: Tensor | None = None) -> Scores:
-    strides, axis = scores.stride(), 2 if planar else 1
-    written = (0, 0) if out is None else (out.data_ptr(), out.stride(axis))
-    return Scores(*_CARRIERS[scores.dtype], scores.data_ptr(), strides[0], strides[axis], _address(table), *written)
-
-
-def _factors(measures: Measures, upstream: Upstream) -> Factors:
-    each, common = upstream.each, 1.0 if upstream.factor is None else upstream.factor.item()
+def _factors(measures: Measures, upstream: Upstream) -> tuple[int, int, float]:
+    each, common = upstream.each, 1.0 if upstream.factor is None else float(upstream.factor)
     if each is not None and each.numel() == 1:
         each, common = None, common * each.item()
-    return Factors(measures.slot.data_ptr(), _address(each), common)
+    return measures.slot.data_ptr(), _address(each), common
 
 
-def _addressed(rule: Rule) -> Addressed:
-    return tuple.__new__(Rule, (_address(rule.class_weight), _address(rule.prior), *rule[2:]))
+def _addressed(rule: Rule) -> tuple[Any, ...]:
+    return (_address(rule.class_weight), _address(rule.prior), *rule[2:])
 
 
 def _address(tensor: Tensor | None) -> int:

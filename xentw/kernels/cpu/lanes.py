@@ -129,19 +129,31 @@ def log(builder: Any, x: Any) -> Any:
     return _call(builder, f"llvm.log.v{LANES}f32", _FLOATS, x)
 
 
-@_lanewise
-def exp2(builder: Any, x: Any) -> Any:
-    """2 ** x for x up to 127: exactly 0 from -127 down, and NaN for NaN."""
-    x = larger(builder, _constant(_FLOATS, -127.0), x)
+def _power_of_two(builder: Any, x: Any, factor: Any) -> tuple[Any, Any]:
+    """2 ** (x * factor), as a number near 1 and a whole power of two."""
     # Adding 1.5 * 2 ** 23 rounds to a whole number and leaves it, plus the exponent's bias, in the low bits.
     rounder = _constant(_FLOATS, 1.5 * 2**23 + 127)
-    rounded = builder.fadd(x, rounder)
-    fraction = builder.fsub(x, builder.fsub(rounded, rounder))
-    power = builder.bitcast(builder.shl(builder.bitcast(rounded, _INTS), _constant(_INTS, 23)), _FLOATS)
+    rounded = multiply_add(builder, x, factor, rounder)
+    fraction = multiply_add(builder, x, factor, builder.fsub(rounder, rounded))
     value = _constant(_FLOATS, _EXP2_POLYNOMIAL[0])
     for coefficient in _EXP2_POLYNOMIAL[1:]:
         value = multiply_add(builder, value, fraction, _constant(_FLOATS, coefficient))
-    return builder.fmul(value, power)
+    return value, builder.bitcast(builder.shl(builder.bitcast(rounded, _INTS), _constant(_INTS, 23)), _FLOATS)
+
+
+@_lanewise
+def exp2(builder: Any, x: Any) -> Any:
+    """2 ** x for x up to 127: exactly 0 from -127 down, and NaN for NaN."""
+    return builder.fmul(
+        *_power_of_two(builder, larger(builder, _constant(_FLOATS, -127.0), x), _constant(_FLOATS, 1.0))
+    )
+
+
+@_lanewise
+def add_power(builder: Any, total: Any, x: Any, factor: Any) -> Any:
+    """`total + exp2(x * factor)` for a negative `factor`, in two instructions fewer."""
+    most = builder.fdiv(_constant(_FLOATS, -127.0), factor)
+    return multiply_add(builder, *_power_of_two(builder, if_greater(builder, x, most, most, x), factor), total)
 
 
 def _fold(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:

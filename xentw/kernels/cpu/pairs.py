@@ -5,11 +5,12 @@ import math
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, load, multiply_add, prefetch, store, sum_of
 from xentw.kernels.cpu.pieces import (
+    AHEAD,
     BLOCK,
     LOG2_E,
     LOWEST,
-    Addressed,
     Factors,
+    Fields,
     Lanes,
     Scores,
     capped,
@@ -32,6 +33,7 @@ from xentw.kernels.interface import (
     SECOND_MAXIMUM,
     WEIGHT,
     Pair,
+    Rule,
 )
 
 
@@ -42,8 +44,16 @@ def _weigh(weight: float, loss: float) -> float:
 
 @compiled
 def statistics(
-    worker: Worker, layout: Layout, first: Scores, second: Scores, slot: int, table: int, rule: Addressed, pair: Pair
-) -> None:
+    worker: Worker, of_layout: Fields, u_side: Fields, v_side: Fields, slot: int, table: int, of_rule: Fields,
+    of_pair: Fields,
+) -> None:  # fmt: skip
+    layout, first, second, rule, pair = (
+        Layout(*of_layout),
+        Scores(*u_side),
+        Scores(*v_side),
+        Rule(*of_rule),
+        Pair(*of_pair),
+    )
     classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
     while True:
         group, start, stop = claim_task(worker, layout)
@@ -71,8 +81,8 @@ def statistics(
                     s_sum, t_sum, u_top, v_top = s_sum * u_decay, t_sum * v_decay, u_new, v_new
                 ss = ts = forwards = reverses = broadcast(0)
                 for c in range(block, end, LANES):
-                    prefetch(u_row, c + BLOCK)
-                    prefetch(v_row, c + BLOCK)
+                    prefetch(u_row, c + AHEAD)
+                    prefetch(v_row, c + AHEAD)
                     u = capped(load(u_row, c, end - c, -math.inf), rule.softcap)[0] - u_top
                     v = capped(load(v_row, c, end - c, -math.inf), second_cap)[0] - v_top
                     s, t = exp2(u * (pair.scale * LOG2_E)), exp2(v * (pair.scale * LOG2_E))
@@ -109,9 +119,11 @@ def _pull(p: Lanes, q: Lanes, log_ratio: Lanes, towards: Lanes, away: Lanes, div
 
 @compiled
 def gradients(
-    worker: Worker, layout: Layout, first: Scores, second: Scores, factors: Factors, table: int, rule: Addressed,
-    pair: Pair,
+    worker: Worker, of_layout: Fields, u_side: Fields, v_side: Fields, of_factors: Fields, table: int, of_rule: Fields,
+    of_pair: Fields,
 ) -> None:  # fmt: skip
+    layout, first, second = Layout(*of_layout), Scores(*u_side), Scores(*v_side)
+    factors, rule, pair = Factors(*of_factors), Rule(*of_rule), Pair(*of_pair)
     classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
     while True:
         group, start, stop = claim_task(worker, layout)
@@ -136,8 +148,8 @@ def gradients(
             v_top = line(table, SECOND_MAXIMUM, layout)[index]
             v_shift = line(table, SECOND_LOG_SUM, layout)[index] * -LOG2_E
             for c in range(0, classes, LANES):
-                prefetch(u_row, c + BLOCK)
-                prefetch(v_row, c + BLOCK)
+                prefetch(u_row, c + AHEAD)
+                prefetch(v_row, c + AHEAD)
                 u, u_slope = capped(load(u_row, c, classes - c, -math.inf), rule.softcap)
                 v, v_slope = capped(load(v_row, c, classes - c, -math.inf), second_cap)
                 log_s = multiply_add(u - u_top, pair.scale * LOG2_E, u_shift)

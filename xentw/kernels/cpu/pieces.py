@@ -27,8 +27,10 @@ from xentw.kernels.interface import DISTANCE, LOG_SUM, LOSS, MASS, MAXIMUM, NLL,
 LOG2_E = math.log2(math.e)
 LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that blocks of -inf give no inf - inf
 BLOCK = 1024  # classes that are summed in float32, and that stay in the first-level cache for a second reading
+AHEAD = 3 * BLOCK  # how far ahead of the arithmetic scores are fetched
 
 Lanes = Any
+Fields = Any  # of one of the named tuples, as a plain one
 Addressed = Any  # a `Rule` with addresses in place of its tensors
 inlined = register_jitable(forceinline=True, _nrt=False, error_model="numpy")
 
@@ -169,7 +171,17 @@ def _total(address: int, length: int) -> float:
 
 
 @compiled
-def mean(losses: int, loss_count: int, divisors: int, divisor_count: int, result: int, reciprocal: int) -> None:
-    total, divisor = _total(losses, loss_count), _total(divisors, divisor_count)
+def mean(whole_table: int, table: int, count: int, denominator: int, result: int) -> float:
+    total = _total(whole_table + 4 * LOSS * count, count)
+    divisor = np.float64(floats(denominator)[0]) if denominator else _total(table + 4 * WEIGHT * count, count)
     floats(result)[0] = total / divisor if divisor or total != total else 0.0
-    floats(reciprocal)[0] = 1 / divisor if divisor else 0.0
+    return 1 / divisor if divisor else 0.0
+
+
+@compiled
+def is_sound(address: int, length: int) -> bool:
+    faults = broadcast(0)
+    for index in range(0, length, LANES):
+        x = load(floats(address), index, length - index, 0)
+        faults = if_greater(math.inf, x, if_greater(0, x, 1, faults), 1)
+    return not sum_of(faults)

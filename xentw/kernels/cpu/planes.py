@@ -7,8 +7,8 @@ from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, larger, lo
 from xentw.kernels.cpu.pieces import (
     LOG2_E,
     LOWEST,
-    Addressed,
     Factors,
+    Fields,
     Positions,
     Scores,
     capped,
@@ -20,14 +20,15 @@ from xentw.kernels.cpu.pieces import (
     mass_of,
 )
 from xentw.kernels.cpu.threads import Layout, Worker, claim_task
-from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K
+from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K, Rule
 
 _STREAMS = 4  # planes read from memory at once; with many more, the hardware stops prefetching
 _BLOCK = 64  # classes summed apart, which keeps float32 sums over many classes accurate
 
 
 @compiled
-def statistics(worker: Worker, layout: Layout, scores: Scores, positions: Positions, rule: Addressed) -> None:
+def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_rule: Fields) -> None:
+    layout, scores, positions, rule = Layout(*of_layout), Scores(*of_scores), Positions(*of_positions), Rule(*of_rule)
     classes, table, values = layout.classes, scores.table, pointer(scores.address, scores.kind)
     maximum = line(table, MAXIMUM, layout)
     mass_sum = 0.0
@@ -77,7 +78,8 @@ def statistics(worker: Worker, layout: Layout, scores: Scores, positions: Positi
 
 
 @compiled
-def gradient(worker: Worker, layout: Layout, scores: Scores, factors: Factors, rule: Addressed) -> None:
+def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_rule: Fields) -> None:
+    layout, scores, factors, rule = Layout(*of_layout), Scores(*of_scores), Factors(*of_factors), Rule(*of_rule)
     classes, table = layout.classes, scores.table
     values, out = pointer(scores.address, scores.kind), pointer(scores.out, scores.kind)
     while True:

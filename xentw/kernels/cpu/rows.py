@@ -8,6 +8,7 @@ import numpy as np
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import (
     LANES,
+    add_power,
     broadcast,
     exp2,
     if_equal,
@@ -22,11 +23,13 @@ from xentw.kernels.cpu.lanes import (
     sum_of,
 )
 from xentw.kernels.cpu.pieces import (
+    AHEAD,
     BLOCK,
     LOG2_E,
     LOWEST,
     Addressed,
     Factors,
+    Fields,
     Lanes,
     Positions,
     Scores,
@@ -40,7 +43,7 @@ from xentw.kernels.cpu.pieces import (
     mass_from,
 )
 from xentw.kernels.cpu.threads import Layout, Worker, claim_task
-from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K
+from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K, Rule
 
 
 @inlined
@@ -79,20 +82,26 @@ def clear(out: Any, classes: int) -> None:
 
 
 @inlined
+def _is_plain(start: int, end: int, rule: Addressed) -> bool:
+    """Whether a block is whole, uncapped and of even mass, as most of a long row is. Its loop then has no branch."""
+    return not (rule.prior or rule.softcap or start <= rule.pad < end or end - start < BLOCK)
+
+
+@inlined
 def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> tuple[float, float, float]:
     """The sums of exp(-distance * scale), of mass * distance and of mass, where distance is `top` less a score."""
     exps = distances = masses = broadcast(0)
     decay = broadcast(-rule.scale * LOG2_E)
-    if not (rule.prior or rule.softcap or start <= rule.pad < end or end - start < BLOCK):  # most of a long row
+    if _is_plain(start, end, rule):
         for c in range(start, start + BLOCK, LANES):
-            prefetch(row, c + BLOCK)
+            prefetch(row, c + AHEAD)
             distance = top - load(row, c, LANES, 0)
-            exps, distances = exps + exp2(distance * decay), multiply_add(rule.share, distance, distances)
+            exps, distances = add_power(exps, distance, decay), multiply_add(rule.share, distance, distances)
         return sum_of(exps), sum_of(distances) if rule.share else np.float32(0), np.float32(rule.share * BLOCK)
     for c in range(start, end, LANES):
-        prefetch(row, c + BLOCK)
+        prefetch(row, c + AHEAD)
         distance = top - capped(load(row, c, end - c, -math.inf), rule.softcap)[0]
-        exps = exps + exp2(distance * decay)
+        exps = add_power(exps, distance, decay)
         if rule.share:
             mass = mass_from(c, end, rule)
             distances, masses = multiply_add(mass, if_equal(mass, 0, 0, distance), distances), masses + mass
@@ -100,7 +109,8 @@ def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> 
 
 
 @compiled
-def statistics(worker: Worker, layout: Layout, scores: Scores, positions: Positions, rule: Addressed) -> None:
+def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_rule: Fields) -> None:
+    layout, scores, positions, rule = Layout(*of_layout), Scores(*of_scores), Positions(*of_positions), Rule(*of_rule)
     classes, table = layout.classes, scores.table
     while True:
         group, first, last = claim_task(worker, layout)
@@ -167,7 +177,8 @@ def own_gradient(x: Lanes, c: int, y: int, slopes: tuple[Lanes, ...], classes: i
 
 
 @compiled
-def gradient(worker: Worker, layout: Layout, scores: Scores, factors: Factors, rule: Addressed) -> None:
+def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_rule: Fields) -> None:
+    layout, scores, factors, rule = Layout(*of_layout), Scores(*of_scores), Factors(*of_factors), Rule(*of_rule)
     classes = layout.classes
     while True:
         group, first, last = claim_task(worker, layout)
@@ -180,9 +191,19 @@ def gradient(worker: Worker, layout: Layout, scores: Scores, factors: Factors, r
                 clear(out, classes)
                 continue
             slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, rule)
-            for c in range(0, classes, LANES):
-                x = slope = broadcast(1)
-                if rule.normalize:
-                    prefetch(row, c + BLOCK)
-                    x, slope = capped(load(row, c, classes - c, -math.inf), rule.softcap)
-                store(out, c, classes - c, own_gradient(x, c, y, slopes, classes, rule) * slope)
+            for block in range(0, classes, BLOCK):
+                end = min(classes, block + BLOCK)
+                if _is_plain(block, end, rule) and rule.normalize and not block <= y < end:
+                    top, shift, _, minus_b, k = slopes
+                    base, scale = minus_b * rule.share, broadcast(rule.scale * LOG2_E)
+                    for c in range(block, block + BLOCK, LANES):
+                        prefetch(row, c + AHEAD)
+                        softmax = exp2(multiply_add(load(row, c, LANES, 0) - top, scale, shift))
+                        store(out, c, LANES, multiply_add(k, softmax, base))
+                    continue
+                for c in range(block, end, LANES):
+                    x = slope = broadcast(1)
+                    if rule.normalize:
+                        prefetch(row, c + AHEAD)
+                        x, slope = capped(load(row, c, classes - c, -math.inf), rule.softcap)
+                    store(out, c, classes - c, own_gradient(x, c, y, slopes, classes, rule) * slope)

@@ -64,13 +64,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool without its threads
 
 
-def run_shared(kernel: Callable[..., None], arguments: tuple[Any, ...], elements: int) -> None:
-    """Call `kernel(worker, *arguments)` on up to `torch.get_num_threads()` threads, this one among them."""
+def run_shared(kernel: Callable[..., None], layout: tuple[int, ...], *others: Any) -> None:
+    """Call `kernel(worker, layout, *others)` on up to `torch.get_num_threads()` threads, this one among them."""
+    useful = layout[0] * layout[1] * layout[2] // _ELEMENTS_PER_THREAD
+    if useful < 2:
+        return kernel((np.zeros(1, np.int64), 0), layout, *others)
     threads = torch.get_num_threads()
-    claimed = np.zeros(max(1, min(threads, elements // _ELEMENTS_PER_THREAD)), np.int64)
-    futures = [_pool(threads - 1).submit(kernel, (claimed, me), *arguments) for me in range(1, len(claimed))]
+    claimed = np.zeros(min(threads, useful), np.int64)
+    futures = [_pool(threads - 1).submit(kernel, (claimed, me), layout, *others) for me in range(1, len(claimed))]
     try:
-        kernel((claimed, 0), *arguments)
+        kernel((claimed, 0), layout, *others)
     finally:
         for future in futures:
             if not future.cancel():

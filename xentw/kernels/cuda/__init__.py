@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from xentw.kernels.cuda import pairs, tiles
-from xentw.kernels.interface import Measures, Pair, Rule, Upstream, is_planar
+from xentw.kernels.interface import LOSS, WEIGHT, Measures, Pair, Rule, Upstream, is_planar
 from xentw.kernels.memory import empty_gradient, empty_measures
 
 # Up to this many classes: the rows and classes of a tile, and the warps. A fixed table, so that no step is spent on
@@ -38,7 +38,7 @@ def statistics(scores: Tensor, target: Tensor, position_weight: Tensor | None, r
 
 def gradient(scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
     scores = _readable(scores)
-    out = scores if overwrite else empty_gradient(scores)
+    out = scores if overwrite else empty_gradient(scores, is_planar(scores))
     _launch(tiles.gradient, [scores], measures, rule, (*_factors(upstream), out, _strides(out)[1]))
     return out
 
@@ -53,14 +53,15 @@ def pair_statistics(first: Tensor, second: Tensor, measures: Measures, rule: Rul
 def pair_gradients(
     first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream, overwrite: bool
 ) -> list[Tensor]:
-    outs = [scores if overwrite else empty_gradient(scores) for scores in (first, second)[: 1 + pair.both]]
-    written = (outs[0], outs[0].stride(1), outs[-1], outs[-1].stride(1))
+    outs = [scores if overwrite else empty_gradient(scores, False) for scores in (first, second)[: 1 + pair.both]]
+    written = (outs[0], outs[0].stride(-2), outs[-1], outs[-1].stride(-2))
     others = (*_second(second, measures, rule, pair), *_factors(upstream), *written)
     _launch(pairs.gradients, [first, second], measures, rule, others)
     return outs
 
 
-def mean(losses: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
+def mean(measures: Measures, denominator: Tensor | None) -> tuple[Tensor, Tensor]:
+    losses, divisors = measures.whole_table[LOSS], measures.table[WEIGHT] if denominator is None else denominator
     result, reciprocal = losses.new_empty(()), losses.new_empty(())
     losses, divisors = (vector if 0 < vector.numel() <= _MEAN_TILE else vector.sum() for vector in (losses, divisors))
     _run(
@@ -70,12 +71,12 @@ def mean(losses: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _readable(scores: Tensor) -> Tensor:
-    return scores if is_planar(scores) or scores.stride(2) == 1 else scores.contiguous()
+    return scores if is_planar(scores) or scores.stride(-1) == 1 else scores.contiguous()
 
 
 def _strides(scores: Tensor) -> tuple[int, int]:
     """Between groups, and between rows or planes. A lone group's would change with the number of rows."""
-    return scores.stride(0) if len(scores) > 1 else 0, scores.stride(2 if is_planar(scores) else 1)
+    return scores.stride(0) if scores.shape[:-2].numel() > 1 else 0, scores.stride(-1 if is_planar(scores) else -2)
 
 
 def _factors(upstream: Upstream) -> tuple[Any, ...]:
@@ -89,7 +90,7 @@ def _second(scores: Tensor, measures: Measures, rule: Rule, pair: Pair) -> tuple
 
 def _launch(kernel: Any, sides: list[Tensor], measures: Measures, rule: Rule, others: tuple[Any, ...]) -> None:
     scores = sides[0]
-    groups, positions, classes = scores.shape
+    groups, positions, classes = (1, *scores.shape)[-3:]
     if not groups * positions:
         return
     planar = is_planar(scores)
