@@ -60,7 +60,7 @@ class _Loss(torch.autograd.Function):
 
 
 # `Function.apply` only serves `torch.func` before it calls this, and costs a small input a tenth of its time.
-_apply = super(torch.autograd.Function, _Loss).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Loss).apply
 
 
 def _versions(options: Options, inputs: Inputs) -> list[int]:
@@ -185,7 +185,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 def _differentiate(ctx: Any, of_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    options, inputs, dtypes, _ = _regroup((*saved[:11], *ctx.others))
+    options, inputs, dtypes = _regroup((*saved[:11], *ctx.others))[:3]
     wanted, (reciprocal, *results) = ctx.needs_input_grad[: len(inputs.sides)], _present(saved[11:])
     if torch.is_grad_enabled():
         gradients = _by_autograd(options, inputs, dtypes, of_loss, wanted)

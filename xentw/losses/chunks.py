@@ -41,7 +41,7 @@ def run_chunks(
     count = len(target if kept is None else kept)
     step = chunk_rows(count, plan.shard.widest if plan.shard else classes, plan.dtypes, target.device)
     sides = [
-        _Side(*inputs.sides[3 * side : 3 * side + 3], wanted[3 * side : 3 * side + 3], dtype, step, kept is not None)
+        _Side(inputs.sides[3 * side : 3 * side + 3], wanted[3 * side : 3 * side + 3], dtype, step, kept is not None)
         for side, dtype in enumerate(plan.dtypes)
     ]
     parts = []
@@ -66,7 +66,8 @@ def run_chunks(
 class _Side:
     """Makes one side's scores for some rows, and carries their gradient back."""
 
-    def __init__(self, values: Tensor, weight: Any, bias: Any, wanted: Any, dtype: torch.dtype, step: int, gaps: bool):
+    def __init__(self, side: Sequence[Any], wanted: Sequence[bool], dtype: torch.dtype, step: int, gaps: bool) -> None:
+        values, weight, bias = side
         self.values, device = values.reshape(math.prod(values.shape[:-1]), values.shape[-1]), values.device
         self.weight, self.bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
         classes = values.shape[-1] if weight is None else len(weight)
@@ -75,7 +76,7 @@ class _Side:
         self.buffer = allocate((step, length), dtype, device)[:, :classes]
         self.gradients: list[Any] = [
             allocate(tensor.shape, arithmetic_dtype(dtype), device) if want else None
-            for tensor, want in zip((values, weight, bias), wanted, strict=True)
+            for tensor, want in zip(side, wanted, strict=True)
         ]
         if gaps and wanted[0]:
             self.gradients[0].zero_()

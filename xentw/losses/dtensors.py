@@ -116,14 +116,14 @@ def _over_ranks(outcome: Outcome, layout: Layout, options: Options, denominator:
 
 def _raise_together(fault: Exception | None, target: Tensor, layout: Layout, everyone: list[Any]) -> None:
     """Find out whether a NaN comes from some rank's bad input. This alone sends anything but tensors."""
-    reports = [None if fault is None else f"on rank {dist.get_rank()}, {fault}"]
+    reports = [] if fault is None else [f"on rank {dist.get_rank()}, {fault}"]
     marks = gathered(torch.tensor(zlib.crc32(repr(target.tolist()).encode())), layout.class_groups)
     if (marks != marks[0]).any():
         reports.append("ranks that share rows must have the same targets, but theirs differ")
     for group in everyone:
         lists: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(lists, reports, group)
-        reports = [report for found in lists for report in found if report]
+        reports = [report for found in lists for report in found]
     if fault is not None:
         raise fault
     if reports:

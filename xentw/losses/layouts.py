@@ -25,7 +25,7 @@ class Layout:
             else:
                 cut = _cut(source, dimension)
             self.cuts.append(None if whole_rows and cut == axis else cut)
-        self.of_positions = [None if cut in (None, axis) else cut - (cut > axis) for cut in self.cuts]  # type: ignore[operator]
+        self.of_positions = [None if cut in (None, axis) else cut - (cut > axis) for cut in self.cuts]
         self.class_groups = self.groups([cut == axis for cut in self.cuts])
         self.row_groups = self.groups([cut is not None for cut in self.of_positions])
         self.copy_groups = self.groups([cut is None for cut in self.cuts])

@@ -24,7 +24,7 @@ class Shard(NamedTuple):
         """The rule for the kernels, which see this rank's `count` classes as all there are."""
         prior = None if rule.prior is None else rule.prior[self.first : self.first + count].clone()
         pad = rule.pad - self.first if 0 <= rule.pad - self.first < count else -1
-        return Rule(None, prior, rule.ignore_index - self.first, pad, *rule[4:-1], partial=True)  # type: ignore[misc]
+        return Rule(None, prior, rule.ignore_index - self.first, pad, *rule[4:-1], partial=True)
 
 
 def gathered(tensor: Tensor, groups: list[Any]) -> Tensor:

@@ -104,7 +104,7 @@ def _describe(scores: Tensor, table: Tensor | None) -> tuple[Tensor, bool, tuple
 def _factors(measures: Measures, upstream: Upstream) -> tuple[int, int, float]:
     each, common = upstream.each, 1.0 if upstream.factor is None else float(upstream.factor)
     if each is not None and each.numel() == 1:
-        each, common = None, common * each.item()
+        return measures.slot.data_ptr(), 0, common * each.item()
     return measures.slot.data_ptr(), _address(each), common
 
 

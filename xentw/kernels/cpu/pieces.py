@@ -109,7 +109,7 @@ def mass_from(c: int, classes: int, rule: Addressed) -> Lanes:
 
 
 @inlined
-def mass_of(c: int, rule: Addressed) -> float:
+def mass_of(c: int, rule: Addressed) -> np.float32:
     return np.float32(0.0 if c == rule.pad else rule.share * (floats(rule.prior)[c] if rule.prior else 1.0))
 
 

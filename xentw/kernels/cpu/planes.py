@@ -33,7 +33,7 @@ def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_position
     maximum = line(table, MAXIMUM, layout)
     mass_sum = 0.0
     for c in range(classes):
-        mass_sum += mass_of(c, rule)
+        mass_sum += float(mass_of(c, rule))
     while True:
         group, first, last = claim_task(worker, layout)
         if first == last:

@@ -88,7 +88,7 @@ def _is_plain(start: int, end: int, rule: Addressed) -> bool:
 
 
 @inlined
-def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> tuple[float, float, float]:
+def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> tuple[Any, Any, Any]:
     """The sums of exp(-distance * scale), of mass * distance and of mass, where distance is `top` less a score."""
     exps = distances = masses = broadcast(0)
     decay = broadcast(-rule.scale * LOG2_E)
