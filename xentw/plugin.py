@@ -5,7 +5,9 @@ from xentw import repairs
 repairs.apply()
 
 import xentw.criterions.alignment  # noqa: E402
+import xentw.criterions.distillation  # noqa: E402
 import xentw.criterions.label_smoothed  # noqa: E402
+import xentw.criterions.rdrop  # noqa: E402
 import xentw.criterions.resuming  # noqa: E402
 import xentw.criterions.sentence_prediction  # noqa: E402
 import xentw.criterions.task_check  # noqa: E402

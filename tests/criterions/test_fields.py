@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shutil
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from omegaconf import OmegaConf
 import xentw.plugin  # noqa: F401
 from tests.support.building import build, logged
 from tests.support.classification import CLASSIFIER, write_classification
+from tests.support.teachers import save_teacher
 from tests.support.training import TRANSFORMER
 
 CLASSIFYING = "sentence_prediction_xent_w"
@@ -46,6 +48,11 @@ CASES = {
     "fuse_projection": ("log", "off", {}),
     "sentence_avg": ("gradient", True, {}),
     "alignment_lambda": ("gradient", 2.0, {}),
+    "teacher": ("gradient", "other.pt", {}),
+    "distillation_alpha": ("gradient", 0.9, {}),
+    "distillation_temperature": ("gradient", 4.0, {}),
+    "distillation_divergence": ("gradient", "reverse_kl", {}),
+    "rdrop_alpha": ("gradient", 0.0, {}),
     "train_subset": ("gradient", "absent", SCHEME),
     "classification_head_name": ("gradient", "other", {}),
     "regression_target": ("gradient", True, {}),
@@ -76,13 +83,21 @@ def setting_of(data, tmp_path_factory):
 
 def config(name, **flags):
     config_class = CRITERION_DATACLASS_REGISTRY[name]
-    given = {"label_smoothing": 0.1, "sentence_avg": False, "train_subset": "train"} | flags
+    given = {"label_smoothing": 0.1, "sentence_avg": False, "train_subset": "train", "teacher": "teacher.pt"} | flags
     return config_class(_name=name, **{key: value for key, value in given.items() if hasattr(config_class, key)})
 
 
+@pytest.fixture(scope="module")
+def teachers(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teachers")
+    for seed, name in enumerate(("teacher.pt", "other.pt")):
+        save_teacher(folder / name, data, TRANSFORMER, seed=seed)
+    return folder
+
+
 @pytest.fixture
-def observe(setting_of, caplog, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def observe(setting_of, teachers, caplog, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(teachers, tmp_path, dirs_exist_ok=True))
     caplog.set_level(logging.INFO, "xentw")
 
     def one_step(name, cfg):
