@@ -13,7 +13,7 @@ from tests.support.backends import gradient_of
 from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
 from xentw.kernels import trial
-from xentw.losses import autograd
+from xentw.losses import operators
 from xentw.losses.inputs import arrange
 from xentw.losses.options import Options
 
@@ -145,9 +145,9 @@ def test_opcheck(kind):
     options = Options(t.weight, ignore_index=1, label_smoothing=0.1, divergence="rdrop")
     sources = [first, inputs(3).logits] if "pair" in kind else [first]
     given, dtypes, _ = arrange(options, sources, t.target, -1, t.position_weight, None)
-    arguments = (*autograd._flat(options, given, dtypes), [side is not None for side in given.sides])
+    arguments = (*operators._flat(options, given, dtypes), [side is not None for side in given.sides])
     torch.library.opcheck(torch.ops.xentw.loss.default, (*arguments, True))
     with torch.no_grad():
-        _, reciprocal, *known = autograd._present(torch.ops.xentw.loss.default(*arguments, False)[:7])
+        _, reciprocal, *known = operators._present(torch.ops.xentw.loss.default(*arguments, False)[:7])
     detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
     torch.library.opcheck(torch.ops.xentw.gradients.default, (*detached, *known, torch.tensor(2.0), reciprocal))

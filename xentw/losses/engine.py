@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xentw.kernels.interface import DIVERGENCE, LOSS, NLL, WEIGHT, Measures
 from xentw.kernels.tracing import can_look_at, is_recorded, is_traced, needs_plain_torch
-from xentw.losses import autograd, reference
+from xentw.losses import autograd, operators, reference
 from xentw.losses.inputs import Inputs, arrange, check_values, tensors_of
 from xentw.losses.options import Options, check_options
 from xentw.losses.plan import make_plan
@@ -63,7 +63,7 @@ def run(
         if learned:
             inner, given = options._replace(reduction="none"), Inputs(inputs.sides, inputs.target, None, None)
         if plan is None:
-            loss, measures = autograd.run_traced(inner, given, dtypes, predict)
+            loss, measures = operators.run(inner, given, dtypes, predict)
         else:
             loss, measures = autograd.run(plan._replace(options=inner) if learned else plan, given, predict)
         outcome = _outcome(loss, measures) if details or learned else Outcome(loss)

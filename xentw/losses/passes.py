@@ -57,6 +57,11 @@ def backward(plan: Plan, inputs: Inputs, measures: Measures, upstream: Upstream,
     return scaled(gradients, inputs, upstream if summed else Upstream(None, None), plan.backend != "lean")
 
 
+def dense(upstream: Tensor) -> Tensor:
+    """An upstream gradient with memory that the kernels can read."""
+    return upstream.clone() if upstream._is_zerotensor() or upstream.is_neg() else upstream.contiguous()
+
+
 def scaled(gradients: Gradients, inputs: Inputs, upstream: Upstream, in_place: bool) -> Gradients:
     """Apply a scalar upstream gradient, and only then round to each input's dtype."""
     each, reciprocal = upstream

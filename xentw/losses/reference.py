@@ -4,6 +4,7 @@ soft targets, float64, double backward, `torch.func` and exporters.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,20 @@ def evaluate(options: Options, inputs: Inputs, dtypes: list[torch.dtype], predic
         )
         outcome = Outcome(whole, nll, weight, outcome.prediction, loss + second_loss, divergence, second_nll)
     return reduced(outcome, inputs, ignored, options.reduction)
+
+
+def gradients(
+    options: Options, inputs: Inputs, dtypes: Any, upstream: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """A backward pass for the kernels' forward one, with a graph if gradients are on."""
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, or a tensor that is given twice, or that another is made from, would count twice.
+        sides = tuple(None if tensor is None else tensor.view_as(tensor) for tensor in inputs.sides)
+        loss = evaluate(options, inputs._replace(sides=sides), dtypes, False).loss
+    leaves: Any = [tensor for tensor, want in zip(sides, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(loss, leaves, upstream, create_graph=graph))
+    return [next(found) if want else None for want in wanted]
 
 
 def reduced(outcome: Outcome, inputs: Inputs, ignored: Tensor, reduction: str) -> Outcome:
