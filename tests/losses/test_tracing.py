@@ -73,6 +73,14 @@ def test_make_fx_records_the_fused_kernels(backend):
     assert recorded(*arguments).item() == pytest.approx(1.386294)
 
 
+def test_a_recorded_loss_refuses_tensors_that_do_not_fit():
+    recorded = make_fx(lambda x, y, w: xentw.cross_entropy(x, y, weight=w))(P, Y, torch.ones(4))
+    with pytest.raises(ValueError, match="target must be integers of shape"):
+        recorded(P.expand(9, 4), Y, torch.ones(4))
+    with pytest.raises(ValueError, match="each of 4 classes, not 2"):
+        recorded(P, Y, torch.ones(2))
+
+
 def smoothed(backend, fused):
     def loss(logits, target):
         source = xentw.Projection(logits, torch.eye(4)) if fused else logits

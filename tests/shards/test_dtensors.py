@@ -37,6 +37,10 @@ def test_the_other_entry_points():
     assert call_on_ranks(meshes.other_entry_points) == [6, 6]
 
 
+def test_torchs_parallel_styles_get_every_gradient():
+    assert call_on_ranks(meshes.under_tensor_parallelism) == [4, 4]
+
+
 def test_collectives_are_few_and_small():
     assert call_on_ranks(meshes.collectives)[0] == {
         "logits": [[9 * 60], []],

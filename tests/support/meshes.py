@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.profiler import ProfilerActivity, profile
 
 import xentw
@@ -258,6 +259,28 @@ def disagreements(rank):
             call()
         errors.append(str(caught.value))
     return errors
+
+
+def under_tensor_parallelism(rank):
+    """torch's own styles, whose outputs are still in flight when the loss gets them."""
+    mesh, target = init_device_mesh("cpu", (2,)), torch.arange(6)
+    ways = [(local, fused) for local in (False, True) for fused in (False, True)]
+    for local, fused in ways:
+        models = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            models.append(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 4), torch.nn.Linear(4, 7)))
+        (alone, model), x = models, torch.randn(6, 4)
+        head = ColwiseParallel(use_local_output=False)
+        parallelize_module(
+            model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel(use_local_output=local), "2": head}
+        )
+        source = xentw.Projection(model[1](model[0](x)), model[2].weight, model[2].bias) if fused else model(x)
+        xentw.cross_entropy(source, target, label_smoothing=0.1).backward()
+        F.cross_entropy(alone(x), target, label_smoothing=0.1).backward()
+        for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_near(found.grad.full_tensor(), expected.grad, floor=1)
+    return len(ways)
 
 
 class Head(torch.nn.Linear):

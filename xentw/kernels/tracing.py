@@ -1,16 +1,15 @@
 """Whether code is running on real values, or a tool is watching it."""
 
-import sys
-
 import torch
 from torch import Tensor
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
-def is_traced(tensor: Tensor) -> bool:
+def is_traced(*tensors: Tensor | None) -> bool:
     """Whether torch.compile, a dispatch mode or a tensor subclass is watching. Each sees an operator as one step."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or type(tensor) not in _PLAIN
+    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return watched or not _PLAIN.issuperset(map(type, tensors))
 
 
 def is_recorded() -> bool:
@@ -26,7 +25,6 @@ def needs_plain_torch() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
-        or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
     )
 
 

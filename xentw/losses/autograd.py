@@ -46,7 +46,7 @@ class _Loss(torch.autograd.Function):
         if early is not None:
             if plan.looks and ctx.reciprocal is None and of_loss[0] == 1:  # saves a pass over the weight's gradient
                 upstream = Upstream(None, None)
-            return None, *passes.scaled(early, inputs, upstream, plan.backend != "lean")
+            return None, *passes.scaled(early, inputs, upstream, True)
         return None, *passes.backward(plan, inputs, ctx.measures, upstream, wanted)
 
 

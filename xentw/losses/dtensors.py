@@ -142,7 +142,7 @@ def _check_same_rows(sources: list[Any], dim: int | None, options: Options, ever
                 rows = (values.flatten(0, -2) if values.dim() > 1 else values[None]).nan_to_num(0, 0, 0)
                 rows = (rows @ torch.arange(1.0, rows.shape[1] + 1, device=device).sin().to(rows.dtype)).float()
                 waves = torch.arange(1.0, 9, device=device)[:, None] * torch.arange(len(rows), device=device)
-                sketch[1:] += torch.cat([rows.norm()[None], waves.cos() @ rows])
+                sketch[1:] += torch.cat([rows.norm()[None], waves.cos().float() @ rows])
     except _FAULTS as error:
         fault, sketch[0] = error, -1
     sketches = gathered(sketch, everyone).cpu().nan_to_num(0, 0, 0)

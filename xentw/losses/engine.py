@@ -44,7 +44,7 @@ def run(
     if soft and options.backend not in ("auto", "reference"):
         raise ValueError(f"backend {options.backend!r} cannot serve this call: soft targets need the reference")
 
-    traced = is_recorded() if shard else is_traced(inputs.sides[0]) or is_traced(inputs.target)
+    traced = is_recorded() if shard else is_traced(*inputs.sides, *inputs[1:], *options[:2])
     if soft or needs_plain_torch():
         plan, plain = None, True
     elif traced:  # a compiler fuses plain torch by itself

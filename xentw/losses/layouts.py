@@ -70,7 +70,7 @@ class Layout:
         local = (
             tensor if list(tensor.placements) == placements else tensor.redistribute(placements=placements)
         ).to_local()
-        local = local.wait() if hasattr(local, "wait") else local  # a collective may still be filling it
+        local = _Arrived.apply(local) if hasattr(local, "wait") else local
         if list(local.shape) != shape:
             self.misfit = ValueError(f"this rank's shard has shape {tuple(local.shape)}, but its DTensor says {shape}")
             local = local.sum() + local.new_zeros(shape)
@@ -115,6 +115,18 @@ class Summed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, None]:
         return gradient[0], None
+
+
+class _Arrived(torch.autograd.Function):
+    """A tensor that a collective may still be filling. Its own `wait` would cut it off from its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Tensor:
+        return tensor.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradient: Tensor) -> Tensor:
+        return gradient[0]
 
 
 class _GradientSummed(torch.autograd.Function):

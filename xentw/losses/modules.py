@@ -70,7 +70,7 @@ class _LossModule(ExactBuffers):
         self.backend = backend
         options = Options(weight, smoothing_prior, *[getattr(self, name) for name in _SETTINGS])
         check_options(options)
-        if not any(vector is not None and is_traced(vector) for vector in options[:2]):
+        if not is_traced(weight, smoothing_prior):
             check_class_values(options)
         self.register_buffer("weight", weight)
         self.register_buffer("smoothing_prior", smoothing_prior)

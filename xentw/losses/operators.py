@@ -11,10 +11,10 @@ from torch import Tensor
 
 from xentw.kernels.interface import LINES, Measures, Upstream, arithmetic_dtype, gradient_strides, is_planar
 from xentw.losses import passes, reference
-from xentw.losses.inputs import Inputs
+from xentw.losses.inputs import Inputs, check_targets
 from xentw.losses.options import DECLARED, Options
 from xentw.losses.passes import Gradients
-from xentw.losses.plan import make_plan
+from xentw.losses.plan import Plan, contiguous, make_plan
 
 
 def run(options: Options, inputs: Inputs, dtypes: list[torch.dtype], predict: bool) -> tuple[Tensor, Measures]:
@@ -68,7 +68,7 @@ def _padded(results: Sequence[Tensor | None], count: int, like: Tensor) -> tuple
 def _loss(*arguments: Any) -> tuple[Tensor, ...]:
     options, inputs, dtypes, (wanted, predict) = _regroup(arguments)
     plan = make_plan(options, inputs.classes, dtypes, inputs.target.device)
-    loss, reciprocal, measures, early = passes.forward(plan, _contiguous(inputs), predict, wanted)
+    loss, reciprocal, measures, early = passes.forward(plan, _checked(plan, inputs), predict, wanted)
     reciprocal = loss.new_full((), reciprocal) if isinstance(reciprocal, float) else reciprocal
     return _padded([loss, reciprocal, *measures, *(early or ())], 13, loss)
 
@@ -108,9 +108,16 @@ def _gradients_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return _padded(results, 6, inputs.target)
 
 
-def _contiguous(inputs: Inputs) -> Inputs:
-    """A recorded graph may be given other strides than it was traced with."""
-    return Inputs(inputs.sides, *(None if tensor is None else tensor.contiguous() for tensor in inputs[1:]))  # type: ignore[arg-type]
+def _checked(plan: Plan, inputs: Inputs) -> Inputs:
+    """A recorded graph may be given other tensors than it was traced with, and kernels read raw memory."""
+    target = inputs.target.long().contiguous()
+    dtype = arithmetic_dtype(plan.dtypes[0])
+    weight, denominator = (
+        None if tensor is None else contiguous(tensor, dtype, target.device) for tensor in inputs[2:]
+    )
+    shape = torch.Size((inputs.sides[0].shape[:-1].numel(), inputs.classes))
+    check_targets(plan.options, target, weight, shape, 1)
+    return Inputs(inputs.sides, target, weight, denominator)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

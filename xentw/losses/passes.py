@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xentw.kernels import load_backend
 from xentw.kernels.interface import LOSS, Measures, Upstream
+from xentw.kernels.lean import is_compiled
 from xentw.losses.blocks import differentiate, measure
 from xentw.losses.chunks import run_chunks
 from xentw.losses.inputs import Inputs, check_values
@@ -54,12 +55,13 @@ def backward(plan: Plan, inputs: Inputs, measures: Measures, upstream: Upstream,
     summed = plan.options.reduction != "none"  # made as in the forward pass, to give the same bits
     with _no_autocast(inputs.target.device):
         gradients = run_chunks(plan, inputs, wanted, False, measures, None if summed else upstream.each)[1]
-    return scaled(gradients, inputs, upstream if summed else Upstream(None, None), plan.backend != "lean")
+    return scaled(gradients, inputs, upstream if summed else Upstream(None, None), True)
 
 
 def dense(upstream: Tensor) -> Tensor:
     """An upstream gradient with memory that the kernels can read."""
-    return upstream.clone() if upstream._is_zerotensor() or upstream.is_neg() else upstream.contiguous()
+    lazy = type(upstream) is not Tensor or upstream._is_zerotensor() or upstream.is_neg()
+    return (upstream.clone() if lazy else upstream).contiguous()
 
 
 def scaled(gradients: Gradients, inputs: Inputs, upstream: Upstream, in_place: bool) -> Gradients:
@@ -68,7 +70,7 @@ def scaled(gradients: Gradients, inputs: Inputs, upstream: Upstream, in_place: b
     factor = each if each is None or reciprocal is None else each * reciprocal
 
     def apply(gradient: Tensor, dtype: torch.dtype) -> Tensor:
-        if factor is None or not in_place:
+        if factor is None or not in_place or is_compiled(gradient):
             return (gradient if factor is None else gradient * factor).to(dtype)
         out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
         return torch.mul(gradient, factor, out=out)

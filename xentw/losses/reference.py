@@ -75,7 +75,7 @@ def evaluate(options: Options, inputs: Inputs, dtypes: list[torch.dtype], predic
 
 
 def gradients(
-    options: Options, inputs: Inputs, dtypes: Any, upstream: Tensor, wanted: Sequence[bool]
+    options: Options, inputs: Inputs, dtypes: list[torch.dtype], upstream: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """A backward pass for the kernels' forward one, with a graph if gradients are on."""
     graph = torch.is_grad_enabled()
