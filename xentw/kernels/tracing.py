@@ -30,6 +30,8 @@ def needs_plain_torch() -> bool:
 
 # What `torch.compiler.assume_constant_result` sets; calling that would import the compiler, which takes seconds.
 needs_plain_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# torch 2.4 stores the result in a global named after the code, which would replace the function.
+needs_plain_torch.__code__ = needs_plain_torch.__code__.replace(co_name="needs_plain_torch_result")
 
 
 def can_look_at(tensor: Tensor) -> bool:
