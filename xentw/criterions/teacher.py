@@ -76,7 +76,7 @@ class Teacher:
 
     def _read(self, path: str) -> dict[str, Any]:
         allow_checkpoint_types()
-        load = torch.load
+        load: Any = torch.load
 
         def load_safely(*arguments: Any, **options: Any) -> Any:  # fairseq leaves it to torch's default, off until 2.6
             return load(*arguments, **options | {"weights_only": True})
