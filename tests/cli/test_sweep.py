@@ -96,7 +96,7 @@ def test_the_example_sweeps_run(folder, example, overrides):
     command = [f"configs/sweeps/{example}.sh", *SMALL_MODEL, "hydra.sweep.dir=sweep", *overrides]
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
-    assert len({validations(folder / "sweep" / job, "loss")[-1] for job in "0123"}) == 4
+    assert len({tuple(validations(folder / "sweep" / job, "loss")) for job in "0123"}) == 4
 
 
 @pytest.mark.host

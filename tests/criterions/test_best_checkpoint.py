@@ -32,6 +32,8 @@ CHANGES = [
     ({"smoothing_prior": "unigram", "digest": "other"}, "loss"),
     ({"corpus_weights": "train=2"}, "loss"),
     ({"task": {"data_weights": "weights"}}, "loss"),
+    ({"name": f"{CRITERION}_with_distillation"}, "loss"),
+    ({"name": f"{CRITERION}_with_rdrop", "rdrop_alpha": 1.0}, "loss"),
     ({"loss_temperature": 2.0}, "loss nll_loss nll_rare"),
     ({"loss_softcap": 30.0}, "loss nll_loss nll_rare"),
     ({"class_counts": "dictionary"}, "nll_rare"),
