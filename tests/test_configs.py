@@ -36,7 +36,7 @@ def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, t
         assert state["extra_state"]["best"] == min(validations(job))
         assert state["model"]["decoder.embed_tokens.weight"].shape[1] == 16
         settings.add((state["cfg"]["criterion"]["label_smoothing"], state["cfg"]["criterion"]["class_weight_scheme"]))
-        losses.add(validations(job, "loss")[-1])
+        losses.add(tuple(validations(job, "loss")))
     assert settings == {(smoothing, scheme) for smoothing in (0, 0.1) for scheme in ("inverse_sqrt", "exponential")}
     assert len(losses) == 4
 
