@@ -18,8 +18,6 @@ from tests.support.commands import run
 from xentw.kernels.cpu import compiling
 from xentw.kernels.cpu.compiling import cache_state, compiled
 
-pytestmark = pytest.mark.host
-
 
 def first(values):
     return values[0]
