@@ -1,6 +1,7 @@
 """The kernels for two rows of scores at a time. Lanes run along the classes."""
 
 import math
+from typing import Any
 
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, load, multiply_add, prefetch, store, sum_of
@@ -19,7 +20,7 @@ from xentw.kernels.cpu.pieces import (
     integers,
     line,
 )
-from xentw.kernels.cpu.rows import capped_number, clear, out_row_of, own_gradient, peak_of, row_of, slopes_of
+from xentw.kernels.cpu.rows import capped_number, clear, is_plain, out_row_of, own_gradient, peak_of, row_of, slopes_of
 from xentw.kernels.cpu.threads import Layout, Worker, claim_task
 from xentw.kernels.interface import (
     DIVERGENCE,
@@ -40,6 +41,25 @@ from xentw.kernels.interface import (
 @inlined
 def _weigh(weight: float, loss: float) -> float:
     return weight * loss if weight or loss != loss else 0.0
+
+
+@inlined
+def _block_sums(
+    u_row: Any, v_row: Any, start: int, length: int, u_top: float, v_top: float, u_cap: float, v_cap: float, pair: Pair
+) -> tuple[Lanes, ...]:
+    """Each row's exponentials, and those times the gap between the rows."""
+    ss = ts = forwards = reverses = broadcast(0)
+    for step in range(0, length, LANES):
+        c, count = start + step, LANES if length == BLOCK else length - step
+        prefetch(u_row, c + AHEAD)
+        prefetch(v_row, c + AHEAD)
+        u = capped(load(u_row, c, count, -math.inf), u_cap)[0] - u_top
+        v = capped(load(v_row, c, count, -math.inf), v_cap)[0] - v_top
+        s, t = exp2(u * (pair.scale * LOG2_E)), exp2(v * (pair.scale * LOG2_E))
+        ss, ts = ss + s, ts + t
+        forwards = multiply_add(t, if_equal(t, 0, 0, v - u), forwards)
+        reverses = multiply_add(s, if_equal(s, 0, 0, v - u), reverses)
+    return ss, ts, forwards, reverses
 
 
 @compiled
@@ -79,16 +99,11 @@ def statistics(
                     forward = _weigh(v_decay, forward + t_sum * (u_rise - v_rise))
                     reverse = _weigh(u_decay, reverse + s_sum * (v_rise - u_rise))
                     s_sum, t_sum, u_top, v_top = s_sum * u_decay, t_sum * v_decay, u_new, v_new
-                ss = ts = forwards = reverses = broadcast(0)
-                for c in range(block, end, LANES):
-                    prefetch(u_row, c + AHEAD)
-                    prefetch(v_row, c + AHEAD)
-                    u = capped(load(u_row, c, end - c, -math.inf), rule.softcap)[0] - u_top
-                    v = capped(load(v_row, c, end - c, -math.inf), second_cap)[0] - v_top
-                    s, t = exp2(u * (pair.scale * LOG2_E)), exp2(v * (pair.scale * LOG2_E))
-                    ss, ts = ss + s, ts + t
-                    forwards = multiply_add(t, if_equal(t, 0, 0, v - u), forwards)
-                    reverses = multiply_add(s, if_equal(s, 0, 0, v - u), reverses)
+                if end - block == BLOCK and not rule.softcap:  # as constants, these leave the loop no branch
+                    ss, ts, forwards, reverses = _block_sums(u_row, v_row, block, BLOCK, u_top, v_top, 0.0, 0.0, pair)
+                else:
+                    sums = _block_sums(u_row, v_row, block, end - block, u_top, v_top, rule.softcap, second_cap, pair)
+                    ss, ts, forwards, reverses = sums
                 s_sum, t_sum = s_sum + sum_of(ss), t_sum + sum_of(ts)
                 forward, reverse = forward + sum_of(forwards), reverse - sum_of(reverses)
 
@@ -147,16 +162,33 @@ def gradients(
             u_top, u_shift = line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] * -LOG2_E
             v_top = line(table, SECOND_MAXIMUM, layout)[index]
             v_shift = line(table, SECOND_LOG_SUM, layout)[index] * -LOG2_E
-            for c in range(0, classes, LANES):
-                prefetch(u_row, c + AHEAD)
-                prefetch(v_row, c + AHEAD)
-                u, u_slope = capped(load(u_row, c, classes - c, -math.inf), rule.softcap)
-                v, v_slope = capped(load(v_row, c, classes - c, -math.inf), second_cap)
-                log_s = multiply_add(u - u_top, pair.scale * LOG2_E, u_shift)
-                log_t = multiply_add(v - v_top, pair.scale * LOG2_E, v_shift)
-                s, t = exp2(log_s), exp2(log_t)
-                value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
-                store(u_out, c, classes - c, (value + own_gradient(u, c, y, u_slopes, classes, rule)) * u_slope)
-                if pair.both:
-                    value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
-                    store(v_out, c, classes - c, (value + own_gradient(v, c, y, v_slopes, classes, rule)) * v_slope)
+            for block in range(0, classes, BLOCK):
+                end = min(classes, block + BLOCK)
+                # Most of a long row: the pair's softmaxes are the rows' own, and there is no target, pad or cap.
+                if is_plain(block, end, rule) and rule.normalize and rule.scale == pair.scale and not block <= y < end:
+                    u_base, v_base = u_slopes[3] * rule.share, v_slopes[3] * rule.share
+                    for c in range(block, block + BLOCK, LANES):
+                        prefetch(u_row, c + AHEAD)
+                        prefetch(v_row, c + AHEAD)
+                        log_s = multiply_add(load(u_row, c, LANES, 0) - u_top, pair.scale * LOG2_E, u_shift)
+                        log_t = multiply_add(load(v_row, c, LANES, 0) - v_top, pair.scale * LOG2_E, v_shift)
+                        s, t = exp2(log_s), exp2(log_t)
+                        value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
+                        store(u_out, c, LANES, value + multiply_add(u_slopes[4], s, u_base))
+                        if pair.both:
+                            value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
+                            store(v_out, c, LANES, value + multiply_add(v_slopes[4], t, v_base))
+                    continue
+                for c in range(block, end, LANES):
+                    prefetch(u_row, c + AHEAD)
+                    prefetch(v_row, c + AHEAD)
+                    u, u_slope = capped(load(u_row, c, classes - c, -math.inf), rule.softcap)
+                    v, v_slope = capped(load(v_row, c, classes - c, -math.inf), second_cap)
+                    log_s = multiply_add(u - u_top, pair.scale * LOG2_E, u_shift)
+                    log_t = multiply_add(v - v_top, pair.scale * LOG2_E, v_shift)
+                    s, t = exp2(log_s), exp2(log_t)
+                    value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
+                    store(u_out, c, classes - c, (value + own_gradient(u, c, y, u_slopes, classes, rule)) * u_slope)
+                    if pair.both:
+                        value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
+                        store(v_out, c, classes - c, (value + own_gradient(v, c, y, v_slopes, classes, rule)) * v_slope)

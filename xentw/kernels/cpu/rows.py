@@ -82,7 +82,7 @@ def clear(out: Any, classes: int) -> None:
 
 
 @inlined
-def _is_plain(start: int, end: int, rule: Addressed) -> bool:
+def is_plain(start: int, end: int, rule: Addressed) -> bool:
     """Whether a block is whole, uncapped and of even mass, as most of a long row is. Its loop then has no branch."""
     return not (rule.prior or rule.softcap or start <= rule.pad < end or end - start < BLOCK)
 
@@ -92,7 +92,7 @@ def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> 
     """The sums of exp(-distance * scale), of mass * distance and of mass, where distance is `top` less a score."""
     exps = distances = masses = broadcast(0)
     decay = broadcast(-rule.scale * LOG2_E)
-    if _is_plain(start, end, rule):
+    if is_plain(start, end, rule):
         for c in range(start, start + BLOCK, LANES):
             prefetch(row, c + AHEAD)
             distance = top - load(row, c, LANES, 0)
@@ -193,7 +193,7 @@ def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: F
             slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, rule)
             for block in range(0, classes, BLOCK):
                 end = min(classes, block + BLOCK)
-                if _is_plain(block, end, rule) and rule.normalize and not block <= y < end:
+                if is_plain(block, end, rule) and rule.normalize and not block <= y < end:
                     top, shift, _, minus_b, k = slopes
                     base, scale = minus_b * rule.share, broadcast(rule.scale * LOG2_E)
                     for c in range(block, block + BLOCK, LANES):
