@@ -14,7 +14,7 @@ from xentw.kernels.memory import empty_gradient, empty_measures
 # Up to this many classes: the rows and classes of a tile, and the warps. A fixed table, so that no step is spent on
 # autotuning. A tile has several rows, so that the work on the mass is shared.
 _ROW_TILES = ((32, (64, 32, 4)), (256, (16, 256, 4)), (4096, (4, 1024, 4)), (math.inf, (4, 2048, 8)))
-_PLANAR_TILE = (512, 4, 4)
+_PLANAR_TILE = (256, 4, 4)
 _VECTOR_BYTES = 16
 _MEAN_TILE = 16384
 # Given no limit, NVIDIA's assembler picks a low one, and spills a few registers to keep to it.
@@ -95,8 +95,8 @@ def _launch(kernel: Any, sides: list[Tensor], measures: Measures, rule: Rule, ot
         return
     planar = is_planar(scores)
     rows, block, warps = _PLANAR_TILE if planar else next(tile for most, tile in _ROW_TILES if classes <= most)
-    # Half the rows for each thing that needs many registers, so that none spills.
-    rows //= len(sides) * (2 if rule.softcap or rule.prior is not None or measures.best is not None else 1)
+    # Fewer rows where each needs many registers, so that none spills.
+    rows //= 4 if len(sides) > 1 else 2 if rule.softcap or rule.prior is not None or measures.best is not None else 1
     # By itself, Triton uses wide loads only for multiples of 16, and fairseq pads its dictionaries to multiples of 8.
     limits = (limit for side in sides for limit in (*_strides(side), _VECTOR_BYTES // side.dtype.itemsize))
     vector = 1 if planar else math.gcd(classes, *limits)
