@@ -38,7 +38,7 @@ def test_the_other_entry_points():
 
 
 def test_torchs_parallel_styles_get_every_gradient():
-    assert call_on_ranks(meshes.under_tensor_parallelism) == [4, 4]
+    assert call_on_ranks(meshes.under_tensor_parallelism) == [3, 3]
 
 
 def test_collectives_are_few_and_small():

@@ -264,7 +264,8 @@ def disagreements(rank):
 def under_tensor_parallelism(rank):
     """torch's own styles, whose outputs are still in flight when the loss gets them."""
     mesh, target = init_device_mesh("cpu", (2,)), torch.arange(6)
-    ways = [(local, fused) for local in (False, True) for fused in (False, True)]
+    # Not a DTensor straight into the head: on torch 2.9 that gives a wrong gradient under F.cross_entropy too.
+    ways = [(False, True), (True, False), (True, True)]
     for local, fused in ways:
         models = []
         for _ in range(2):
