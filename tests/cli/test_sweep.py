@@ -103,7 +103,9 @@ def test_the_example_sweeps_run(folder, example, overrides):
 def test_an_unknown_config_name_lists_the_known_ones(folder):
     result = run("xentw", "sweep", "--config-dir", "configs", "--config-name", "translaton", cwd=folder, check=False)
     assert result.returncode == 1
-    assert "no config is named 'translaton'; those in --config-dir are: language_model, translation," in result.output
+    known = ", ".join(sorted(path.stem for path in (folder / "configs").glob("*.yaml")))
+    assert "translation" in known
+    assert f"no config is named 'translaton'; those in --config-dir are: {known}\n" in result.output
     assert not list(folder.rglob(".hydra"))
 
 
