@@ -7,11 +7,11 @@ DATA holds one `*train.tsv` and one `*test.tsv`, as XL-WA has them: source, targ
 
 import argparse
 import logging
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from experimenting import run_script
 from fairseq import checkpoint_utils
 
 from xentw.cli import pipeline
@@ -94,7 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

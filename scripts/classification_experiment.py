@@ -3,14 +3,12 @@
 Finished runs are kept, so the same command picks up where an interrupted one stopped.
 """
 
-import argparse
 import hashlib
 import json
 import re
-import shutil
-import statistics
-import sys
 from pathlib import Path
+
+from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
 
 from xentw.cli import logs, pipeline
 from xentw.weights import SCHEMES
@@ -47,17 +45,13 @@ def read_examples(path: Path) -> list[tuple[str, str]]:
 
 
 def preprocess(examples: dict[str, list[tuple[str, str]]], data: Path) -> None:
-    unfinished = data.with_suffix(".unfinished")
-    shutil.rmtree(unfinished, ignore_errors=True)
-    unfinished.mkdir()
     for column, (part, flags) in enumerate({"input0": ["--thresholdsrc", "3"], "label": []}.items()):
         for split, rows in examples.items():
-            text = unfinished / f"{split}.{part}"
+            text = data / f"{split}.{part}"
             text.write_text("".join(f"{row[column]}\n" for row in rows), encoding="utf-8")
             flags += [f"--{split}pref", str(text)]
-        command = ["fairseq-preprocess", "--only-source", *flags, "--destdir", unfinished / part]
+        command = ["fairseq-preprocess", "--only-source", *flags, "--destdir", data / part]
         pipeline.run(command, data.with_name("preprocess.log"))
-    unfinished.rename(data)
 
 
 def best_epoch(log: Path) -> dict[str, Scores]:
@@ -68,38 +62,21 @@ def best_epoch(log: Path) -> dict[str, Scores]:
 
 
 def markdown_table(results: dict[str, list[dict[str, Scores]]]) -> str:
-    """Means, with the sample standard deviation over seeds."""
-
-    def cell(values: list[float]) -> str:
-        return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
-
     columns = [("valid", "macro_f1"), *(("test", measure) for measure in MEASURES)]
-    rows = [["loss", *(" ".join(column) for column in columns)], ["---"] * (1 + len(columns))]
-    for loss, runs in results.items():
-        rows.append([loss, *(cell([run[split][measure] for run in runs]) for split, measure in columns)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def claim_output(output: Path, settings: dict[str, object]) -> None:
-    """Refuse a folder that holds anything but earlier steps of this same experiment."""
-    record = output / "settings.json"
-    output.mkdir(parents=True, exist_ok=True)
-    if not any(output.iterdir()):
-        record.write_text(json.dumps(settings))
-    elif not record.is_file() or json.loads(record.read_text()) != settings:
-        raise ValueError(f"{output} holds other files, or a run with other settings; name another --output")
+    rows = [
+        [loss, *(mean_and_spread([run[split][measure] for run in runs]) for split, measure in columns)]
+        for loss, runs in results.items()
+    ]
+    return markdown(["loss", *(" ".join(column) for column in columns)], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("data", type=Path, help=f"folder of {', '.join(SPLITS.values())}: a text, a tab and a label")
-    parser.add_argument("--output", type=Path, default=Path("xentw-classification"), help="folder for every step")
-    parser.add_argument("--epochs", type=int, default=2, help="of each run")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each loss")
+    layout = f"folder of {', '.join(SPLITS.values())}: a text, a tab and a label"
+    parser = make_parser(__doc__, "xentw-classification", layout)
+    parser.add_argument("--epochs", type=positive, default=2, help="of each run")
+    parser.add_argument("--seeds", type=positive, default=3, help="runs of each loss")
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES), help="losses to compare")
     options = parser.parse_args()
-    if min(options.epochs, options.seeds) < 1:
-        parser.error("--epochs and --seeds must be positive")
 
     examples = {split: read_examples(options.data / name) for split, name in SPLITS.items()}
     labels = {label for _, label in examples["train"]}
@@ -111,18 +88,19 @@ def main() -> None:
     claim_output(options.output, {"flags": flags, "text": hashlib.sha256(json.dumps(examples).encode()).hexdigest()})
     data = options.output / "data-bin"
     if not data.exists():
-        preprocess(examples, data)
+        with unfinished(data) as draft:
+            preprocess(examples, draft)
 
     results: dict[str, list[dict[str, Scores]]] = {loss: [] for loss in options.losses}
     for seed in range(1, options.seeds + 1):  # seed by seed, so that an interrupted run has covered every loss
         for loss in results:
             log = options.output / f"{loss}-{seed}.log"
             if not log.exists():
-                unfinished = log.with_suffix(".unfinished")
-                unfinished.unlink(missing_ok=True)
+                draft = log.with_suffix(".unfinished")
+                draft.unlink(missing_ok=True)
                 command = ["fairseq-train", data, *flags, *LOSSES[loss], "--seed", seed, "--save-dir", options.output]
-                pipeline.run(command, unfinished, threads=1)
-                unfinished.rename(log)
+                pipeline.run(command, draft, threads=1)
+                draft.rename(log)
                 print(f"Trained {log.stem}", flush=True)
             results[loss].append(best_epoch(log))
 
@@ -131,7 +109,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

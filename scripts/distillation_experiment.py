@@ -8,13 +8,11 @@ import hashlib
 import json
 import resource
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from classification_experiment import claim_output
-from experiment import positive
+from experimenting import claim_output, make_parser, markdown, positive, run_script, unfinished
 from sacrebleu.metrics import BLEU, CHRF
 
 from xentw.cli import logs, pipeline
@@ -83,19 +81,15 @@ def markdown_table(results: dict[str, dict[str, Any]]) -> str:
             return ""
         return f"{result[name] - results['plain'][name]:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
 
-    rows = [["run", "BLEU", "gain", "chrF", "gain", "dev `nll_loss`", "CPU seconds"], ["---"] * 7]
+    rows = []
     for run, result in results.items():
         scores = [cell for name in METRICS for cell in (f"{result[name]:.1f}", gain(result, name))]
         rows.append([run, *scores, f"{result['valid_nll_loss']:.2f}", f"{result['cpu_seconds']:.0f}"])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return markdown(["run", "BLEU", "gain", "chrF", "gain", "dev `nll_loss`", "CPU seconds"], rows)
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("data", type=Path, help="folder of tokenised text: train, dev or valid, and test")
-    parser.add_argument("--source", required=True, help="suffix of the source files")
-    parser.add_argument("--target", required=True, help="suffix of the target files")
-    parser.add_argument("--output", type=Path, default=Path("xentw-distillation"), help="folder for every step")
+    parser = make_parser(__doc__, "xentw-distillation")
     parser.add_argument("--least-count", type=positive, default=15, help="rarer words become <unk>")
     parser.add_argument("--teacher-width", type=positive, default=128, help="a multiple of 4")
     parser.add_argument("--teacher-updates", type=positive, default=1800, help="of 1,024 tokens")
@@ -112,11 +106,9 @@ def main() -> None:
     claim_output(options.output, {**settings, "text": hashlib.sha256(json.dumps(text).encode()).hexdigest()})
     data = options.output / "data-bin"
     if not data.exists():
-        unfinished = data.with_suffix(".unfinished")
-        shutil.rmtree(unfinished, ignore_errors=True)
         thresholds = ["--thresholdsrc", options.least_count, "--thresholdtgt", options.least_count]
-        pipeline.run([*pipeline.preprocess_command(corpus, unfinished), *thresholds], options.output / "preprocess.log")
-        unfinished.rename(data)
+        with unfinished(data) as draft:
+            pipeline.run([*pipeline.preprocess_command(corpus, draft), *thresholds], options.output / "preprocess.log")
 
     _, references = text["test"]
     results: dict[str, dict[str, Any]] = {}
@@ -133,7 +125,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

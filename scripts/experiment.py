@@ -6,15 +6,13 @@ Finished steps are kept, so the same command picks up where an interrupted run s
 import argparse
 import hashlib
 import json
-import shutil
-import statistics
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from charts import panels
+from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
 from sacrebleu.metrics import CHRF
 
 from xentw.cli import chart, pipeline
@@ -56,27 +54,16 @@ class Experiment:
         counts = Counter(word for sentence in training_targets for word in sentence.split())
         self.rare_words = {word for word, count in counts.items() if count <= RARE_COUNT}
 
-    def claim_output(self) -> None:
-        """Refuse a folder that holds anything but earlier steps of this same experiment."""
+    def prepare(self) -> None:
         digest = hashlib.sha256()
         for split in self.corpus.prefixes:
             for language in (self.corpus.source, self.corpus.target):
                 digest.update(self.corpus.path(split, language).read_bytes())
         settings = {name: getattr(self.options, name) for name in ("source", "target", "base_updates", "updates")}
-        settings["text"] = digest.hexdigest()
-        record = self.output / "settings.json"
-        self.output.mkdir(parents=True, exist_ok=True)
-        if not any(self.output.iterdir()):
-            record.write_text(json.dumps(settings))
-        elif not record.is_file() or json.loads(record.read_text()) != settings:
-            raise ValueError(f"{self.output} holds other files, or a run with other settings; name another --output")
-
-    def preprocess(self) -> None:
+        claim_output(self.output, settings | {"text": digest.hexdigest()})
         if not self.data.exists():
-            unfinished = self.data.with_suffix(".unfinished")
-            shutil.rmtree(unfinished, ignore_errors=True)
-            pipeline.run(pipeline.preprocess_command(self.corpus, unfinished), self.output / "preprocess.log")
-            unfinished.rename(self.data)
+            with unfinished(self.data) as draft:
+                pipeline.run(pipeline.preprocess_command(self.corpus, draft), self.output / "preprocess.log")
 
     def base(self) -> Scores:
         """The model that a user already has: trained with fairseq's own criterion."""
@@ -112,15 +99,11 @@ class Experiment:
 
 
 def markdown_table(results: dict[str, list[Scores]]) -> str:
-    """Means, with the sample standard deviation over seeds."""
-
-    def cell(values: list[float]) -> str:
-        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        return f"{statistics.mean(values):.1f}{spread}"
-
-    rows = [["weights", *MEASURES], ["---"] * (1 + len(MEASURES))]
-    rows += [[name, *(cell([run[measure] for run in runs]) for measure in MEASURES)] for name, runs in results.items()]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    rows = [
+        [name, *(mean_and_spread([run[measure] for run in runs]) for measure in MEASURES)]
+        for name, runs in results.items()
+    ]
+    return markdown(["weights", *MEASURES], rows)
 
 
 def plot(results: dict[str, list[Scores]], path: Path) -> None:
@@ -134,18 +117,8 @@ def plot(results: dict[str, list[Scores]], path: Path) -> None:
     path.write_bytes(chart.image_bytes(panels(data, caption, bars=False, highlight=UNWEIGHTED), path.suffix))
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive number, found {text}")
-    return int(text)
-
-
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("data", type=Path, help="folder of tokenised text: train, dev or valid, and test")
-    parser.add_argument("--source", required=True, help="suffix of the source files")
-    parser.add_argument("--target", required=True, help="suffix of the target files")
-    parser.add_argument("--output", type=Path, default=Path("xentw-experiment"), help="folder for every step")
+    parser = make_parser(__doc__, "xentw-experiment")
     parser.add_argument("--jobs", type=positive, default=2, help="one-thread continuations at a time")
     parser.add_argument("--base-updates", type=positive, default=2500, help="updates of the base model")
     parser.add_argument("--updates", type=positive, default=200, help="updates of each continuation")
@@ -157,8 +130,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     experiment = Experiment(options)
-    experiment.claim_output()
-    experiment.preprocess()
+    experiment.prepare()
     results = {"base model": [experiment.base()]}
     # Seed by seed, so that an interrupted run has covered every scheme.
     schemes = dict.fromkeys((UNWEIGHTED, *options.schemes))
@@ -177,7 +149,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -13,7 +13,9 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "classification_experiment.py"
 
 @pytest.fixture(scope="module")
 def script():
-    return runpy.run_path(str(SCRIPT))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SCRIPT.parent)
+        return runpy.run_path(str(SCRIPT))
 
 
 def test_the_epoch_is_chosen_on_the_validation_split(script, tmp_path):

@@ -1,10 +1,12 @@
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import run
+from xentw.cli import pipeline
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "experiment.py"
 
@@ -27,21 +29,32 @@ def test_the_table_gives_the_mean_and_spread(script):
 
 
 @pytest.mark.slow
-def test_the_experiment_runs_keeps_finished_steps_and_refuses_other_settings(text, tmp_path):
-    command = ["python", SCRIPT, text, "--source", "src", "--target", "tgt", "--schemes", "inverse", "--seeds", 1]
-    command += ["--base-updates", 3, "--updates", 2]
-    output = tmp_path / "xentw-experiment"
-    run(*command, cwd=tmp_path)
+def test_the_experiment_runs_keeps_finished_steps_and_refuses_other_settings(script, text, tmp_path, monkeypatch):
+    steps, output = [], tmp_path / "xentw-experiment"
+
+    def forked(command, log, **_):
+        steps.append(log.relative_to(output).as_posix())
+        log.write_text(run(*command).output)
+
+    def main(updates):
+        flags = f"--source src --target tgt --schemes inverse --seeds 1 --jobs 1 --base-updates 3 --updates {updates}"
+        monkeypatch.setattr(sys, "argv", ["script", str(text), *flags.split(), "--output", str(output)])
+        script["main"]()
+
+    monkeypatch.setattr(pipeline, "run", forked)  # the same commands, without a fresh import of torch for each
+    main(2)
     results = json.loads((output / "results.json").read_text())
     assert list(results) == ["base model", "none", "inverse"]
     assert "loading pretrained model" in (output / "inverse-1/train.log").read_text()
     assert (output / "results.png").read_bytes().startswith(b"\x89PNG")
 
     (output / "inverse-1/generate.done").unlink()
-    again = run(*command, cwd=tmp_path).output
-    assert [line.partition(" took")[0] for line in again.splitlines() if " took " in line] == ["inverse-1: generate"]
+    steps.clear()
+    main(2)
+    assert steps == ["inverse-1/generate.log"]
     assert json.loads((output / "results.json").read_text()) == results
-    assert "other settings" in run(*command, "--updates", 5, cwd=tmp_path, check=False).output
+    with pytest.raises(ValueError, match="other settings"):
+        main(5)
 
 
 def test_the_chart_has_a_dot_for_each_seed_and_measure(script, tmp_path):
