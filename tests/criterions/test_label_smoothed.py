@@ -140,6 +140,14 @@ def test_reports(batch):
             assert found[f"accuracy_{band}"] == pytest.approx(100 * correct[members].mean().item(), abs=1e-3)
 
 
+def test_an_infinite_loss_stays_in_its_band():
+    criterion = criterion_for(WORDS, label_smoothing=0.0, report_frequency_bands=True)
+    target, logits = torch.arange(4, 10)[None], torch.zeros(1, 6, 10)
+    logits[0, 0, 4] = -math.inf
+    found = logged(criterion, [call(criterion, logits, target)[2]])
+    assert (found["nll_frequent"], found["nll_rare"]) == (math.inf, round(math.log2(10), 3))
+
+
 @pytest.mark.parametrize("report", REPORTS)
 def test_a_report_is_the_same_alone(batch, report):
     alone, together = (criterion_for(WORDS, **flags) for flags in ({report: True}, REPORTS))

@@ -60,7 +60,7 @@ class TokenReports(ExactBuffers):
             if self.accuracy:
                 sums |= {"n_correct": correct[-1], "total": tokens[-1]}
             if self.groups is not None:
-                band_nll = (members[..., :-1] * nll).sum((0, 1))
+                band_nll = torch.where(members[..., :-1] == 1, nll, 0).sum((0, 1))  # not a product: 0 * inf is NaN
                 sums |= {"band_tokens": tokens[:-1], "band_nll": band_nll, "band_correct": correct[:-1]}
         if self.edges is not None:
             means = nll.sum(1) / lengths[:, -1:]  # NaN for a sentence with no target, which so reaches no edge
