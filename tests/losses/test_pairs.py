@@ -11,6 +11,7 @@ import xentw
 from tests.support.backends import as_projection, gradient_of
 from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_pair_loss, random_problem
+from xentw.losses import chunks
 from xentw.losses.modules import evaluate_pair
 
 S, T, Y = torch.tensor([[1.0, 0, -1]]), torch.tensor([[0.0, 2, 1]]), torch.tensor([0])
@@ -66,6 +67,35 @@ def test_random_problems_match_float64(backend, seed):
         assert (gradient is None) == (right is None)
         if right is not None:
             assert_near(gradient, right, floor=float(upstream.abs().max()))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("biases", ["none", "one", "two"])
+def test_rdrop_with_one_weight_for_both_sides(backend, reduction, biases):
+    torch.manual_seed(0)
+    shapes = [(13, 4), (13, 4), (9, 4), *[(9,)] * ["none", "one", "two"].index(biases)]
+    leaves = [torch.randn(shape).to(backend.device).requires_grad_() for shape in shapes]
+    exact = [leaf.detach().cpu().double().requires_grad_() for leaf in leaves]
+
+    def sides(make, first, second, weight, *biases):
+        return make(first, weight, *biases[:1]), make(second, weight, *biases[-1:])
+
+    target, options = torch.arange(13) % 9, {"alpha": 2, "ignore_index": 1, "reduction": reduction}
+    found = backend.rdrop_loss(*sides(xentw.Projection, *leaves), target, **options).sum()
+    expected = expected_pair_loss(*sides(F.linear, *exact), target, kind="rdrop", **options).sum()
+    wanted = torch.autograd.grad(3 * expected, exact)
+    for _ in ("made in the forward pass", "made again"):
+        for gradient, right in zip(torch.autograd.grad(3 * found, leaves, retain_graph=True), wanted, strict=True):
+            assert_near(gradient, right, floor=1)
+
+
+def test_rdrop_holds_one_gradient_for_a_shared_weight(monkeypatch):
+    shapes, allocate = [], chunks.allocate
+    monkeypatch.setattr(chunks, "allocate", lambda shape, *rest: shapes.append(shape) or allocate(shape, *rest))
+    weight = torch.randn(9, 4, requires_grad=True)
+    xentw.rdrop_loss(*(xentw.Projection(torch.randn(3, 4), weight) for _ in "12"), torch.arange(3)).backward()
+    assert shapes.count(weight.shape) == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)

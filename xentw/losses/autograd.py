@@ -1,5 +1,6 @@
 """The passes as an autograd function, for a call that no tracer is watching."""
 
+import operator
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from xentw.losses.plan import Plan
 
 def run(plan: Plan, inputs: Inputs, predict: bool) -> tuple[Tensor, Measures]:
     found: list[Measures] = []
+    if plan.pair and inputs.sides[1] is not None and all(map(operator.is_, inputs.sides[1:3], inputs.sides[4:])):
+        plan = plan._replace(one_head=True)
     return _apply((plan, inputs, predict, torch.is_grad_enabled(), found), *inputs.sides), found[0]
 
 

@@ -24,10 +24,9 @@ Rows = slice | Tensor
 
 
 def chunk_rows(rows: int, classes: int, dtypes: Sequence[torch.dtype], device: torch.device) -> int:
-    """The rows in a chunk, evened out so that the last chunk is no sliver. A pair takes half as much memory again."""
+    """The rows in a chunk, evened out so that the last chunk is no sliver. Each side of a pair has the budget."""
     budget, floor = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
-    budget = budget * (1 + len(dtypes)) // 2
-    chunks = -(-rows // max(floor, budget // (classes * sum(dtype.itemsize for dtype in dtypes))))
+    chunks = -(-rows // max(floor, budget * len(dtypes) // (classes * sum(dtype.itemsize for dtype in dtypes))))
     return -(-rows // chunks) if rows else 1
 
 
@@ -40,10 +39,10 @@ def run_chunks(
     kept = (~ignored).nonzero().squeeze(1) if plan.looks and ignored is not None and ignored.any() else None
     count = len(target if kept is None else kept)
     step = chunk_rows(count, plan.shard.widest if plan.shard else classes, plan.dtypes, target.device)
-    sides = [
-        _Side(inputs.sides[3 * side : 3 * side + 3], wanted[3 * side : 3 * side + 3], dtype, step, kept is not None)
-        for side, dtype in enumerate(plan.dtypes)
-    ]
+    sides: list[_Side] = []
+    for at, dtype in zip((0, 3), plan.dtypes, strict=False):
+        owner = sides[0] if sides and plan.one_head else None
+        sides.append(_Side(inputs.sides[at : at + 3], wanted[at : at + 3], dtype, step, kept is not None, owner))
     parts = []
     for start in range(0, max(count, 1), step):
         rows: Rows = slice(start, start + step) if kept is None else kept[start : start + step]
@@ -58,28 +57,35 @@ def run_chunks(
             unit = _float16_unit(plan, measures, share) if count and torch.float16 in plan.dtypes else None
             upstream = Upstream(share, None if unit is None else 1 / unit)
             for side, gradient in zip(sides, differentiate(plan, scores, measures, upstream, True), strict=False):
-                side.absorb(rows, gradient, unit, first=not start)
-    gradients = [gradient for side in sides for gradient in side.gradients]
+                side.absorb(rows, gradient, unit, first=not start and side.owner is None)
+    gradients = [gradient for side in sides for gradient in side.own_gradients()]
     return known or _joined(parts, kept, len(target), classes), gradients
 
 
 class _Side:
     """Makes one side's scores for some rows, and carries their gradient back."""
 
-    def __init__(self, side: Sequence[Any], wanted: Sequence[bool], dtype: torch.dtype, step: int, gaps: bool) -> None:
-        values, weight, bias = side
+    def __init__(
+        self, side: Sequence[Any], wanted: Sequence[bool], dtype: torch.dtype, step: int, gaps: bool, owner: Any
+    ) -> None:
+        """`owner` is None, or the side whose weight and bias this one shares, and to whose gradients it adds."""
+        values, weight, bias = side if owner is None else (side[0], owner.weight, owner.bias)
         self.values, device = values.reshape(math.prod(values.shape[:-1]), values.shape[-1]), values.device
         self.weight, self.bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
-        classes = values.shape[-1] if weight is None else len(weight)
+        self.owner, classes = owner, values.shape[-1] if weight is None else len(weight)
         # On a CPU, an odd number of cache lines: rows a power of two apart evict each other, which slows a matmul.
         length = (-(-classes // 16) | 1) * 16 if device.type == "cpu" else classes
         self.buffer = allocate((step, length), dtype, device)[:, :classes]
+        shared = [] if owner is None else owner.gradients[1:]
         self.gradients: list[Any] = [
             allocate(tensor.shape, arithmetic_dtype(dtype), device) if want else None
-            for tensor, want in zip(side, wanted, strict=True)
-        ]
+            for tensor, want in zip(side[: 3 - len(shared)], wanted, strict=False)
+        ] + shared
         if gaps and wanted[0]:
             self.gradients[0].zero_()
+
+    def own_gradients(self) -> list[Tensor | None]:
+        return self.gradients if self.owner is None else [self.gradients[0], None, None]
 
     def scores(self, rows: Rows, ignored: Tensor | None) -> Tensor:
         self.features = self.values[rows].to(self.buffer.dtype)
@@ -99,12 +105,13 @@ class _Side:
             part = gradient if self.weight is None else _product(gradient, self.weight)
             part = part if unit is None else part.float() * unit
             of_values.view(self.values.shape)[rows] = part if isinstance(rows, slice) else part.to(of_values.dtype)
-        if of_weight is not None and gradient.dtype == of_weight.dtype and unit is None:
-            of_weight.addmm_(gradient.T, self.features) if not first else torch.mm(
-                gradient.T, self.features, out=of_weight
-            )
-        elif of_weight is not None:
-            _add(of_weight, _product(gradient.T, self.features), unit, first)
+        if of_weight is not None:
+            if gradient.dtype != of_weight.dtype or unit is not None:
+                _add(of_weight, _product(gradient.T, self.features), unit, first)
+            elif first:
+                torch.mm(gradient.T, self.features, out=of_weight)
+            else:
+                of_weight.addmm_(gradient.T, self.features)
         if of_bias is not None:
             _add(of_bias, gradient.sum(0, dtype=of_bias.dtype), unit, first)
 

@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     backend: str
     looks: bool  # values may be read: to raise for a bad one, and to skip ignored rows
     shard: Shard | None  # if other ranks have other classes
+    one_head: bool = False  # a pair shares its weight and bias, and the first side gets their whole gradient
 
 
 def make_plan(
