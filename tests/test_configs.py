@@ -27,7 +27,7 @@ def test_a_config_lists_every_criterion_option(config):
     assert set(listed) == {field.name for field in fields if not str(field.default).startswith("${")}
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, tmp_path):
     run("fairseq-hydra-train", *GRID, *SMALL_MODEL, cwd=launch_folder(tmp_path, data))
     settings, losses = set(), set()
@@ -64,8 +64,7 @@ def test_the_tpu_config_matches_the_cpu_on_one_xla_device(data, tmp_path):
     config = ["--config-dir", "configs", "--config-name", "translation_tpu", *SMALL_MODEL, "model.dropout=0"]
     config += ["distributed_training.distributed_world_size=1", "task.num_batch_buckets=1", "common.log_interval=1"]
     config += ["criterion.class_weight_scheme=inverse_sqrt"]
-    quick_compiles = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    run("fairseq-hydra-train", *config, "hydra.run.dir=xla", cwd=tmp_path, env=quick_compiles, fresh=True)
+    run("fairseq-hydra-train", *config, "hydra.run.dir=xla", cwd=tmp_path, fresh=True)
     run("fairseq-hydra-train", *config, "hydra.run.dir=cpu", "common.tpu=false", "common.cpu=true", cwd=tmp_path)
     assert "'tpu': True" in job_log(tmp_path / "xla")
     assert len(validations(tmp_path / "xla")) == 2

@@ -16,7 +16,7 @@ def own_text(text, tmp_path):
     return shutil.copytree(text, tmp_path / "my text")
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_own_text_is_translated_beside_earlier_files(own_text, tmp_path):
     for language in ("src", "tgt"):
         (own_text / f"valid.{language}").rename(own_text / f"dev.{language}")

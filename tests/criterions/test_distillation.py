@@ -122,7 +122,6 @@ def test_the_teacher_follows_the_students_precision(data, teacher):
     assert half.item() == pytest.approx(full.item(), rel=0.02)
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_a_trained_teacher_may_move_change_and_go(data, tmp_path, teacher):
     train(data, tmp_path / "first", "--max-update", "1", "--eval-bleu", "--eval-bleu-args", '{"max_len_b": 2}')

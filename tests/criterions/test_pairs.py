@@ -42,7 +42,7 @@ def test_xla_logs_what_the_cpu_logs(data, tmp_path, name, flags):
     on_cpu = train_arguments(data, tmp_path, *flags, "--max-update", 2, "--no-save")
     on_xla = ["--tpu" if argument == "--cpu" else argument for argument in on_cpu]
     expected = run("fairseq-train", *on_cpu)
-    actual = run("fairseq-train", *on_xla, env={"XLA_FLAGS": "--xla_backend_optimization_level=0"})
+    actual = run("fairseq-train", *on_xla)
     assert "on the lean backend" in actual.output
     assert len(actual.series(TERMS[name])) == 2
     for tag in ("train_inner", "valid"):

@@ -15,7 +15,7 @@ def assert_xla_logs_what_the_cpu_logs(data, tmp_path, *flags, **options):
     on_cpu = train_arguments(data, tmp_path, *short, "--class-weight-scheme", "inverse_sqrt", *flags, **options)
     on_xla = ["--tpu" if argument == "--cpu" else argument for argument in on_cpu]
     expected = run("fairseq-train", *on_cpu)
-    actual = run("fairseq-train", *on_xla, env={"XLA_FLAGS": "--xla_backend_optimization_level=0"})
+    actual = run("fairseq-train", *on_xla)
     for tag in ("train_inner", "valid"):
         assert_same_logs(logged(actual, tag), logged(expected, tag))
 

@@ -12,11 +12,11 @@ from tests.support.oracle import assert_near, expected_loss, random_problem
 from xentw.kernels import lean
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+LAYOUTS = ["as is", "sliced", "stepped", "classes last", "reversed axes"]
 
 
-def random_layout(x, dim, chance):
+def laid_out(x, dim, kind):
     """The same values with other strides."""
-    kind = chance.choice(["as is", "sliced", "stepped", "classes last", "reversed axes"])
     if kind == "sliced":
         return F.pad(x, (3, 2), value=torch.nan)[..., 3:-2]
     if kind == "stepped":
@@ -33,6 +33,9 @@ def test_random_problems_match_float64(backend, seed):
     shape = chance.choice([(1,), (7,), (3, 5), (2, 3, 7), (37,)])
     classes = chance.choice([2, 3, 15, 16, 17, 100, 257, 1024, 1031, 4500] if len(shape) == 1 else [3, 19, 70])
     dim, dtype = chance.randrange(len(shape) + 1), DTYPES[seed % 3]
+    layout = LAYOUTS[seed // 3 % 5]
+    if backend == ("triton", "cpu") and (dim < len(shape) or layout == "reversed axes"):
+        classes = min(classes, 100)  # planes take four classes at a time, which the interpreter would need minutes for
     target, options = random_problem(seed, shape, classes)
     x = torch.randn(*shape, classes) * chance.choice([0.1, 3])
     if chance.random() < 0.4:  # confident, and mostly right
@@ -41,7 +44,7 @@ def test_random_problems_match_float64(backend, seed):
     if kind != "logits":
         options |= {"z_loss": 0, "softcap": None}
         x = x.log_softmax(-1) if kind == "log_probs" else (x.softmax(-1) + 0.01) / (1 + 0.01 * classes)
-    x = random_layout(x.movedim(-1, dim).contiguous().to(dtype), dim, chance).requires_grad_()
+    x = laid_out(x.movedim(-1, dim).contiguous().to(dtype), dim, layout).requires_grad_()
     exact = x.detach().double().requires_grad_()
 
     found = backend.cross_entropy(x, target, dim=dim, input_kind=kind, **options)

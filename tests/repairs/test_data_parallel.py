@@ -170,7 +170,6 @@ def test_the_variables_that_torchrun_sets_start_ranks_on_cpu(data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_the_manuals_torchrun_command_trains_two_ranks(data, tmp_path):
     launcher = ["--nnodes", 1, "--node-rank", 0, "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     launcher += ["--master-port", free_port(), "-m", "fairseq_cli.train"]

@@ -9,8 +9,6 @@ from tests.support.commands import run
 from tests.support.sweeps import TINY_SWEEP, job_log, launch_folder, validations
 from tests.support.training import STOCK
 
-pytestmark = pytest.mark.host
-
 # The second job improves at every epoch, but never reaches the first job's best.
 GOOD_THEN_SLOW = ["optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
 
@@ -33,6 +31,7 @@ def load(job, name="checkpoint_best.pt"):
     return torch.load(job / "checkpoints" / name, weights_only=False)
 
 
+@pytest.mark.host
 def test_relative_inputs_are_found_from_the_launch_folder(folder):
     config = load(folder / "sweep/1")["cfg"]
     assert config["task"]["data"] == f"{folder}/data-bin:{folder}/data-bin"
@@ -40,16 +39,19 @@ def test_relative_inputs_are_found_from_the_launch_folder(folder):
     assert config["criterion"]["smoothing_prior"] == str(folder / "prior.txt")
 
 
+@pytest.mark.host
 def test_a_job_worse_than_the_last_keeps_its_own_best_checkpoint(folder):
     first, second = (validations(folder / "sweep" / job, "loss") for job in "01")
     assert min(second) > min(first)
     assert load(folder / "sweep/1")["extra_state"]["best"] == min(second)
 
 
+@pytest.mark.host
 def test_each_job_has_its_own_patience(folder):
     assert len(validations(folder / "sweep/1")) == 3
 
 
+@pytest.mark.host
 @pytest.mark.slow
 def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_that_worked(folder):
     (folder / "unigram").write_text("not a prior")
@@ -74,6 +76,7 @@ def optuna_search(**settings):
     return ["hydra/sweeper=optuna", *(f"{options}.{key}={value}" for key, value in settings.items())]
 
 
+@pytest.mark.host
 def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path):
     search = optuna_search(n_trials=1, direction="maximize")
     # Maximising a falling loss makes the first validation the best, and only the last is saved.
@@ -85,6 +88,7 @@ def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path)
     assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == losses[0]
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_jobs_without_a_score_are_failed_trials_and_none_wins(data, tmp_path, stored):
     storage = {"storage": "sqlite:///study.db", "study_name": "tiny"} if stored else {}
@@ -99,6 +103,7 @@ def test_jobs_without_a_score_are_failed_trials_and_none_wins(data, tmp_path, st
             assert study.execute("select state from trials").fetchall() == [("FAIL",), ("FAIL",)]
 
 
+@pytest.mark.host
 @pytest.mark.slow
 def test_the_command_run_as_a_module_is_repaired_too(data, tmp_path):
     arguments = [*TINY_SWEEP, *optuna_search(n_trials=1), "optimization.max_epoch=1"]  # with a relative task.data
@@ -107,6 +112,7 @@ def test_the_command_run_as_a_module_is_repaired_too(data, tmp_path):
     assert [best] == validations(tmp_path / "sweep/0", "loss")
 
 
+@pytest.mark.host
 @pytest.mark.slow
 def test_a_crash_is_noted_in_the_log_of_its_job(data, tmp_path):
     folder = launch_folder(tmp_path, data)

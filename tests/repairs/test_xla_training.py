@@ -17,7 +17,6 @@ from tests.support.training import STOCK, train, train_arguments
 pytestmark = pytest.mark.xla
 
 SUPPORT = Path(__file__).parents[1] / "support"
-QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 # One bucket gives every batch one shape. 8 batches an epoch, so 10 updates cross into the second.
 PLAIN = "--num-batch-buckets 1 --max-tokens 64 --optimizer sgd --lr 0.5 --label-smoothing 0.1 --max-update 10".split()
 OPTIONS = "--class-weight-scheme inverse_sqrt --report-accuracy".split()
@@ -26,7 +25,7 @@ SAVING = "--save-interval-updates 3".split()
 
 def train_on_xla(data, save_dir, *flags, **options):
     arguments = [arg for arg in train_arguments(data, save_dir, *PLAIN, *flags, **options) if arg != "--cpu"]
-    result = run("fairseq-train", *arguments, "--tpu", "--user-dir", SUPPORT / "xla_probe", env=QUICK_COMPILES)
+    result = run("fairseq-train", *arguments, "--tpu", "--user-dir", SUPPORT / "xla_probe")
     assert result.output.count("--tpu takes each batch only when") == 1
     return result
 
@@ -189,7 +188,7 @@ def test_two_xla_processes_match_two_cpu_ranks(data, tmp_path):
     # 3 batches an epoch, so that a dummy batch ends rank 1's group. The hook is off, so ranks must load xentw early.
     flags = [*PLAIN, *OPTIONS, "--batch-size", 24, "--update-freq", 2, "--max-update", 2, "--normalize-by", "weights"]
     flags += ["--max-tokens", 192, "--share-decoder-input-output-embed", "--user-dir", SUPPORT.parents[1] / "xentw"]
-    env = QUICK_COMPILES | {"XLA_GLOO_STORE": tmp_path / "store", "XENTW_AUTOLOAD": 0}
+    env = {"XLA_GLOO_STORE": tmp_path / "store", "XENTW_AUTOLOAD": 0}
     on_xla = run("python", SUPPORT / "xla_over_gloo.py", *launch(data, tmp_path / "xla", *flags), env=env)
     on_cpu = train_on_two_ranks(data, tmp_path / "cpu", *flags)
     assert on_xla.series("bsz") == [64, 64]

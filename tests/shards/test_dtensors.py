@@ -12,10 +12,10 @@ from tests.support import meshes
 from tests.support.commands import run
 from tests.support.ranks import call_on_ranks, free_port
 
-pytestmark = pytest.mark.host
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(
     ("shape", "seeds"),
     [
@@ -28,19 +28,23 @@ def test_random_problems_match_one_device(shape, seeds):
     assert set(call_on_ranks(partial(meshes.random_problems, shape, seeds), math.prod(shape))) == {len(seeds)}
 
 
+@pytest.mark.host
 def test_known_values():
     for found in call_on_ranks(meshes.known_values):
         assert found == pytest.approx([1.490190] * 2 + [15.388262] * 2 + [0.651914] * 2, abs=2e-6)
 
 
+@pytest.mark.host
 def test_the_other_entry_points():
     assert call_on_ranks(meshes.other_entry_points) == [6, 6]
 
 
+@pytest.mark.host
 def test_torchs_parallel_styles_get_every_gradient():
     assert call_on_ranks(meshes.under_tensor_parallelism) == [3, 3]
 
 
+@pytest.mark.host
 def test_collectives_are_few_and_small():
     assert call_on_ranks(meshes.collectives)[0] == {
         "logits": [[9 * 60], []],
@@ -50,6 +54,7 @@ def test_collectives_are_few_and_small():
     }
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=SLOW)])
 def test_a_fault_on_one_rank_shows_on_all(shape):
     causes = {"target": "target 9", "shape": "shape (5,)", "weight": "4 classes, not 3", "negative": "at least 0"}
@@ -62,6 +67,7 @@ def test_a_fault_on_one_rank_shows_on_all(shape):
                 assert outcome is True, (fault, backend, layout)
 
 
+@pytest.mark.host
 def test_ranks_that_disagree_raise_together():
     first, second = call_on_ranks(meshes.disagreements)
     assert all("the same on every rank" in error for error in first[:3] + second[:2])
@@ -69,6 +75,7 @@ def test_ranks_that_disagree_raise_together():
     assert all("same targets" in errors[3] and "its DTensor says" in errors[4] for errors in (first, second))
 
 
+@pytest.mark.host
 def test_under_fsdp_the_gradient_is_right_or_the_call_raises():
     for outcomes in call_on_ranks(meshes.under_fsdp):
         refused = {key for key, outcome in outcomes.items() if outcome != "right"}

@@ -65,6 +65,7 @@ def use_triton_interpreter():
     """Run Triton kernels on CPU tensors. The interpreter cuts floats off to bfloat16; make it round, as a GPU does."""
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     cast = InterpreterBuilder.cast_impl
@@ -75,3 +76,14 @@ def use_triton_interpreter():
         return cast(builder, source, kind)
 
     InterpreterBuilder.cast_impl = rounding_cast
+
+    # Half of its time goes to adapting the language again at every call of a helper. Once a launch and module will do.
+    adapt, launch, adapted = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def adapt_once(function):
+        if function.__module__ not in adapted:
+            adapted.add(function.__module__)
+            return adapt(function)
+
+    interpreter._patch_lang = adapt_once
+    interpreter.GridExecutor.__call__ = lambda *given, **named: adapted.clear() or launch(*given, **named)

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
-for _name, _value in {"GLOO_SOCKET_IFNAME": "lo", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}.items():
-    os.environ[_name] = _value
+os.environ.update(GLOO_SOCKET_IFNAME="lo", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # a tiny model takes far longer to compile than to run
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo", "numba", __name__])
+_SERVER.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo", "tests.support.warm_server", __name__])
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 

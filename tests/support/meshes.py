@@ -68,7 +68,7 @@ def random_problem_on(mesh, seed):
     if options["position_weight"] is not None and seed % 2:
         leaves.append(options["position_weight"].requires_grad_())
         exact.append(leaves[-1])
-    if not kind and not fused[0] and seed % 3 == 0:
+    if not kind and not fused[0] and seed % 3 == 0 and classes < 40:  # the oracle takes each class in turn
         target = torch.randn(logits[0].shape).softmax(dim)
     given = {
         **options,
