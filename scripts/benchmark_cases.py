@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 from collections.abc import Callable
 
 import torch
@@ -41,6 +42,7 @@ def stock_loss() -> tuple[str, Loss]:
     from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
     from fairseq.utils import log_softmax
 
+    logging.getLogger().setLevel(logging.WARNING)  # fairseq leaves it at DEBUG
     return "stock fairseq", lambda x, y: label_smoothed_nll_loss(log_softmax(x, -1), y, SMOOTHING, PAD)[0]
 
 
