@@ -17,7 +17,7 @@ from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LossO
 from xentw.losses.pairs import distillation_loss, rdrop_loss
 from xentw.weights.schemes import class_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
