@@ -309,6 +309,28 @@ def test_written_files_read_back_exactly_whatever_the_tokens(read, suffix):
         assert read(contents, f"weights{suffix}", vocabulary) == weights
 
 
+@pytest.mark.parametrize("tokens", [("[1,2]", "a", "b"), ('{"a":', "b", "c"), ("[", ",", "]"), ("[{", "}]", "a")])
+def test_tokens_that_open_like_json_are_tokens(read, tokens):
+    vocabulary = Vocabulary(tokens, (1, 1, 1))
+    typed = "".join(f"{token} {weight}\n" for weight, token in enumerate(tokens, 2))
+    assert read(typed, vocabulary=vocabulary) == [2, 3, 4]
+    assert read("[ 5, 6, 7 ]\n", vocabulary=vocabulary) == [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("weights.txt", "= 2.0\n\" 0.5\n, 1e-08\n'- 0.0\né 3.25\n"),
+        (
+            "weights.csv",
+            '\ufeff"token","weight"\r\n"\'=",2.0\r\n"""",0.5\r\n",",1e-08\r\n"\'\'-",0.0\r\n"é",3.25\r\n',
+        ),
+    ],
+)
+def test_files_that_commit_bb3e450_wrote(read, name, contents):
+    assert read(contents, name, Vocabulary(("=", '"', ",", "'-", "é"), (1,) * 5)) == [2, 0.5, 1e-8, 0, 3.25]
+
+
 def test_a_written_csv_has_no_formulas():
     tokens = ("=1+1", "+a", "-", "@@", "'=", "a;=1", "'s")
     contents = class_file_bytes(Vocabulary(tokens, (1,) * 7), np.ones(7), ".csv").decode("utf-8-sig")

@@ -34,8 +34,9 @@ def read_class_file(path: Path, vocabulary: Vocabulary, prior: bool = False) -> 
         return _vector(path, read_array(path), vocabulary)
 
     text, known = decoded(path, path.read_bytes()), _used_indices(vocabulary)
-    if _JSON.match(text) or _SAVETXT.fullmatch(text):
-        headings, cells = json_table(path, text) if _JSON.match(text) else ([], [[word] for word in text.split()])
+    is_json = _JSON.match(text) and (text.rstrip()[-1] in "]}" or text.split(maxsplit=1)[0] not in known)
+    if is_json or _SAVETXT.fullmatch(text):
+        headings, cells = json_table(path, text) if is_json else ([], [[word] for word in text.split()])
         separator, rows = " ", [Row(f"entry {n}", ", ".join(row), row, row) for n, row in enumerate(cells, 1)]
         if not headings and all(len(row) == 1 for row in cells):
             values = [parse_weight(row.text, f"{path}, {row.where}", {"."}) for row in rows]
