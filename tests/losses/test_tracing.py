@@ -58,6 +58,45 @@ def test_a_recorded_loss_has_its_values_and_gradients(recorder, name):
         assert_near(value, expected, floor=1)
 
 
+def distilled(t, teacher, **options):
+    return xentw.distillation_loss(xentw.Projection(t.logits, t.matrix), teacher, t.target, **options)
+
+
+def times_its_details(t):
+    found = xentw.CrossEntropyLoss(dim=-1, backend="reference").evaluate(t.logits, t.target)
+    return found.loss * found.nll.mean()
+
+
+def masked(t):
+    return t.logits.index_fill(-1, torch.tensor([0]), -torch.inf)
+
+
+CUTS = {
+    "a scale": FAMILY["spatial"],
+    "a teacher": FAMILY["distillation"],
+    "a fused teacher": lambda t: distilled(t, xentw.Projection(t.logits.flip(0), t.matrix.T, t.matrix[0])),
+    "a teacher in plain torch": lambda t: xentw.distillation_loss(
+        t.logits, t.logits.flip(0), t.target, dim=-1, backend="reference"
+    ),
+    "a teacher under vmap": lambda t: torch.vmap(xentw.distillation_loss)(t.logits, t.logits.flip(0), t.target),
+    "the details": times_its_details,
+    "an infinite divergence": lambda t: xentw.rdrop_loss(masked(t), t.logits, t.target, dim=-1, backend="reference"),
+    "an infinite focal loss": lambda t: xentw.cross_entropy(
+        masked(t), t.target, dim=-1, label_smoothing=0.1, focal_gamma=2, backend="reference"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_gradients_stay_cut_where_make_fx_drops_detach(name):
+    """It does so by default from torch 2.14 on."""
+    as_alias = {torch.ops.aten.detach.default: torch.ops.aten.alias.default}
+    recorded = make_fx(positional(CUTS[name]), as_alias)(*other_values(6))
+    found = results(lambda t: recorded(*vars(t).values()), inputs(6))
+    for value, expected in zip(found[1:], results(CUTS[name], inputs(6))[1:], strict=True):
+        assert_near(value, expected, floor=1)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_recorded_backward_pass(name):
     step = positional(lambda t: results(FAMILY[name], t))

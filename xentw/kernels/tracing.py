@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -16,6 +18,13 @@ def is_recorded() -> bool:
     """Whether a dispatch mode is making a graph, or running without values, rather than only watching."""
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`. From torch 2.14 on `make_fx` records that as an alias, but no gradient passes an integer."""
+    if torch.compiler.is_compiling() or not is_recorded() or is_traceable_wrapper_subclass(tensor):
+        return tensor.detach()
+    return tensor.view(_INTEGERS[tensor.dtype.itemsize]).view(tensor.dtype)
 
 
 def needs_plain_torch() -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xentw.kernels.arithmetic import weigh
+from xentw.kernels.tracing import detached
 from xentw.losses.options import Options
 
 _PROBABILITY_FLOOR = 1e-20
@@ -23,7 +24,7 @@ def position_loss(options: Options, loss: Tensor, nll: Tensor, logsumexp: Tensor
     if options.focal_gamma:
         focus = _miss_to_the(options.focal_gamma, nll)
         # The infinite losses go apart, so that autograd never multiplies one by a slope of 0.
-        loss = torch.where(loss.abs() == math.inf, weigh(focus.detach(), loss), focus * _without_infinities(loss))
+        loss = torch.where(loss.abs() == math.inf, weigh(detached(focus), loss), focus * _without_infinities(loss))
     return loss + options.z_loss * position_weight * logsumexp**2 if options.z_loss else loss
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from xentw.kernels.choice import BackendName
 from xentw.kernels.interface import arithmetic_dtype
+from xentw.kernels.tracing import detached
 from xentw.losses.engine import evaluate
 from xentw.losses.inputs import Projection
 from xentw.losses.options import Convention, InputKind, Options, Reduction, check_number
@@ -156,5 +157,5 @@ def spatial_softmax_with_loss(
     check_number("scale", scale)
     loss = cross_entropy(logits, labels, position_weight=position_weight, ignore_index=-1, dim=1)
     if scale != 1:  # in plain torch, which an exporter keeps
-        loss = loss.detach() + scale * torch.where(loss.isinf(), loss, loss - loss.detach())
+        loss = detached(loss) + scale * torch.where(loss.isinf(), loss, loss - detached(loss))
     return logits.softmax(1, dtype=arithmetic_dtype(logits.dtype)), loss

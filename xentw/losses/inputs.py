@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xentw.kernels.interface import arithmetic_dtype
+from xentw.kernels.tracing import detached
 from xentw.losses.formula import floored_log
 from xentw.losses.options import Options, check_class_values, check_number, check_tensor
 from xentw.losses.plan import contiguous
@@ -53,7 +54,7 @@ def arrange(
     for source in sources:
         sides += tensors_of(source) if isinstance(source, Projection) else (_scores(source, axis, options), None, None)
     if len(sources) > 1 and options.divergence != "rdrop":
-        sides = (*sides[:3], *[None if tensor is None else tensor.detach() for tensor in sides[3:]])
+        sides = (*sides[:3], *[None if tensor is None else detached(tensor) for tensor in sides[3:]])
     positions, device, dtype = shape[:axis] + shape[axis + 1 :], sides[0].device, arithmetic_dtype(dtypes[0])
     if target is None and len(sources) > 1:
         target = torch.zeros(positions, dtype=torch.int64, device=device)

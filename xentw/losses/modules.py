@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from xentw.kernels.choice import BackendName
-from xentw.kernels.tracing import is_traced
+from xentw.kernels.tracing import detached, is_traced
 from xentw.losses.engine import evaluate
 from xentw.losses.inputs import Projection
 from xentw.losses.options import Convention, InputKind, Options, Reduction, check_class_values, check_options
@@ -120,7 +120,7 @@ class CrossEntropyLoss(_LossModule):
     ) -> LossOutput:
         """The loss, with what the same pass learns about each position."""
         found = evaluate(self._options(), [input], target, self.dim, position_weight, denominator, True, predict)
-        return LossOutput(found.loss, found.nll.detach(), found.weight.detach(), found.prediction)
+        return LossOutput(found.loss, detached(found.nll), detached(found.weight), found.prediction)
 
 
 class LinearCrossEntropyLoss(_LossModule):
@@ -157,4 +157,4 @@ def evaluate_pair(
     """
     options = module._options()._replace(**of_the_pair)
     loss, *rest = evaluate(options, [first, second], target, module.dim, position_weight, denominator, True, predict)
-    return Outcome(loss, *[None if vector is None else vector.detach() for vector in rest])
+    return Outcome(loss, *[None if vector is None else detached(vector) for vector in rest])

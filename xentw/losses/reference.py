@@ -14,6 +14,7 @@ from torch import Tensor
 from xentw.kernels import arithmetic
 from xentw.kernels.arithmetic import capped, class_mass, coefficients, poison, weigh
 from xentw.kernels.interface import Rule, arithmetic_dtype
+from xentw.kernels.tracing import detached
 from xentw.losses.formula import position_loss
 from xentw.losses.inputs import Inputs
 from xentw.losses.options import Options
@@ -126,4 +127,4 @@ def _statistics(scores: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor, Ten
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     p = log_p.exp()
     gap = (log_p - log_q).masked_fill(p == 0, 0)
-    return (torch.where(gap == math.inf, p.detach(), p) * gap).sum(1)  # autograd would make NaN of 0 * inf
+    return (torch.where(gap == math.inf, detached(p), p) * gap).sum(1)  # autograd would make NaN of 0 * inf
