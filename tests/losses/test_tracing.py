@@ -87,10 +87,11 @@ CUTS = {
 }
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", CUTS)
 def test_gradients_stay_cut_where_make_fx_drops_detach(name):
-    """It does so by default from torch 2.14 on."""
-    as_alias = {torch.ops.aten.detach.default: torch.ops.aten.alias.default}
+    """It does so by default from torch 2.14 on, and 2.13 is made to here."""
+    as_alias = {torch.ops.aten.detach.default: torch.ops.aten.alias.default} if torch.__version__ >= "2.13" else {}
     recorded = make_fx(positional(CUTS[name]), as_alias)(*other_values(6))
     found = results(lambda t: recorded(*vars(t).values()), inputs(6))
     for value, expected in zip(found[1:], results(CUTS[name], inputs(6))[1:], strict=True):

@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A torch whose `vmap` cannot view a tensor as integers is older than those whose `make_fx` drops `detach`.
+_CAN_VIEW = torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched")
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -22,7 +24,7 @@ def is_recorded() -> bool:
 
 def detached(tensor: Tensor) -> Tensor:
     """`tensor.detach()`. From torch 2.14 on `make_fx` records that as an alias, but no gradient passes an integer."""
-    if torch.compiler.is_compiling() or not is_recorded() or is_traceable_wrapper_subclass(tensor):
+    if torch.compiler.is_compiling() or not (_CAN_VIEW and is_recorded()) or is_traceable_wrapper_subclass(tensor):
         return tensor.detach()
     return tensor.view(_INTEGERS[tensor.dtype.itemsize]).view(tensor.dtype)
 
