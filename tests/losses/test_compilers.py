@@ -22,15 +22,18 @@ def check(function, compiler, rows=6, device="cpu"):
         assert_near(found, expected, floor=1)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", FAMILY)
 def test_fullgraph(name):
     check(FAMILY[name], "aot_eager")
 
 
+@pytest.mark.host
 def test_fullgraph_on_the_reference():
     check(lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, focal_gamma=2, backend="reference"), "aot_eager")
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", ["every option", "fused"])
 def test_changing_shapes_stop_recompiling(name):
     # Importing torch-xla, as fairseq does where it is installed, turns dynamic shapes off.

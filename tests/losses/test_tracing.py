@@ -46,6 +46,7 @@ RECORDERS = {
 }
 
 
+@pytest.mark.host
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["every option", "spatial", "fused", "fused, none", "rdrop, fused"])
 @pytest.mark.parametrize("recorder", RECORDERS)

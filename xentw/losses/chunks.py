@@ -34,7 +34,7 @@ def run_chunks(
     plan: Plan, inputs: Inputs, wanted: Sequence[bool], predict: bool, known: Measures | None, each: Tensor | None
 ) -> tuple[Measures, list[Tensor | None]]:
     """The measures, unless they are `known`, and the `wanted` gradients of `sum(each * loss)` in float32 or better."""
-    target, classes, pad = inputs.target, inputs.classes, plan.options.ignore_index
+    target, classes, pad = inputs.target, inputs.classes(), plan.options.ignore_index
     ignored = None if pad is None else target == pad if known is None else known.slot == classes
     kept = (~ignored).nonzero().squeeze(1) if plan.looks and ignored is not None and ignored.any() else None
     count = len(target if kept is None else kept)

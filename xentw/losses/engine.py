@@ -49,10 +49,10 @@ def run(
         plan, plain = None, True
     elif traced:  # a compiler fuses plain torch by itself
         plan, has_kernels = None, dtypes[0] != torch.float64 and inputs.target.device.type in ("cpu", "cuda")
-        plain = not inputs.fused and (options.backend in ("reference", "lean") or not has_kernels)
+        plain = not inputs.fused() and (options.backend in ("reference", "lean") or not has_kernels)
     else:
-        plan = make_plan(options, inputs.classes, dtypes, inputs.target.device, shard)
-        plain = plan.backend == "reference" and not inputs.fused and plan.shard is None
+        plan = make_plan(options, inputs.classes(), dtypes, inputs.target.device, shard)
+        plain = plan.backend == "reference" and not inputs.fused() and plan.shard is None
     # The kernels give no gradient for a position weight or a denominator, so autograd applies one that needs it.
     learned = any(tensor is not None and tensor.requires_grad for tensor in inputs[2:])
 
@@ -68,9 +68,9 @@ def run(
             loss, measures = autograd.run(plan._replace(options=inner) if learned else plan, given, predict)
         outcome = _outcome(loss, measures) if details or learned else Outcome(loss)
         if learned:
-            outcome = reference.reduced(outcome, inputs, measures.slot == inputs.classes, options.reduction)
+            outcome = reference.reduced(outcome, inputs, measures.slot == inputs.classes(), options.reduction)
     if (plain or learned) and can_look_at(outcome.loss) and (plan.looks if plan else not shard):
-        check_values(options, inputs, inputs.classes, outcome.loss)
+        check_values(options, inputs, inputs.classes(), outcome.loss)
     loss = outcome.loss.view(shape) if options.reduction == "none" else outcome.loss
     if not details:
         return Outcome(loss)

@@ -31,11 +31,10 @@ class Inputs(NamedTuple):
     position_weight: Tensor | None
     denominator: Tensor | None
 
-    @property
+    # Not properties, which torch 2.9 cannot compile on a named tuple.
     def classes(self) -> int:
         return self.sides[0].shape[-1] if self.sides[1] is None else self.sides[1].shape[0]
 
-    @property
     def fused(self) -> bool:
         return self.sides[1] is not None or (len(self.sides) > 3 and self.sides[4] is not None)
 

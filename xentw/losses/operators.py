@@ -67,7 +67,7 @@ def _padded(results: Sequence[Tensor | None], count: int, like: Tensor) -> tuple
 
 def _loss(*arguments: Any) -> tuple[Tensor, ...]:
     options, inputs, dtypes, (wanted, predict) = _regroup(arguments)
-    plan = make_plan(options, inputs.classes, dtypes, inputs.target.device)
+    plan = make_plan(options, inputs.classes(), dtypes, inputs.target.device)
     loss, reciprocal, measures, early = passes.forward(plan, _checked(plan, inputs), predict, wanted)
     reciprocal = loss.new_full((), reciprocal) if isinstance(reciprocal, float) else reciprocal
     return _padded([loss, reciprocal, *measures, *(early or ())], 13, loss)
@@ -84,12 +84,12 @@ def _loss_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     results += [new((count,), True, torch.int64), new((count,), predict, torch.int64)]
     results += [new((LINES, count), paired and options.divergence == "rdrop"), new((LINES, count), paired)]
     early = [new(side.shape) if want else None for side, want in zip(inputs.sides, wanted, strict=True)]
-    return _padded(results + (early if summed and inputs.fused else []), 13, inputs.target)
+    return _padded(results + (early if summed and inputs.fused() else []), 13, inputs.target)
 
 
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
     options, inputs, dtypes, (wanted, *known, each, factor) = _regroup(arguments)
-    plan = make_plan(options, inputs.classes, dtypes, inputs.target.device)
+    plan = make_plan(options, inputs.classes(), dtypes, inputs.target.device)
     measures = Measures._make(None if part is None else part.contiguous() for part in known)
     with torch.no_grad():
         gradients = passes.backward(plan, inputs, measures, Upstream(passes.dense(each), factor), wanted)
@@ -102,7 +102,7 @@ def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
 def _gradients_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     _, inputs, _, (wanted, *_) = _regroup(arguments)
     results = [side.new_empty(side.shape) if want else None for side, want in zip(inputs.sides, wanted, strict=True)]
-    for side, scores in enumerate([] if inputs.fused else passes.as_groups(inputs)):
+    for side, scores in enumerate([] if inputs.fused() else passes.as_groups(inputs)):
         dense = scores.new_empty_strided(scores.shape, gradient_strides(scores.shape, is_planar(scores)))
         results[3 * side] = dense.reshape(inputs.sides[3 * side].shape) if wanted[3 * side] else None
     return _padded(results, 6, inputs.target)
@@ -115,7 +115,7 @@ def _checked(plan: Plan, inputs: Inputs) -> Inputs:
     weight, denominator = (
         None if tensor is None else contiguous(tensor, dtype, target.device) for tensor in inputs[2:]
     )
-    shape = torch.Size((inputs.sides[0].shape[:-1].numel(), inputs.classes))
+    shape = torch.Size((inputs.sides[0].shape[:-1].numel(), inputs.classes()))
     check_targets(plan.options, target, weight, shape, 1)
     return Inputs(inputs.sides, target, weight, denominator)
 

@@ -26,7 +26,7 @@ def forward(
     A sum's upstream gradient is one number, so a projection's gradients are made along with the loss, and scaled later.
     """
     reduction, early, reciprocal = plan.options.reduction, None, None
-    if not inputs.fused:
+    if not inputs.fused():
         measures = measure(plan, as_groups(inputs), inputs.target, inputs.position_weight, predict)
     else:
         wanted = [want and reduction != "none" for want in wanted]
@@ -40,12 +40,12 @@ def forward(
         loss = measures.whole_table[LOSS].sum() if reduction == "sum" else measures.whole_table[LOSS].clone()
     quick = plan.backend == "cpu" and plan.options.smoothing_prior is None
     if plan.looks and not (quick and kernels.are_sound(loss, plan.rule.class_weight, inputs.position_weight)):
-        check_values(plan.options, inputs, inputs.classes, loss)
+        check_values(plan.options, inputs, inputs.classes(), loss)
     return loss, reciprocal, measures, early
 
 
 def backward(plan: Plan, inputs: Inputs, measures: Measures, upstream: Upstream, wanted: Sequence[bool]) -> Gradients:
-    if not inputs.fused:
+    if not inputs.fused():
         gradients: Gradients = [None] * len(wanted)
         for side, gradient in enumerate(differentiate(plan, as_groups(inputs), measures, upstream, False)):
             if wanted[3 * side]:

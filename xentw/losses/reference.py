@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 def evaluate(options: Options, inputs: Inputs, dtypes: list[torch.dtype], predict: bool) -> Outcome:
-    target, classes, dtype = inputs.target, inputs.classes, arithmetic_dtype(dtypes[0])
+    target, classes, dtype = inputs.target, inputs.classes(), arithmetic_dtype(dtypes[0])
     rule, shares = make_rule(options, classes, dtype, target.device), None
     if target.dim() > 1:  # weigh the loss that each class would have as the target by its share
         every = torch.arange(classes, device=target.device)
@@ -105,7 +105,7 @@ def reduced(outcome: Outcome, inputs: Inputs, ignored: Tensor, reduction: str) -
 def _scores(inputs: Inputs, side: int, dtype: torch.dtype) -> Tensor:
     values, weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in inputs.sides[3 * side :][:3])
     assert values is not None
-    return (values if weight is None else F.linear(values, weight, bias)).reshape(-1, inputs.classes)
+    return (values if weight is None else F.linear(values, weight, bias)).reshape(-1, inputs.classes())
 
 
 def _log_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor]:
