@@ -184,6 +184,7 @@ def test_bad_files(read, contents, kind, message):
         read(contents, kind)
 
 
+@pytest.mark.host  # for its Python
 @pytest.mark.parametrize(
     ("original", "kind"),
     [

@@ -92,8 +92,9 @@ def _below_title(path: Path, text: bytes, sentences: int, per_token: bool) -> tu
         logger.info("%s, line %d: skipped as a title or header: %s", path, number, shown(line))
         title, start = [line.strip(' \t,;"') for line in top], file.tell()
         below = text[start : start + _PEEK].lstrip(b"\n").partition(b"\n")[0].decode(errors="replace")
+        both = [x.replace("\0", "\ufffd") for x in (line, below)]  # Python 3.10's csv raises on a NUL
         for mark in "\t;,|":
-            headings, row = ([c.strip() for c in next(csv.reader([x], delimiter=mark))] for x in (line, below))
+            headings, row = ([c.strip() for c in next(csv.reader([x], delimiter=mark))] for x in both)
             headed = named(headings, WEIGHT) or named(headings, VALUE) or is_number(below)
             tabular = any(headings[1:]) and len(row) > 1 and re.search(r"\d", below)
             if tabular and (INDEX.fullmatch(headings[0]) or (headed and ", " not in line)):  # not "Weights, cleaned"
