@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import fairseq
 import pytest
 
 from tests.support.comparing import assert_same_logs, load_checkpoint, logged
@@ -105,11 +106,14 @@ def test_a_fact_is_saved_and_a_change_of_it_noticed(data, tmp_path):
 @pytest.fixture
 def released(tmp_path):
     """A run of xentw 0.1.0 (commit bb3e450): its flags, its later log, and its checkpoint after 5 updates."""
+    # Official fairseq's encoder layers have more parameters than the fork's, so each host resumes its own run.
+    folder = SUPPORT / ("released/official" if fairseq.__version__ == "0.12.2" else "released")
     for name in ("checkpoint_last.pt", "checkpoint_best.pt"):
-        shutil.copy(SUPPORT / "released/checkpoint.pt", tmp_path / name)
-    return json.loads((SUPPORT / "released/run.json").read_text())
+        shutil.copy(folder / "checkpoint.pt", tmp_path / name)
+    return json.loads((folder / "run.json").read_text())
 
 
+@pytest.mark.host
 def test_a_released_checkpoint_resumes_whole(released, data, tmp_path):
     result = train(data, tmp_path, *released["flags"].split(), "--class-counts", "dictionary", criterion=CRITERION)
     for tag, expected in released["log"].items():
