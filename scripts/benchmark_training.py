@@ -16,7 +16,8 @@ from pathlib import Path
 
 from results import Row, save, use_huge_pages
 
-from xentw.cli import logs, pipeline
+from xentw.cli import pipeline
+from xentw.sweeps import logs
 
 TRAINING = (
     "--arch transformer --encoder-layers 3 --decoder-layers 3 --encoder-embed-dim 256 --encoder-ffn-embed-dim 512"

@@ -2,7 +2,7 @@
 
 from statistics import mean
 
-from xentw.cli.chart import COLOURS, GREY, RULE, Axis, stroke, svg, text
+from xentw.sweeps.chart import COLOURS, GREY, RULE, Axis, stroke, svg, text
 
 _TOP, _ROW, _PLOT_WIDTH, _LETTER = 30, 24, 170, 6.6
 

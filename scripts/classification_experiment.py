@@ -10,7 +10,8 @@ from pathlib import Path
 
 from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
 
-from xentw.cli import logs, pipeline
+from xentw.cli import pipeline
+from xentw.sweeps import logs
 from xentw.weights import SCHEMES
 
 LOSSES = {

@@ -15,7 +15,8 @@ import numpy as np
 from experimenting import claim_output, make_parser, markdown, positive, run_script, unfinished
 from sacrebleu.metrics import BLEU, CHRF
 
-from xentw.cli import logs, pipeline
+from xentw.cli import pipeline
+from xentw.sweeps import logs
 
 RUNS = ("teacher", "plain", "distillation", "rdrop")
 METRICS = {"BLEU": BLEU(tokenize="none", force=True), "chrF": CHRF()}

@@ -15,7 +15,8 @@ from charts import panels
 from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
 from sacrebleu.metrics import CHRF
 
-from xentw.cli import chart, pipeline
+from xentw.cli import pipeline
+from xentw.sweeps import chart
 
 UNWEIGHTED = "none"
 SCHEMES = ("exponential", "chi_square", "effective_number", "inverse_sqrt", "inverse")

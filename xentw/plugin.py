@@ -4,14 +4,14 @@ from xentw import repairs
 
 repairs.apply()
 
-import xentw.criterions.alignment  # noqa: E402
-import xentw.criterions.distillation  # noqa: E402
-import xentw.criterions.label_smoothed  # noqa: E402
-import xentw.criterions.rdrop  # noqa: E402
-import xentw.criterions.resuming  # noqa: E402
-import xentw.criterions.sentence_prediction  # noqa: E402
+import xentw.checkpoints.resuming  # noqa: E402
+import xentw.criterions.label_smoothed_xent_w  # noqa: E402
+import xentw.criterions.label_smoothed_xent_w_with_alignment  # noqa: E402
+import xentw.criterions.label_smoothed_xent_w_with_distillation  # noqa: E402
+import xentw.criterions.label_smoothed_xent_w_with_rdrop  # noqa: E402
+import xentw.criterions.reports.xla_logs  # noqa: E402
+import xentw.criterions.sentence_prediction_xent_w  # noqa: E402
 import xentw.criterions.task_check  # noqa: E402
-import xentw.criterions.xla_logs  # noqa: E402
 import xentw.tasks.translation  # noqa: E402, F401
 
 repairs.apply()  # What the criterions add to the trainer goes through the same mechanism.

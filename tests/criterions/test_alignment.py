@@ -9,8 +9,8 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 import xentw.plugin  # noqa: F401
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.training import binarise, train, train_arguments, write_corpus
-from xentw.criterions.alignment import LabelSmoothedXentWWithAlignmentConfig as Config
-from xentw.criterions.alignment import LabelSmoothedXentWWithAlignmentCriterion as Criterion
+from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentConfig as Config
+from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentCriterion as Criterion
 from xentw.utils import write_links
 
 OURS = "label_smoothed_xent_w_with_alignment"

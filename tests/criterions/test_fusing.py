@@ -27,7 +27,7 @@ from tests.support.building import (
     with_speech_model,
 )
 from tests.support.training import TRANSFORMER, binarise
-from xentw.criterions import model_output
+from xentw.criterions.model_output import running as model_output
 
 TIED = "--share-decoder-input-output-embed"
 ALIGN = [*TRANSFORMER, "--arch", "transformer_align", "--alignment-layer", "0", "--full-context-alignment"]

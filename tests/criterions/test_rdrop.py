@@ -7,7 +7,10 @@ from fairseq.criterions import CRITERION_REGISTRY
 import xentw
 from tests.support.building import LANGUAGE_MODEL, LSTM, MASKED_LM, assert_same_step, build, criterion_for, logged, step
 from tests.support.training import TRANSFORMER, train
-from xentw.criterions.rdrop import LabelSmoothedXentWWithRDropConfig, LabelSmoothedXentWWithRDropCriterion
+from xentw.criterions.label_smoothed_xent_w_with_rdrop import (
+    LabelSmoothedXentWWithRDropConfig,
+    LabelSmoothedXentWWithRDropCriterion,
+)
 
 RDROP, UPSTREAM = "label_smoothed_xent_w_with_rdrop", "label_smoothed_cross_entropy_with_rdrop"
 needs_upstream = pytest.mark.skipif(UPSTREAM not in CRITERION_REGISTRY, reason="fairseq 0.12.2 has no R-Drop")

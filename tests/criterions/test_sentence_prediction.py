@@ -14,9 +14,9 @@ from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
-from xentw.criterions.label_reports import label_counts
-from xentw.criterions.sentence_prediction import SentencePredictionXentWConfig as Config
-from xentw.criterions.sentence_prediction import SentencePredictionXentWCriterion as Criterion
+from xentw.criterions.reports.labels import label_counts
+from xentw.criterions.sentence_prediction_xent_w import SentencePredictionXentWConfig as Config
+from xentw.criterions.sentence_prediction_xent_w import SentencePredictionXentWCriterion as Criterion
 
 OURS = "sentence_prediction_xent_w"
 SHORT = ["--batch-size", "100", "--max-epoch", "8", "--validate-interval", "8", "--save-interval", "8"]

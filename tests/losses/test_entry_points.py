@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.oracle import assert_near, expected_loss, random_problem
+from xentw.engine.options import Options
 from xentw.losses import functional, pairs
-from xentw.losses.options import Options
 
 X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
 

@@ -12,10 +12,10 @@ import xentw
 from tests.support.backends import gradient_of
 from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
+from xentw.engine.options import Options
 from xentw.kernels import trial
 from xentw.losses import operators
 from xentw.losses.inputs import arrange
-from xentw.losses.options import Options
 
 P, Y = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3])
 NAMES = [name for name in FAMILY if name != "module"]  # whose weights are constants of the test

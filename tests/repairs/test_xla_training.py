@@ -117,7 +117,7 @@ def _criterion_alone():
 
     from tests.support.xla_probe import totals
     from xentw.criterions.config import LabelSmoothedXentWConfig
-    from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
+    from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
 
     class Table(BaseFairseqModel):
         """Logits with no decoder, which would add a transfer of its own."""

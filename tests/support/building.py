@@ -12,7 +12,7 @@ from fairseq.logging import metrics
 
 from tests.support.training import CRITERION, STOCK, TRANSFORMER
 from xentw.criterions.config import LabelSmoothedXentWConfig
-from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
+from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
 
 LSTM = "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 --dropout 0".split()
 LANGUAGE_MODEL = (

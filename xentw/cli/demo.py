@@ -6,7 +6,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from xentw.cli import logs, pipeline, synthetic
+from xentw.cli import pipeline, synthetic
+from xentw.sweeps import logs
 
 
 def _parse_options(argv: list[str]) -> argparse.Namespace:

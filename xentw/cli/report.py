@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 
-from xentw.cli import page
-from xentw.cli.ranking import Ranking
-from xentw.cli.runs import read_runs
+from xentw.sweeps import page
+from xentw.sweeps.ranking import Ranking
+from xentw.sweeps.runs import read_runs
 
 
 def _printable(text: str) -> str:

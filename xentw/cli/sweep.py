@@ -21,8 +21,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
-from xentw.cli import resuming
 from xentw.repairs import hydra_jobs
+from xentw.sweeps import resuming
 
 logger = logging.getLogger("xentw.sweep")
 

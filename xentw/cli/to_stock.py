@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from xentw.criterions.stock import convert_file
+from xentw.checkpoints.stock import convert_file
 
 
 def main(argv: list[str]) -> int:

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from xentw.cli import chart
+from xentw.sweeps import chart
 from xentw.weights import SCHEMES, class_weights
 from xentw.weights.class_file import class_file_bytes
 from xentw.weights.classes import check_scheme

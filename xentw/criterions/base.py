@@ -9,13 +9,13 @@ from fairseq.criterions import FairseqCriterion
 from torch import Tensor
 
 from xentw import CrossEntropyLoss, LossOutput, Projection
+from xentw.checks import check_choice
 from xentw.criterions.config import NORMALIZERS, LossConfig
 from xentw.criterions.flags import loss_options
-from xentw.criterions.metrics import log_bits, sum_outputs
-from xentw.criterions.model_output import ModelOutput
+from xentw.criterions.model_output.running import ModelOutput
+from xentw.criterions.reports.sums import log_bits, sum_outputs
 from xentw.criterions.weighting import Weighting
 from xentw.kernels import choose_backend
-from xentw.losses.options import check_choice
 
 logger = logging.getLogger("xentw")
 

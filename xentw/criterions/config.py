@@ -7,8 +7,8 @@ from omegaconf import II
 
 from xentw.criterions.flags import flag
 from xentw.criterions.weighting import WeightingConfig
+from xentw.engine.options import CONVENTIONS
 from xentw.kernels import BACKENDS
-from xentw.losses.options import CONVENTIONS
 
 NORMALIZERS = ("tokens", "weights")
 FUSE_MODES = ("auto", "on", "off")

@@ -9,7 +9,7 @@ from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.tasks import TASK_REGISTRY
 from fairseq.tasks.sentence_prediction import SentencePredictionTask
 
-from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
+from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
 from xentw.repairs.patching import Call, Patches, around, repair
 
 

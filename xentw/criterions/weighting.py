@@ -12,12 +12,12 @@ from omegaconf import open_dict
 from torch import Tensor
 
 from xentw import weights
+from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora
 from xentw.criterions.class_counts import CLASS_COUNTS, label_vocabulary, run_config, token_vocabulary, train_subset
 from xentw.criterions.flags import flag
-from xentw.criterions.metrics import log_bits
+from xentw.criterions.reports.sums import log_bits
 from xentw.losses.modules import ExactBuffers
-from xentw.losses.options import check_choice
 from xentw.weights.classes import check_scheme
 from xentw.weights.corpora import corpus_weights
 from xentw.weights.summary import summarise

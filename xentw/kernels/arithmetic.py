@@ -22,6 +22,8 @@ from xentw.kernels.interface import (
     Rule,
 )
 
+_PROBABILITY_FLOOR = 1e-20
+
 
 def weigh(weight: Tensor | float, loss: Tensor) -> Tensor:
     """`weight * loss`, except that a weight of 0 cancels an infinite loss. NaN stays NaN."""
@@ -41,6 +43,11 @@ def capped(scores: Tensor, softcap: float) -> Tensor:
         return scores
     bounded = softcap * (scores / softcap).tanh() * poison(scores == math.inf, scores.dtype)
     return bounded.masked_fill(scores == -math.inf, -math.inf)
+
+
+def floored_log(probabilities: Tensor) -> Tensor:
+    """A finite log, with no gradient below the floor. Not by `clamp`, which on XLA turns NaN into its bound."""
+    return probabilities.masked_fill(probabilities < _PROBABILITY_FLOOR, _PROBABILITY_FLOOR).log()
 
 
 def slots(target: Tensor, classes: int, ignore_index: int) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xentw.engine.options import Options
 from xentw.kernels.interface import Measures, Upstream
 from xentw.kernels.tracing import is_traced, needs_plain_torch
 from xentw.losses import operators, passes, reference
 from xentw.losses.inputs import Inputs
-from xentw.losses.options import Options
 from xentw.losses.plan import Plan
 
 

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from xentw.engine.options import Options, check_options
 from xentw.kernels import arithmetic
 from xentw.kernels.tracing import is_recorded, needs_plain_torch
 from xentw.losses import engine
 from xentw.losses.inputs import arrange, check_targets, check_values, shape_of, tensors_of
 from xentw.losses.layouts import Layout, Summed, summed
-from xentw.losses.options import Options, check_options
 from xentw.losses.reference import Outcome
 from xentw.losses.shards import gathered
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xentw.engine.options import Options, check_options
 from xentw.kernels.interface import DIVERGENCE, LOSS, NLL, WEIGHT, Measures
 from xentw.kernels.tracing import can_look_at, is_recorded, is_traced, needs_plain_torch
 from xentw.losses import autograd, operators, reference
 from xentw.losses.inputs import Inputs, arrange, check_values, tensors_of
-from xentw.losses.options import Options, check_options
 from xentw.losses.plan import make_plan
 from xentw.losses.reference import Outcome
 from xentw.losses.shards import Shard

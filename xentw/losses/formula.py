@@ -8,11 +8,9 @@ import math
 import torch
 from torch import Tensor
 
+from xentw.engine.options import Options
 from xentw.kernels.arithmetic import weigh
 from xentw.kernels.tracing import detached
-from xentw.losses.options import Options
-
-_PROBABILITY_FLOOR = 1e-20
 
 
 def is_linear(options: Options) -> bool:
@@ -40,11 +38,6 @@ def with_terms(options: Options, table: Tensor, position_weight: Tensor) -> Tens
         k = k + 2 * options.z_loss * position_weight * logsumexp
     loss = position_loss(options, linear, nll, logsumexp, position_weight)
     return torch.stack([loss, weight, nll, maximum, log_sum, a, b, k])
-
-
-def floored_log(probabilities: Tensor) -> Tensor:
-    """A finite log, with no gradient below the floor. Not by `clamp`, which on XLA turns NaN into its bound."""
-    return probabilities.masked_fill(probabilities < _PROBABILITY_FLOOR, _PROBABILITY_FLOOR).log()
 
 
 def _miss_to_the(exponent: float, nll: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from xentw.checks import check_number
+from xentw.engine.options import Convention, InputKind, Options, Reduction
 from xentw.kernels.choice import BackendName
 from xentw.kernels.interface import arithmetic_dtype
 from xentw.kernels.tracing import detached
 from xentw.losses.engine import evaluate
 from xentw.losses.inputs import Projection
-from xentw.losses.options import Convention, InputKind, Options, Reduction, check_number
 
 
 def cross_entropy(

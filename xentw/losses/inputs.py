@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xentw.checks import check_number, check_tensor
+from xentw.engine.options import Options, check_class_values
+from xentw.kernels.arithmetic import floored_log
 from xentw.kernels.interface import arithmetic_dtype
 from xentw.kernels.tracing import detached
-from xentw.losses.formula import floored_log
-from xentw.losses.options import Options, check_class_values, check_number, check_tensor
 from xentw.losses.plan import contiguous
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from xentw.engine.options import Convention, InputKind, Options, Reduction, check_class_values, check_options
 from xentw.kernels.choice import BackendName
 from xentw.kernels.tracing import detached, is_traced
 from xentw.losses.engine import evaluate
 from xentw.losses.inputs import Projection
-from xentw.losses.options import Convention, InputKind, Options, Reduction, check_class_values, check_options
 from xentw.losses.reference import Outcome
 
 _SETTINGS = Options._fields[2 : Options._fields.index("input_kind")]  # the attributes of both modules

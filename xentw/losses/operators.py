@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xentw.engine.options import DECLARED, Options
 from xentw.kernels.interface import LINES, Measures, Upstream, arithmetic_dtype, gradient_strides, is_planar
 from xentw.losses import passes, reference
 from xentw.losses.inputs import Inputs, check_targets
-from xentw.losses.options import DECLARED, Options
 from xentw.losses.passes import Gradients
 from xentw.losses.plan import Plan, contiguous, make_plan
 

@@ -4,17 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from xentw.checks import check_choice, check_number, check_tensor
+from xentw.engine.options import DIVERGENCES, Divergence, Options, check_options
 from xentw.losses.engine import evaluate
 from xentw.losses.inputs import Projection
-from xentw.losses.options import (
-    DIVERGENCES,
-    Divergence,
-    Options,
-    check_choice,
-    check_number,
-    check_options,
-    check_tensor,
-)
 
 _OF_THE_CALL = ("dim", "position_weight", "denominator")
 _OF_CROSS_ENTROPY = Options._fields[: Options._fields.index("divergence")]

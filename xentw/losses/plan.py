@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xentw.engine.options import Options
 from xentw.kernels import choose_backend
 from xentw.kernels.interface import NO_INDEX, Pair, Rule, arithmetic_dtype
-from xentw.losses.options import Options
 from xentw.losses.shards import Shard
 
 

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xentw.engine.options import Options
 from xentw.kernels import arithmetic
 from xentw.kernels.arithmetic import capped, class_mass, coefficients, poison, weigh
 from xentw.kernels.interface import Rule, arithmetic_dtype
 from xentw.kernels.tracing import detached
 from xentw.losses.formula import position_loss
 from xentw.losses.inputs import Inputs
-from xentw.losses.options import Options
 from xentw.losses.plan import make_pair, make_rule
 
 

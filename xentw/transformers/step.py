@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from xentw import CrossEntropyLoss
-from xentw.losses.options import Divergence, check_number
+from xentw.checks import check_number
+from xentw.engine.options import Divergence
 from xentw.transformers.head import run_deferred
 from xentw.transformers.labels import are_classes
 from xentw.transformers.scoring import Scorer, Term, tracked_inputs

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from xentw import CrossEntropyLoss, Projection, cross_entropy, distillation_loss
-from xentw.losses.options import DIVERGENCES, Divergence, check_choice, check_number
+from xentw.checks import check_choice, check_number
+from xentw.engine.options import DIVERGENCES, Divergence
 from xentw.transformers.head import is_sharded, run_deferred
 from xentw.transformers.labels import NOWHERE, TrackedLabels
 from xentw.transformers.scoring import class_scores, tracked_inputs

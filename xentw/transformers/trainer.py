@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from xentw import CrossEntropyLoss
-from xentw.losses.options import Divergence
+from xentw.engine.options import Divergence
 from xentw.transformers.labels import are_classes
 from xentw.transformers.step import Step, check_labels, check_loss, run_step
 from xentw.transformers.teacher import Teacher

@@ -5,7 +5,7 @@ import os
 from fairseq.criterions import register_criterion
 
 from xentw.criterions.config import LabelSmoothedXentWConfig
-from xentw.criterions.label_smoothed import LabelSmoothedXentWCriterion
+from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
 
 
 @register_criterion("with_a_fact", dataclass=LabelSmoothedXentWConfig)

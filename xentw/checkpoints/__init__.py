@@ -1,0 +1,1 @@
+"""What xentw stores in fairseq's checkpoints, and how they are read and resumed."""

@@ -1,0 +1,1 @@
+"""What a criterion may take from a model."""

@@ -1,0 +1,1 @@
+"""Hydra sweeps: running them, reading what they leave, and reporting on it."""
