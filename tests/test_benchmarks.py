@@ -16,19 +16,19 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     return importlib.import_module
 
 
-def test_the_pages_and_the_chart_match_the_results(script):
-    for path, text in script("publish_benchmarks").published(ROOT).items():
-        assert path.read_text(encoding="utf-8") == text, "run scripts/publish_benchmarks.py"
+def test_the_pages_match_the_results(script):
+    for path, text in script("publish").published(ROOT).items():
+        assert path.read_text(encoding="utf-8") == text, "run scripts/benchmarks/publish.py"
 
 
 def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
     results, output = script("results"), tmp_path / "docs/benchmarks/library.json"
-    monkeypatch.setattr("sys.argv", ["/some/where/benchmark.py", "loss", "--output", str(output)])
+    monkeypatch.setattr("sys.argv", ["/some/where/library.py", "loss", "--output", str(output)])
 
     def save(key, seconds):
         rows = [{"name": name, "seconds": value, "mib": 100 * value} for name, value in seconds.items()]
@@ -43,11 +43,12 @@ def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
     readme = tmp_path / "README.md"
     readme.write_text("".join(f"prose\n<!-- {marker} -->\nstale\n<!-- end -->\n" for marker in markers))
 
-    texts = script("publish_benchmarks").published(tmp_path)
+    texts = script("publish").published(tmp_path)
     assert {
         "| xentw | 500 | 4.00 | 16.00 | 50 |",
         "xentw takes 1.25 times as long as the limit.",
-        "From `python scripts/benchmark.py loss` and `THP_MEM_ALLOC_ENABLE=0 python scripts/benchmark.py loss`,"
+        "From `python scripts/benchmarks/library.py loss` and"
+        " `THP_MEM_ALLOC_ENABLE=0 python scripts/benchmarks/library.py loss`,"
         " on an abacus, with torch 2.4.",
         "| 32 x 28 | 0.03 | 1.50 |",
         "Not measured.",
@@ -55,7 +56,8 @@ def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
     } <= set(texts[readme].splitlines())
     assert texts[readme].count("prose") == 4
     assert "stale" not in texts[readme]
-    assert ">4.0x<" in texts[tmp_path / "docs/speed.svg"]
+    script("publish").draw_chart(tmp_path)
+    assert ">4.0x<" in (tmp_path / "docs/speed.svg").read_text()
 
 
 def test_slow_steps_take_turns_and_are_called_no_more_than_needed(script, monkeypatch):
@@ -79,7 +81,7 @@ def test_slow_steps_take_turns_and_are_called_no_more_than_needed(script, monkey
 )
 def test_the_baseline_computes_the_same_gradients(script, case, shape):
     torch.manual_seed(0)
-    steps = getattr(script("benchmark_cases"), case)(shape, torch.float32, CPU)
+    steps = getattr(script("cases"), case)(shape, torch.float32, CPU)
     baseline = next(iter(steps.values()))
     for name in filter(lambda name: name.startswith("xentw"), steps):
         torch.testing.assert_close(steps[name](), baseline())
@@ -89,7 +91,7 @@ def test_the_baseline_computes_the_same_gradients(script, case, shape):
 def test_the_benchmark_runs(tmp_path):
     output = tmp_path / "library.json"
     options = ["--shape", "16x40x8", "--skip", "compile", "--rounds", 1, "--output", output]
-    run("python", ROOT / "scripts/benchmark.py", "fused", *options)
+    run("python", ROOT / "scripts/benchmarks/library.py", "fused", *options)
     rows = json.loads(output.read_text())["tables"]["fused 16x40x8"]["rows"]
     assert [row["name"] for row in rows] == ["stock fairseq", "xentw, not fused", "xentw", "limit: 3 bare matmuls"]
     assert all(row["seconds"] > 0 for row in rows)

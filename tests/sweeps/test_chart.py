@@ -1,7 +1,5 @@
 import io
 import math
-import runpy
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -9,8 +7,6 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from xentw.sweeps import chart
-
-panels = runpy.run_path(str(Path(__file__).parents[2] / "scripts/charts.py"))["panels"]
 
 
 def strokes(drawing, colour):
@@ -37,13 +33,3 @@ def test_a_png_shows_each_shape_where_the_svg_has_it():
     assert pixels[: int(18 * scale), :, :3].min() == 0  # The title.
     assert chart.image_bytes(drawing, ".pdf").startswith(b"%PDF")
     assert chart.image_bytes(drawing, ".SVG") == drawing.encode()
-
-
-def test_bars_start_at_zero_and_dots_show_every_value():
-    data = {"speed": {"stock": [1], "ours": [3, 5]}}
-    bars = panels(data, "caption", highlight="ours", unit="x")
-    ((start, end),), ((same_start, stock_end),) = strokes(bars, chart.COLOURS[0]), strokes(bars, chart.GREY)
-    assert end[0] - start[0] == pytest.approx(4 * (stock_end[0] - same_start[0]))
-    assert ">4.0x<" in bars
-    one, three, five = (dot[0][0] for dot in strokes(panels(data, "caption", bars=False), chart.COLOURS[0]))
-    assert three - one == pytest.approx(five - three)

@@ -8,6 +8,7 @@ from importlib.metadata import version
 COMMANDS = {
     "demo": "preprocess, train with class weights, translate and score, in a few minutes",
     "weights": "write an editable class-weights file from the counts of the training targets",
+    "teach": "save a teacher's likeliest classes once, so that distilling from it needs no teacher",
     "sweep": "fairseq-hydra-train, with each job's best validation score returned to Hydra's sweeper",
     "report": "rank the runs of a sweep, and write an HTML page with their curves",
     "to-stock": "write a copy of a checkpoint that fairseq validates and resumes without xentw",

@@ -4,7 +4,13 @@ import io
 import math
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from xml.etree import ElementTree
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from xentw import files
 
 Points = list[tuple[float, float]]
 
@@ -83,11 +89,26 @@ def line_chart(title: str, lines: list[Line], across: str = "updates", log_x: bo
     return svg(title, shapes, 420, 280)
 
 
+def figure_bytes(figure: Figure, suffix: str) -> bytes:
+    """The contents of an image file with that suffix, such as .svg, .png or .pdf. In SVG, text stays text."""
+    kind = suffix.removeprefix(".").lower() or "png"
+    image = io.BytesIO()
+    # Without a date and with fixed names for its parts, the same figure always gives the same SVG.
+    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type")) if kind == "svg" else None
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "xentw"}):
+        figure.savefig(image, format=kind, dpi=180, metadata=metadata)
+    return image.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write `figure` in the format that the suffix of `path` names."""
+    files.write_bytes(path, figure_bytes(figure, path.suffix))
+
+
 def image_bytes(drawing: str, suffix: str) -> bytes:
     """The contents of a file with that suffix, such as .svg, .png or .pdf."""
     if suffix.lower() == ".svg":
         return drawing.encode()
-    from matplotlib.figure import Figure
 
     root = ElementTree.fromstring(drawing)
     width, height = map(float, root.attrib["viewBox"].split()[2:])

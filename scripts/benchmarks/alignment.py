@@ -1,6 +1,6 @@
 """Time batched hard alignment against fairseq's loop over sentences, and check that they agree.
 
-python scripts/benchmark_alignment.py [--shape BATCH TARGET SOURCE] [--output docs/benchmarks/alignment.json]
+python scripts/benchmarks/alignment.py [--shape BATCH TARGET SOURCE] [--output docs/benchmarks/alignment.json]
 """
 
 import argparse

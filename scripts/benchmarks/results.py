@@ -31,7 +31,7 @@ def load(path: Path) -> dict[str, Table]:
 
 def save(output: Path | str | None, key: str, rows: list[Row], **facts: Any) -> None:
     """Print a table and, with `output`, keep it in that file beside the tables that have other keys."""
-    command = shlex.join(["python", f"scripts/{Path(sys.argv[0]).name}", *sys.argv[1:]])
+    command = shlex.join(["python", f"scripts/benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     command = re.sub(r" --output[ =]('[^']*'|\S+)", "", command)
     if os.environ.get(HUGE_PAGES) == "0":
         key, command = key + SMALL_PAGES, f"{HUGE_PAGES}=0 {command}"

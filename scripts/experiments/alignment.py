@@ -1,6 +1,6 @@
 """Does guided training lower the alignment error rate? Train one tiny model without it and one with it.
 
-python scripts/alignment_experiment.py DATA
+python scripts/experiments/alignment.py DATA
 
 DATA holds one `*train.tsv` and one `*test.tsv`, as XL-WA has them: source, target and `i-j` links, tab-separated.
 """

@@ -6,13 +6,14 @@ Finished steps are kept, so the same command picks up where an interrupted run s
 import argparse
 import hashlib
 import json
+import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from charts import panels
 from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
+from matplotlib.figure import Figure
 from sacrebleu.metrics import CHRF
 
 from xentw.cli import pipeline
@@ -107,15 +108,18 @@ def markdown_table(results: dict[str, list[Scores]]) -> str:
     return markdown(["weights", *MEASURES], rows)
 
 
-def plot(results: dict[str, list[Scores]], path: Path) -> None:
-    data = {
-        f"{measure} (%)" if measure.startswith("rare") else measure: {
-            name: [run[measure] for run in runs] for name, runs in results.items()
-        }
-        for measure in MEASURES
-    }
-    caption = "One dot a seed. Dashed: the mean of the runs continued with no weights."
-    path.write_bytes(chart.image_bytes(panels(data, caption, bars=False, highlight=UNWEIGHTED), path.suffix))
+def plot(results: dict[str, list[Scores]]) -> Figure:
+    """A panel for each measure, a row for each scheme, and a dot for each seed."""
+    figure = Figure(figsize=(3 * len(MEASURES), 1.2 + 0.35 * len(results)), layout="constrained")
+    for axes, measure in zip(figure.subplots(1, len(MEASURES), sharey=True), MEASURES, strict=True):
+        for name, runs in results.items():
+            axes.plot([run[measure] for run in runs], [name] * len(runs), "o", color=chart.COLOURS[0], alpha=0.6)
+        axes.axvline(statistics.mean(run[measure] for run in results[UNWEIGHTED]), color=chart.GREY, linestyle="--")
+        axes.set_title(f"{measure} (%)" if measure.startswith("rare") else measure)
+        axes.set_ylim(len(results) - 0.5, -0.5)
+        axes.grid(axis="y", alpha=0.3)
+    figure.supxlabel("One dot a seed. Dashed: the mean of the runs continued with no weights.", size="small")
+    return figure
 
 
 def parse_options() -> argparse.Namespace:
@@ -143,7 +147,7 @@ def main() -> None:
     table = markdown_table(results)
     (options.output / "results.json").write_text(json.dumps(results, indent=1))
     (options.output / "results.md").write_text(table, encoding="utf-8")
-    plot(results, options.output / "results.png")
+    chart.save_figure(plot(results), options.output / "results.png")
     rare_tokens = sum(word in experiment.rare_words for line in experiment.references for word in line.split())
     print(f"\n{table}\nRare: seen 1 to {RARE_COUNT} times in training. The test references hold {rare_tokens}.")
     print(f"Wrote results.json, results.md and results.png in {options.output}")

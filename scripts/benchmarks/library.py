@@ -1,6 +1,6 @@
 """Time forward plus backward beside the peers, in one run. Needs no install: torch, and Numba or Triton.
 
-    python scripts/benchmark.py [CASE ...] [--device cuda] [--shape 4096x32768] [--output docs/benchmarks/library.json]
+    python scripts/benchmarks/library.py [CASE ...] [--device cuda] [--shape 4096x32768] [--output FILE.json]
 
 Every case has smoothing 0.1 and 10% padding. Every peer that takes class weights gets them; stock fairseq has none.
 All get huge pages, unless THP_MEM_ALLOC_ENABLE=0 is set.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from results import save, use_huge_pages
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 SHAPES = {
     "cpu": {
@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     use_huge_pages()
-    import benchmark_cases
+    import cases
     import torch
     from measuring import Step, measure
 
@@ -71,14 +71,14 @@ def main() -> None:
         torch.manual_seed(0)
         return {
             name: step
-            for name, step in getattr(benchmark_cases, case)(shape, getattr(torch, dtype), device).items()
+            for name, step in getattr(cases, case)(shape, getattr(torch, dtype), device).items()
             if any(word in name for word in arguments.only or [""]) and not any(word in name for word in arguments.skip)
         }
 
     def warm_up(case: str, shape: tuple[int, ...]) -> list[str]:
         """On a CPU only `torch.compile` compiles for a shape, so a small call readies the others."""
         steps = build(case, tuple(min(size, WARM_UP_SIZE) for size in shape)) if device.type == "cpu" else {}
-        steps.pop(benchmark_cases.COMPILE, None)
+        steps.pop(cases.COMPILE, None)
         for step in steps.values():
             step()
         return list(steps)

@@ -1,6 +1,6 @@
 """Time how long a task takes to load and count its training targets.
 
-python scripts/benchmark_counting.py [--tokens N] [--output docs/benchmarks/counting.json]
+python scripts/benchmarks/counting.py [--tokens N] [--output docs/benchmarks/counting.json]
 
 The data takes 2.5 bytes a token in the temporary folder.
 """

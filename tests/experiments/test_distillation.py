@@ -9,8 +9,8 @@ REFERENCES = [" ".join(random.Random(seed).choices("abcdefghij", k=8)) for seed 
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    module = importlib.import_module("distillation_experiment")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/experiments")
+    module = importlib.import_module("distillation")
     monkeypatch.setattr(module, "RESAMPLES", 200)
     return module
 

@@ -1,4 +1,4 @@
-"""What benchmark.py times: for each case, forward plus backward of xentw and of its peers, the baseline first."""
+"""What library.py times: for each case, forward plus backward of xentw and of its peers, the baseline first."""
 
 import functools
 import importlib.util

@@ -1,6 +1,6 @@
 """Words a second and peak memory of real `fairseq-train`, with the stock criterion and with ours.
 
-    python scripts/benchmark_training.py DATA --source en --target de
+    python scripts/benchmarks/training.py DATA --source en --target de
 
 DATA holds tokenised train.SOURCE and train.TARGET. Run it with the Python of an environment that has xentw[fairseq].
 """

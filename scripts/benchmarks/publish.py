@@ -11,11 +11,14 @@ import re
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-from charts import panels  # noqa: E402
+from charts import speed_chart  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
 from results import SMALL_PAGES, Table, grid, load, markdown, milliseconds, speed_ups  # noqa: E402
+
+from xentw.sweeps.chart import save_figure  # noqa: E402
 
 Results = dict[str, dict[str, Table]]  # by file and key
 NOT_MEASURED = "Not measured."
@@ -77,18 +80,27 @@ def headline(results: Results) -> str:
     return f"![Speed relative to stock fairseq](docs/speed.svg)\n\n{grid(head, lines)}"
 
 
-def chart(tables: dict[str, Table]) -> str:
+def chart(tables: dict[str, Table]) -> Figure:
     data = {
-        title: {name.strip("`"): [ratio] for name, ratio in speed_ups(table).items() if not name.startswith("limit")}
+        title: {name.strip("`"): ratio for name, ratio in speed_ups(table).items() if not name.startswith("limit")}
         for title, table in tables.items()
     }
     caption = "Speed relative to stock fairseq, on a CPU with huge pages for all. Each panel has its own scale."
-    return panels(data, caption, highlight="xentw", unit="x")
+    return speed_chart(data, caption)
+
+
+def load_results(root: Path) -> Results:
+    return {path.stem: load(path) for path in root.glob("docs/benchmarks/*.json")}
+
+
+def draw_chart(root: Path) -> None:
+    if tables := headline_tables(load_results(root)):
+        save_figure(chart(tables), root / "docs/speed.svg")
 
 
 def published(root: Path) -> dict[Path, str]:
-    """What each page and the chart should hold."""
-    results = {path.stem: load(path) for path in root.glob("docs/benchmarks/*.json")}
+    """What each page should hold."""
+    results = load_results(root)
 
     def fill(match: re.Match[str]) -> str:
         marker, kind, file, key = match.groups()
@@ -97,13 +109,11 @@ def published(root: Path) -> dict[Path, str]:
         return f"{marker}\n{(one_table if kind == 'table' else sizes)(results.get(file, {}), key)}\n\n"
 
     pages = [root / "README.md", *root.glob("docs/*.md")]
-    texts = {page: _MARKED.sub(fill, page.read_text(encoding="utf-8")) for page in pages}
-    if tables := headline_tables(results):
-        texts[root / "docs/speed.svg"] = chart(tables)
-    return texts
+    return {page: _MARKED.sub(fill, page.read_text(encoding="utf-8")) for page in pages}
 
 
 if __name__ == "__main__":
+    draw_chart(ROOT)
     for path, text in published(ROOT).items():
         path.write_text(text, encoding="utf-8")
         if NOT_MEASURED in text:

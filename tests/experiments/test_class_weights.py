@@ -8,7 +8,7 @@ import pytest
 from tests.support.commands import run
 from xentw.cli import pipeline
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "experiment.py"
+SCRIPT = Path(__file__).parents[2] / "scripts/experiments/class_weights.py"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,8 @@ def test_the_experiment_runs_keeps_finished_steps_and_refuses_other_settings(scr
         main(5)
 
 
-def test_the_chart_has_a_dot_for_each_seed_and_measure(script, tmp_path):
+def test_the_chart_has_a_dot_for_each_seed_and_measure(script):
     runs = [dict.fromkeys(script["MEASURES"], value) for value in (1, 2, 3)]
-    script["plot"]({"base model": runs[:1], "none": runs}, tmp_path / "results.svg")
-    assert (tmp_path / "results.svg").read_text().count('"round"') == 4 * len(script["MEASURES"])
+    figure = script["plot"]({"base model": runs[:1], "none": runs})
+    dots = [[list(line.get_xdata()) for line in axes.lines if line.get_marker() == "o"] for axes in figure.axes]
+    assert dots == [[[1], [1, 2, 3]]] * len(script["MEASURES"])

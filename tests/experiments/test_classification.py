@@ -8,7 +8,7 @@ import pytest
 from tests.support.commands import run
 from xentw.cli import pipeline
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "classification_experiment.py"
+SCRIPT = Path(__file__).parents[2] / "scripts/experiments/classification.py"
 
 
 @pytest.fixture(scope="module")
