@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 ENABLED = os.environ.get("XENTW_AUTOLOAD", "").strip().lower() not in ("0", "false", "no", "off")
 
 _callbacks: "dict[str, list[Callable[[ModuleType], object]]]" = {}
-_executing: "set[str]" = set()
+_executing: "list[str]" = []  # the watched modules that are being imported, the outermost first
+
+# The packages that import fairseq, and that the plugin imports.
+_PLUGIN_PARTS = ("xentw.checkpoints", "xentw.corpora", "xentw.criterions", "xentw.tasks")
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], object]") -> None:
@@ -37,8 +40,8 @@ class _Finder:
     def find_spec(
         cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        # A command's module is what imports fairseq, so it is already executing when a repair asks to follow it.
-        if name not in _callbacks and not name.startswith("fairseq_cli."):
+        # These are what imports fairseq, so they are already executing when someone asks to follow them.
+        if name not in _callbacks and not name.startswith(("fairseq_cli.", *_PLUGIN_PARTS)):
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -63,32 +66,59 @@ class _Loader:
     def exec_module(self, module: "ModuleType") -> None:
         name = self._spec.name
         module.__loader__ = self._spec.loader = self._loader
-        _executing.add(name)
+        _executing.append(name)
         try:
             self._loader.exec_module(module)
         finally:
-            _executing.discard(name)
+            _executing.remove(name)
         for callback in _callbacks.pop(name, ()):
             callback(module)
 
 
-def _load_plugin(_: "ModuleType") -> None:
+def _half_defined_part() -> "str | None":
+    """The outermost module of the plugin's that is being imported. The plugin cannot load until it is whole."""
+    for name in _executing:
+        if name.startswith(_PLUGIN_PARTS):
+            return name
+    return None
+
+
+def _require_plugin(_: "ModuleType") -> None:
+    """For those who ask for the plugin, as `--user-dir xentw` does: its failure is an error."""
+    if part := _half_defined_part():
+        after_import(part, _require_plugin)
+    else:
+        __import__("xentw.plugin")
+
+
+def _offer_plugin(_: "ModuleType") -> None:
+    """For those who only import fairseq, which installing xentw must never break."""
+    if part := _half_defined_part():
+        after_import(part, _offer_plugin)
+        return
     try:
         __import__("xentw.plugin")
-    except Exception as error:  # Installing xentw must never break `import fairseq`.
-        import warnings
+    except Exception as error:
+        _report_failure(error)
 
-        warnings.warn(
-            f"xentw could not be loaded into fairseq, so its criterions are missing: {error!r}. "
-            "Run `xentw doctor` for details, or set XENTW_AUTOLOAD=0 to stop loading it.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+
+def _report_failure(error: Exception) -> None:
+    """Stop fairseq's commands, whose results may be wrong without the repairs. Other programs may need none."""
+    import warnings
+
+    message = (
+        f"xentw could not be loaded into fairseq, so its criterions and repairs are missing: {error!r}. "
+        "Run `xentw doctor` for details, or set XENTW_AUTOLOAD=0 to use fairseq without it."
+    )
+
+    def stop(_: "ModuleType") -> None:
+        raise RuntimeError(message) from error
+
+    after_import("fairseq_cli", stop)
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 if ENABLED:
-    after_import("fairseq", _load_plugin)
-# Whoever imports these asks for the plugin, as `--user-dir xentw` does, so its failure is an error. Loading it at once
-# also keeps a module of theirs from importing fairseq, and so the plugin, while that module is half defined.
-for _package in ("xentw.criterions", "xentw.tasks"):
-    after_import(_package, lambda _: __import__("xentw.plugin"))
+    after_import("fairseq", _offer_plugin)
+after_import("xentw.criterions", _require_plugin)
+after_import("xentw.tasks", _require_plugin)

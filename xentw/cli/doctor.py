@@ -11,6 +11,7 @@ from pathlib import Path
 from xentw import repairs
 from xentw.cli.main import install_command
 from xentw.kernels import describe_backends
+from xentw.repairs.patching import State, import_targets
 
 _PACKAGES = "xentw torch numba numpy triton fairseq fairseq-fixed hydra-core omegaconf torchaudio torch-xla".split()
 _CRITERION = "label_smoothed_xent_w"
@@ -38,9 +39,9 @@ def main(argv: list[str]) -> int:
             return 1
     _print_section("fairseq", location | {"state": "imports, and the plugin loads"})
 
-    described = repairs.describe()
-    _print_section("Repairs", {name: f"{state:<10}  {summary}" for name, (state, summary) in described.items()})
-    return int(any(state.startswith(("failed", "skipped: does not fit")) for state, _ in described.values()))
+    import_targets()
+    _print_section("Repairs", {name: f"{r.state.value:<10}  {r.summary}" for name, r in repairs.REPAIRS.items()})
+    return int(any(r.state in (State.FAILED, State.MISFIT) for r in repairs.REPAIRS.values()))
 
 
 def _version(package: str) -> str:

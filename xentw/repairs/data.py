@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from xentw.repairs import training
 from xentw.repairs.patching import Call, Patch, Patches, around, repair, swapped
 
 
@@ -21,8 +20,8 @@ def last_batch(data_utils: Any) -> Patches:
         ordered = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, dtype=np.int64)
         batches = call(indices=ordered)
         dropped = ordered[sum(map(len, batches)) :]  # Batches are consecutive runs of the indices.
-        trainer = training.current_trainer()
-        if len(dropped) and (trainer is None or training.applies(trainer, "the last, smaller batch is kept")):
+        if len(dropped):
+            last_batch.announce("the last, smaller batch is kept")
             return [*batches, dropped]
         return batches
 
@@ -47,8 +46,9 @@ def resume_batches(tasks: Any) -> Patches:
     ) -> Any:
         rebuilt_each_epoch = disable_iterator_cache or update_epoch_batch_itr or not self.can_reuse_epoch_itr(dataset)
         resuming = epoch > 1 and not rebuilt_each_epoch and dataset not in self.dataset_to_epoch_iter
-        if not (resuming and training.applies(training.current_trainer(), "a resumed run keeps its batches")):
+        if not resuming:
             return call()
+        resume_batches.announce("a resumed run keeps its batches")
         batches = call(epoch=1)
         batches.epoch = epoch
         dataset.set_epoch(epoch)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from xentw.repairs import training
 from xentw.repairs.patching import Call, Patch, Patches, around, logger, repair, swapped
 
 
@@ -21,8 +20,9 @@ def dummy_batch(module: Any) -> Patches:
     def dummies_first(call: Call, self: Any, samples: list[Any]) -> Any:
         real = [sample for sample in samples if sample is not None and len(sample) > 0]
         dummies = len(samples) - len(real)
-        if not (real and dummies and training.applies(self, "a dummy batch no longer hides the real ones before it")):
+        if not (real and dummies):
             return call()
+        dummy_batch.announce("a dummy batch no longer hides the real ones before it")
         task_step, is_dummy = self.task.train_step, iter([True] * dummies)
 
         # The dummies still run, since some models communicate in every forward pass.

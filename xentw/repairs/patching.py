@@ -1,120 +1,221 @@
 """The one mechanism by which xentw changes fairseq.
 
 A repair is a generator. It gets its target module, and yields patches, or none where the fault is absent. The patches
-are all checked before any is made, so a repair that does not fit a user's own fairseq is skipped whole.
+are all checked before any is made, so a repair that does not fit a user's own fairseq is skipped whole. That is the
+only failure that is passed over: once a repair is installed, an error in it is an error of the run.
 """
 
 import contextlib
+import enum
 import functools
+import importlib
 import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fairseq.dataclass.configs import FairseqConfig
 
 logger = logging.getLogger("xentw.repairs")
-
-_SIGNS_OF_A_MISFIT = (AttributeError, ImportError, LookupError, TypeError)
-
-
-class Patch(NamedTuple):
-    owner: Any
-    name: str
-    value: Any
-    is_wrapper: bool = False
-
-
-Patches = Iterator[Patch]
-
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
-    """Send calls of `owner.name` to `wrapper(call, ...)`, whose other parameters name the arguments that it reads."""
-    return Patch(owner, name, wrapper, is_wrapper=True)
 
 
 class Call:
     """A call of the original function, to be made with every argument as given, but for the named changes."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
-        self.started = self.finished = False
+    def __init__(self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
 
-    def __call__(self, /, **changes: Any) -> Any:
-        args, kwargs = self.args, self.kwargs
-        if changes:
-            bound = inspect.signature(self.function).bind(*args, **kwargs)
-            bound.arguments.update(changes)
-            args, kwargs = bound.args, bound.kwargs
-        self.started = True
-        self.result = self.function(*args, **kwargs)
-        self.finished = True
-        return self.result
+    def __call__(self, /, **changes: object) -> Any:  # fairseq's functions are untyped
+        if not changes:
+            return self.function(*self.args, **self.kwargs)
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound.arguments.update(changes)
+        return self.function(*bound.args, **bound.kwargs)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Set the attribute `name` of `owner`, a module or a class, to `value`."""
+
+    owner: object
+    name: str
+    value: object
+
+
+Patches = Iterator[Patch]
+
+
+def around(owner: object, name: str, wrapper: Callable[..., object]) -> Patch:
+    """Send calls of `owner.name` to `wrapper(call, ...)`, whose other parameters name the arguments that it reads.
+
+    Raises if `owner` has no such function, or the function no such parameter.
+    """
+    stored = inspect.getattr_static(owner, name)
+    original = stored.__func__ if isinstance(stored, staticmethod | classmethod) else stored
+    signature = inspect.signature(original)
+    _, *wanted = inspect.signature(wrapper).parameters
+    for parameter in wanted:
+        if parameter not in signature.parameters:
+            raise TypeError(f"{name}{signature} has no parameter {parameter!r}")
+
+    @functools.wraps(original)
+    def patched(*args: object, **kwargs: object) -> object:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = [bound.arguments[parameter] for parameter in wanted]
+        return wrapper(Call(original, args, kwargs), *arguments)
+
+    if original is stored:
+        return Patch(owner, name, patched)
+    return Patch(owner, name, type(stored)(patched))
+
+
+class State(str, enum.Enum):
+    """Each value is what `xentw doctor` prints."""
+
+    WAITING = "waiting for its target"
+    ACTIVE = "active"
+    NOT_NEEDED = "not needed"
+    SKIPPED = "skipped: XENTW_SKIP_REPAIRS"
+    MISFIT = "skipped: does not fit"
+    FAILED = "failed"
+
+
+Generator = Callable[[ModuleType], Patches]
+RunTest = Callable[["FairseqConfig"], bool]
+AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
+
+
+def every_run(cfg: "FairseqConfig") -> bool:
+    return True
+
+
+def no_run(cfg: "FairseqConfig") -> bool:
+    return False
 
 
 @dataclass
 class Repair:
-    target: str  # the module to wait for
-    patches: Callable[[Any], Patches]
-    is_feature: bool  # part of the plugin, and so kept by XENTW_SKIP_REPAIRS=all
-    parts: tuple[str, ...]  # further names for XENTW_SKIP_REPAIRS, which the repair looks for itself
-    state: str = ""
+    """What `@repair` makes of a generator. See there for the first four fields."""
 
-    def install(self, module: Any) -> None:
+    target: str
+    patches: Generator
+    is_feature: bool = False
+    protects: RunTest = no_run
+    parts: tuple[str, ...] = ()
+    state: State = State.WAITING
+    cause: str = ""  # why it does not fit, or has failed
+    announced: set[str] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.patches.__name__
+
+    @property
+    def summary(self) -> str:
+        first_line, _, _ = (self.patches.__doc__ or "").partition("\n")
+        return first_line
+
+    def install(self, module: ModuleType) -> None:
         try:
-            checked = [(p.owner, p.name, self._wrap(p) if p.is_wrapper else p.value) for p in self.patches(module)]
+            patches = list(self.patches(module))
         except Exception as error:
-            self._give_up(error)
+            self.state = State.MISFIT
+            self.cause = repr(error)
+            logger.info("xentw skips its repair %s, which does not fit this fairseq: %s", self.name, self.cause)
             return
-        for owner, name, value in checked:
-            setattr(owner, name, value)
-        self.state = "active" if checked else "not needed"
+        for patch in patches:
+            setattr(patch.owner, patch.name, patch.value)
+        self.state = State.ACTIVE if patches else State.NOT_NEEDED
 
-    def _wrap(self, patch: Patch) -> Any:
-        stored = inspect.getattr_static(patch.owner, patch.name)
-        original = stored.__func__ if isinstance(stored, staticmethod | classmethod) else stored
-        signature = inspect.signature(original)
-        wanted = list(inspect.signature(patch.value).parameters)[1:]
-        if missing := [name for name in wanted if name not in signature.parameters]:
-            raise TypeError(f"{patch.name}{signature} has no parameter {missing[0]!r}")
-
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            call = Call(original, args, kwargs)
-            if self.state == "active":
-                try:
-                    bound = signature.bind(*args, **kwargs)
-                    bound.apply_defaults()
-                    return patch.value(call, *(bound.arguments[name] for name in wanted))
-                except _SIGNS_OF_A_MISFIT as error:  # A signature does not show what has changed inside.
-                    if call.started and not call.finished:
-                        raise
-                    self._give_up(error)
-            return call.result if call.finished else call()
-
-        return patched if original is stored else type(stored)(patched)
-
-    def _give_up(self, error: Exception) -> None:
-        self.state = f"skipped: does not fit: {error!r}"
-        logger.warning("xentw skips its repair %s, which does not fit this fairseq: %r", self.patches.__name__, error)
+    def announce(self, change: str) -> None:
+        """Log that this repair is changing a run's numbers, and how to get fairseq's own. Once a run."""
+        if change not in self.announced:
+            self.announced.add(change)
+            logger.info("repairing fairseq: %s (XENTW_SKIP_REPAIRS=%s turns this off)", change, self.name)
 
 
 REPAIRS: dict[str, Repair] = {}
+_after_import: AfterImport | None = None
 
 
-def repair(target: str, *, is_feature: bool = False, parts: tuple[str, ...] = ()) -> Callable[[Any], Repair]:
-    """Decorator: list a repair under its function's name. `xentw doctor` prints the first line of the docstring."""
-    return lambda patches: REPAIRS.setdefault(patches.__name__, Repair(target, patches, is_feature, parts))
+def repair(
+    target: str, *, is_feature: bool = False, protects: RunTest = no_run, parts: tuple[str, ...] = ()
+) -> Callable[[Generator], Repair]:
+    """Decorator: list a repair under its function's name. `xentw doctor` prints the first line of the docstring.
+
+    Args:
+        target: the module to wait for, and to pass to the generator.
+        is_feature: whether it is part of the plugin, and so kept by `XENTW_SKIP_REPAIRS=all`.
+        protects: tells from a training run's config whether, without the repair, it would go wrong in silence. Such a
+            run stops if the repair does not fit. Leave it out where the fault is an error in any case.
+    """
+
+    def register(patches: Generator) -> Repair:
+        if patches.__name__ not in REPAIRS:
+            REPAIRS[patches.__name__] = Repair(target, patches, is_feature=is_feature, protects=protects, parts=parts)
+            _schedule(REPAIRS[patches.__name__])
+        return REPAIRS[patches.__name__]
+
+    return register
+
+
+def apply(after_import: AfterImport) -> None:
+    """From now on, install each repair as soon as it has been defined and its target has been imported.
+
+    `after_import(name, callback)` must call `callback` with the module of that name, now or when it is imported.
+    """
+    global _after_import
+    if _after_import is not None:
+        return
+    _after_import = after_import
+    for listed in list(REPAIRS.values()):
+        _schedule(listed)
+
+
+def _schedule(listed: Repair) -> None:
+    if _after_import is None:
+        return
+    skipped = skipped_names()
+    if listed.name in skipped or ("all" in skipped and not listed.is_feature):
+        listed.state = State.SKIPPED
+    else:
+        _after_import(listed.target, listed.install)
+
+
+def import_targets() -> None:
+    """Import the target of each repair that is still waiting, so that every state is final."""
+    for listed in list(REPAIRS.values()):
+        if listed.state is not State.WAITING:
+            continue
+        try:
+            importlib.import_module(listed.target)
+        except Exception as error:
+            is_absent = isinstance(error, ModuleNotFoundError) and f"{listed.target}.".startswith(f"{error.name}.")
+            if is_absent:
+                listed.state = State.NOT_NEEDED
+            else:
+                listed.state = State.FAILED
+                listed.cause = f"`import {listed.target}` raises {error!r}"
 
 
 def skipped_names() -> set[str]:
-    return set(os.environ.get("XENTW_SKIP_REPAIRS", "").lower().replace("-", "_").replace(",", " ").split())
+    """The names in `XENTW_SKIP_REPAIRS`, in any case, with hyphens or underscores, between commas or spaces."""
+    spelled = os.environ.get("XENTW_SKIP_REPAIRS", "").lower().replace("-", "_")
+    return set(spelled.replace(",", " ").split())
 
 
 @contextlib.contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of a module or an object for the length of a block."""
-    previous, is_own = getattr(owner, name), name in vars(owner)
+    previous = getattr(owner, name)
+    is_own = name in vars(owner)
     setattr(owner, name, value)
     try:
         yield

@@ -1,29 +1,26 @@
 """`--user-dir xentw`."""
 
-import importlib
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from xentw.repairs.patching import Call, Patches, around, repair
 
+_PACKAGE = Path(__file__).resolve().parent.parent
+
 
 @repair("fairseq.utils", is_feature=True)
-def user_dir(utils: Any) -> Patches:
+def user_dir(utils: ModuleType) -> Patches:
     """Accept `--user-dir xentw`, or the package's path, when xentw is already loaded.
 
     fairseq looks for a bare name only beside itself and in the working directory, and refuses a loaded package as "not
-    globally unique" unless the path is spelled exactly as it was imported.
+    globally unique" unless the path is spelled exactly as it was imported. Only the plugin installs repairs, so here
+    nothing is left to import.
     """
 
-    package = Path(__file__).resolve().parents[1]
-
-    def recognise_xentw(call: Call, args: Any) -> None:
+    def unless_it_is_xentw(call: Call, args: object) -> None:
         folder = getattr(args, "user_dir", None)
-        if folder is None or not (Path(folder) == Path("xentw") or Path(folder).resolve() == package):
-            return call()
-        try:
-            importlib.import_module("xentw.plugin")
-        except Exception as error:  # Asked for by name, so this is an error, and no sign that the repair is a misfit.
-            raise RuntimeError(f"--user-dir {folder}: the plugin does not load into this fairseq: {error!r}") from error
+        is_xentw = folder is not None and (Path(folder) == Path("xentw") or Path(folder).resolve() == _PACKAGE)
+        if not is_xentw:
+            call()
 
-    yield around(utils, "import_user_module", recognise_xentw)
+    yield around(utils, "import_user_module", unless_it_is_xentw)

@@ -1,11 +1,9 @@
 """Repairs of `--tpu`."""
 
-import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xentw.repairs import training
 from xentw.repairs.patching import Call, Patch, Patches, around, repair
 
 
@@ -14,8 +12,6 @@ def xla_names(xla_model: Any) -> Patches:
     """Supply what `--tpu` expects of an older torch-xla: `xrt_world_size`, `get_ordinal` and memory in kilobytes."""
 
     def in_kilobytes(call: Call) -> dict[str, float]:
-        if training.current_trainer() is None:
-            return call()
         try:
             memory = call()
         except RuntimeError:  # Not every device reports its memory, and the trainer only logs it.
@@ -41,10 +37,11 @@ def xla_launch(multiprocessing: Any) -> Patches:
 
 
 def _run_rank(index: int, main: Callable[..., Any], cfg: Any, *others: Any) -> None:
-    importlib.import_module("xentw.plugin")  # `--user-dir` would load it only after the ranks have met.
+    from fairseq import utils
     from fairseq.distributed import utils as distributed
     from torch_xla import runtime
 
+    utils.import_user_module(cfg.common)  # With the start-up hook off, the repairs would come after the ranks have met.
     if (threads := runtime.addressable_device_count()) > 1:
         raise ValueError(
             f"torch-xla runs {threads} devices as threads of one process here, as on TPU v2 and v3, but fairseq keeps "
@@ -66,10 +63,8 @@ def xla_loader(utils: Any) -> Patches:
     from fairseq.data.iterators import CountingIterator
 
     def without_prefetch(call: Call, itr: Any) -> Any:
-        trainer = training.current_trainer()
-        if not training.applies(trainer, "--tpu takes each batch only when it is used, so that none is skipped"):
-            return call()
-        return CountingIterator(_on_device(itr, trainer.device), start=itr.n, total=len(itr))
+        xla_loader.announce("--tpu takes each batch only when it is used, so that none is skipped")
+        return CountingIterator(_on_device(itr, utils.get_tpu_device()), start=itr.n, total=len(itr))
 
     if utils.xm is not None:
         yield around(utils, "tpu_data_loader", without_prefetch)
@@ -94,7 +89,8 @@ def xla_tied_weights(module: Any) -> Patches:
 
     def move_then_tie(call: Call, args: Any, model: Any, device: Any) -> Any:
         shared = args.tpu and module._catalog_shared_params(model)
-        if shared and training.applies(training.current_trainer(), "shared parameters stay shared on the XLA device"):
+        if shared:
+            xla_tied_weights.announce("shared parameters stay shared on the XLA device")
             model.to(device)
             for first, *others in shared:
                 for path in others:

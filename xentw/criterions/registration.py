@@ -1,0 +1,9 @@
+"""What the plugin imports of this package: each module that adds something to fairseq."""
+
+import xentw.criterions.label_smoothed_xent_w
+import xentw.criterions.label_smoothed_xent_w_with_alignment
+import xentw.criterions.label_smoothed_xent_w_with_distillation
+import xentw.criterions.label_smoothed_xent_w_with_rdrop
+import xentw.criterions.reports.xla_logs
+import xentw.criterions.sentence_prediction_xent_w
+import xentw.criterions.task_check  # noqa: F401
