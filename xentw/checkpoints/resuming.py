@@ -13,15 +13,16 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.distributed import utils as distributed
 
-from xentw.checkpoints import best_checkpoint
-from xentw.checkpoints.runs import DIGEST_KEY, FACTS_KEY, WEIGHTS, Run, family
-from xentw.repairs.patching import Call, Patches, around, repair, skipped_names, swapped
-from xentw.repairs.training import uses_xentw
+from xentw.checkpoints import best_checkpoint, loading  # noqa: F401
+from xentw.checkpoints.dictionaries import dictionary_digests
+from xentw.checkpoints.format import Record
+from xentw.checkpoints.runs import WEIGHTS, Run, family
+from xentw.repairs.patching import Call, Patches, around, repair, swapped
 
 logger = logging.getLogger("xentw")
 
 
-@repair("fairseq.trainer", is_feature=True, parts=("stock_resume", "weights_digest", "best_checkpoint"))
+@repair("fairseq.trainer", is_feature=True)
 def resuming(module: Any) -> Patches:
     """Resume across stock and xentw criterions, notice changed weights, and keep the best checkpoint honest."""
     yield around(module.Trainer, "state_dict", _save)
@@ -30,8 +31,8 @@ def resuming(module: Any) -> Patches:
 
 def _save(call: Call, self: Any) -> Any:
     state = call()
-    if uses_xentw(self):
-        state["extra_state"] |= {DIGEST_KEY: self.get_criterion().weights_digest, FACTS_KEY: _facts(self)}
+    digest = getattr(self.get_criterion(), "weights_digest", None)
+    Record(weights_digest=digest, facts=_facts(self), dictionaries=dictionary_digests(self.task)).store(state)
     return state
 
 
@@ -41,11 +42,11 @@ def _facts(trainer: Any) -> dict[str, str]:
 
 def _load(call: Call, self: Any, filename: str) -> Any:
     """Every run passes here once, before its first update, whether or not there is a checkpoint."""
-    criterion, skipped = self.get_criterion(), skipped_names()
+    criterion = self.get_criterion()
     now = Run(type(criterion).__name__, self.cfg, getattr(criterion, "weights_digest", None), _facts(self))
-    if uses_xentw(self) and "weights_digest" not in skipped and self.data_parallel_world_size > 1:
+    if now.is_xentw and self.data_parallel_world_size > 1:
         _compare_ranks(self, now)
-    if uses_xentw(self) and "best_checkpoint" not in skipped and self.is_data_parallel_master:
+    if now.is_xentw and self.is_data_parallel_master:
         best_checkpoint.check_metric(now)
     read = checkpoint_utils.load_checkpoint_to_cpu
     found: list[tuple[Run, list[str]]] = []
@@ -53,12 +54,12 @@ def _load(call: Call, self: Any, filename: str) -> Any:
     # Only rank 0 may read the file. It then sends the state on, with these changes.
     def read_and_adapt(path: str, *args: Any, **kwargs: Any) -> Any:
         state = read(path, *args, **kwargs)
-        if path == filename and (now.is_xentw or DIGEST_KEY in state.get("extra_state", ())):
+        if path == filename and (now.is_xentw or Record.of(state).weights_digest is not None):
             before = Run.of_checkpoint(state)
-            if before.name != now.name and "stock_resume" not in skipped and _resumes(before.name, criterion):
+            if before.name != now.name and _resumes(before.name, criterion):
                 logger.info("accepting a checkpoint of %s as one of this criterion", before.name)
                 state["optimizer_history"][-1]["criterion_name"] = now.name
-            changes = [] if "best_checkpoint" in skipped else best_checkpoint.changes(before, now)
+            changes = best_checkpoint.changes(before, now)
             had_a_best = bool(changes) and best_checkpoint.forget(state, now)
             found.append((before, changes if had_a_best else []))
         return state
@@ -68,7 +69,7 @@ def _load(call: Call, self: Any, filename: str) -> Any:
     for before, changes in found:
         # With the optimizer reset the count of updates is 0: that is fine-tuning, where new weights are no surprise.
         is_resumed = self.get_num_updates() > 0
-        if is_resumed and "weights_digest" not in skipped and self.is_data_parallel_master:
+        if is_resumed and self.is_data_parallel_master:
             _warn_of_changed_facts(before, now, filename)
         if changes and self.should_save_checkpoint_on_current_rank:
             best_checkpoint.set_aside(self, before, changes, is_resumed)

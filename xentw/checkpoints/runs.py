@@ -7,9 +7,9 @@ from typing import Any
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from omegaconf import OmegaConf
 
+from xentw.checkpoints.format import Record
 from xentw.criterions.config import LabelSmoothedXentWConfig
 
-DIGEST_KEY, FACTS_KEY = "xentw_weights_digest", "xentw_facts"  # in a checkpoint's `extra_state`
 WEIGHTS = "class weights or smoothing prior"
 MASKED_COUNT = "the count of masked targets"
 
@@ -49,9 +49,8 @@ class Run:
 
     @classmethod
     def of_checkpoint(cls, state: dict[str, Any]) -> "Run":
-        last, extra = state["optimizer_history"][-1], state["extra_state"]
-        facts = extra.get(FACTS_KEY, {})
-        return cls(last["criterion_name"], state.get("cfg"), extra.get(DIGEST_KEY), facts, last["num_updates"])
+        last, record = state["optimizer_history"][-1], Record.of(state)
+        return cls(last["criterion_name"], state.get("cfg"), record.weights_digest, record.facts, last["num_updates"])
 
     @property
     def is_xentw(self) -> bool:

@@ -1,7 +1,6 @@
 """Turn a checkpoint of xentw's criterions and tasks into one of fairseq's own."""
 
 import dataclasses
-import pickle
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ from fairseq.models import ARCH_MODEL_NAME_REGISTRY
 from fairseq.tasks import TASK_DATACLASS_REGISTRY, TASK_REGISTRY
 
 from xentw.checkpoints import best_checkpoint
-from xentw.checkpoints.runs import DIGEST_KEY, FACTS_KEY, Run, criterion_class, section
-from xentw.repairs.checkpoints import allow_checkpoint_types
+from xentw.checkpoints.format import KEY
+from xentw.checkpoints.loading import read_plain
+from xentw.checkpoints.runs import Run, criterion_class, section
 
 
 def convert_file(source: Path, destination: Path) -> list[str]:
@@ -37,15 +37,7 @@ def convert_file(source: Path, destination: Path) -> list[str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    allow_checkpoint_types()
-    with path.open("rb") as file:
-        try:
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError, ValueError) as error:
-            raise ValueError(
-                f"{path} is not a checkpoint that loads safely: it is cut short, is another kind of file, or holds "
-                "objects other than tensors and options"
-            ) from error
+    state = read_plain(path)
     if not (isinstance(state, dict) and all(state.get(key) for key in ("cfg", "optimizer_history", "extra_state"))):
         raise ValueError(f"{path} is not a checkpoint of fairseq-train")
     return state
@@ -65,8 +57,7 @@ def _convert(state: dict[str, Any], path: Path) -> list[str]:
     if before.is_xentw:
         cfg["criterion"] = _config(CRITERION_DATACLASS_REGISTRY[criterion], criterion, before.criterion, cfg)
         state["optimizer_history"][-1]["criterion_name"] = CRITERION_REGISTRY[criterion].__name__
-    for key in (DIGEST_KEY, FACTS_KEY):
-        state["extra_state"].pop(key, None)
+    state["extra_state"].pop(KEY, None)
     for part in cfg.values():
         if isinstance(part, Namespace):  # the whole command line
             part.criterion, part.task = criterion, task

@@ -17,18 +17,6 @@ def allow_checkpoint_types() -> None:
     torch.serialization.add_safe_globals([argparse.Namespace, np.ndarray, np.dtype, *rebuilders, *dtypes])
 
 
-@repair("fairseq.checkpoint_utils")
-def safe_loading(checkpoint_utils: Any) -> Patches:
-    """Load checkpoints under torch's `weights_only` default, which stays on."""
-
-    def allow_again(call: Call) -> Any:
-        allow_checkpoint_types()  # Leaving any `safe_globals` block takes its types off the list.
-        return call()
-
-    yield around(checkpoint_utils, "load_checkpoint_to_cpu", allow_again)
-    allow_checkpoint_types()
-
-
 @repair("fairseq.distributed.utils")
 def resume_broadcast(distributed: Any) -> Patches:
     """Resume on several ranks under torch's `weights_only` default, which stays on.

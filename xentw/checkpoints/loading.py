@@ -1,0 +1,78 @@
+"""The one loader of checkpoints: `weights_only` on every torch, and older formats upgraded.
+
+fairseq leaves `weights_only` to torch's default, which is off before torch 2.6, and refuses fairseq's own files from
+then on. So each function of fairseq's that reads a checkpoint is given this loader in the place of `torch.load`.
+"""
+
+import os
+from types import ModuleType
+from typing import Any, BinaryIO
+
+import torch
+from fairseq import checkpoint_utils
+from fairseq.data import Dictionary
+from fairseq.logging.meters import AverageMeter, StopwatchMeter, TimeMeter
+
+from xentw.checkpoints.format import State, upgrade
+from xentw.checkpoints.unpickling import allow, load_weights_only
+from xentw.repairs.patching import Call, Patches, around, repair, swapped
+
+
+def _under_its_old_name(meter: type) -> type:
+    """A class that an old pickle finds in `fairseq.meters`, and that makes an instance of `meter`."""
+    return type(meter.__name__, (), {"__module__": "fairseq.meters", "__new__": lambda _: object.__new__(meter)})
+
+
+# A speech task keeps its dictionary in its state. Early releases of fairseq saved the meters themselves.
+_METERS = (AverageMeter, StopwatchMeter, TimeMeter)
+_FAIRSEQ_TYPES = (Dictionary, *_METERS, *map(_under_its_old_name, _METERS))
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> State:
+    """The checkpoint at `path`, as `fairseq.checkpoint_utils.load_model_ensemble` takes it in `state`.
+
+    Nothing that the file names is run. `Record.of(state)` gives what xentw stored.
+
+    Raises:
+        ValueError: the file is damaged, unsafe, or no checkpoint of `fairseq-train`. The message begins with `path`.
+    """
+    with swapped(torch, "load", _in_place_of_torch_load):
+        try:
+            return checkpoint_utils.load_checkpoint_to_cpu(os.fspath(path))
+        except (AttributeError, LookupError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{path} is not a checkpoint of fairseq-train") from error
+
+
+def read_plain(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool = False) -> Any:
+    """What was saved in `source`, upgraded, but with none of fairseq's conversions: the config is a dictionary.
+
+    With `mmap`, tensors stay on disk until they are used, which makes it cheap to look at the config.
+    """
+    allow(_FAIRSEQ_TYPES)
+    content = load_weights_only(source, mmap=mmap)
+    if isinstance(content, dict):
+        upgrade(content)
+    return content
+
+
+def _in_place_of_torch_load(f: str | BinaryIO, map_location: object = None, **_: object) -> Any:
+    """fairseq reads onto the CPU, or copies what it has read into a model."""
+    return read_plain(f)
+
+
+def _load_safely(call: Call) -> Any:
+    with swapped(torch, "load", _in_place_of_torch_load):
+        return call()
+
+
+@repair("fairseq.checkpoint_utils", is_feature=True)
+def safe_loading(module: ModuleType) -> Patches:
+    """Read every checkpoint with `weights_only`, whatever torch's default, and upgrade those of older xentw."""
+    from fairseq.models.speech_to_text.xm_transformer import XMTransformerModel
+    from fairseq.models.text_to_speech.vocoder import CodeHiFiGANVocoder, HiFiGANVocoder
+
+    yield around(module, "load_checkpoint_to_cpu", _load_safely)
+    yield around(module, "load_ema_from_checkpoint", _load_safely)
+    yield around(XMTransformerModel, "build_model", _load_safely)
+    yield around(HiFiGANVocoder, "__init__", _load_safely)
+    yield around(CodeHiFiGANVocoder, "__init__", _load_safely)
