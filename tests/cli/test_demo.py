@@ -1,11 +1,9 @@
 import re
 import shutil
-from collections import Counter
 
 import pytest
 
 from tests.support.commands import run
-from xentw.cli import pipeline, synthetic
 from xentw.cli.main import main
 
 LANGUAGES = ["--source", "src", "--target", "tgt"]
@@ -31,6 +29,10 @@ def test_own_text_is_translated_beside_earlier_files(own_text, tmp_path):
     assert f"reference    {(own_text / 'test.tgt').read_text().splitlines()[0]}\n" in output
     assert re.search(r"BLEU [\d.]+ on the 20 test sentences of my text", output)
     assert earlier.read_text() == "mine"
+    for step in ("preprocess", "train", "generate"):
+        assert not re.search(
+            r"WARNING \| xentw|xentw/.*Warning", (tmp_path / f"xentw-demo/run-2/{step}.log").read_text()
+        )
     assert (tmp_path / "xentw-demo/run-2/checkpoints/checkpoint_best.pt").exists()
 
 
@@ -38,12 +40,6 @@ def test_own_text_is_translated_beside_earlier_files(own_text, tmp_path):
 def test_the_synthetic_corpus_is_learnt(tmp_path):
     output = run("xentw", "demo", cwd=tmp_path).output
     assert float(re.search(r"BLEU ([\d.]+) on the 300 test sentences of a synthetic corpus", output)[1]) > 80
-
-
-def test_the_synthetic_vocabulary_is_long_tailed(tmp_path):
-    synthetic.write_corpus(tmp_path / "text")
-    counts = sorted(Counter((tmp_path / "text/train.tgt").read_text().split()).values())
-    assert counts[-1] > 100 * counts[len(counts) // 2]
 
 
 @pytest.mark.parametrize(
@@ -69,13 +65,3 @@ def test_bad_text_stops_before_anything_is_written(own_text, tmp_path, capsys, n
 def test_incomplete_options_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["demo", *arguments])
-
-
-def test_a_failed_step_shows_its_last_words_and_its_log(tmp_path):
-    with pytest.raises(ChildProcessError, match=r"status 1:\n  no luck\n.*step\.log"):
-        pipeline.run(["python", "-c", "raise SystemExit('no luck')"], tmp_path / "step.log")
-
-
-def test_translations_come_back_in_the_order_of_the_test_file(tmp_path):
-    (tmp_path / "generate-test.txt").write_text("S-10\tx\nH-10\t-1\tlast\nH-2\t-1\t\nH-1\t-2\tH-3 first\n")
-    assert pipeline.read_translations(tmp_path) == ["H-3 first", "", "last"]

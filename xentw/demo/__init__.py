@@ -1,0 +1,1 @@
+"""What `xentw demo` is made of: a generated corpus, and the steps from text to scored translations."""
