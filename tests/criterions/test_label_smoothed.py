@@ -185,11 +185,20 @@ def test_compute_loss_gives_a_mixture_of_experts_each_positions_loss():
     torch.testing.assert_close(criterion.compute_loss(*arguments), (loss.sum(), nll.sum()))
 
 
-def test_compute_loss_warns_once_of_flags_that_it_cannot_serve(batch, caplog):
-    criterion = criterion_for(WORDS, normalize_by="weights")
-    for _ in range(2):
-        criterion.compute_loss(Echo(), (batch[0], None), {"target": batch[1]})
-    assert caplog.text.count("--normalize-by weights has no effect") == 1
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ({"normalize_by": "weights"}, "--normalize-by"),
+        ({"fuse_projection": "on"}, "--fuse-projection on"),
+        ({"report_accuracy": True}, "--report-accuracy"),
+        ({"report_median_ppl": True}, "--report-median-ppl"),
+    ],
+)
+def test_a_task_that_runs_the_model_stops_for_flags_that_it_bypasses_but_still_validates(batch, flags, named):
+    criterion, arguments = criterion_for(WORDS, **flags), (Echo(), (batch[0], None), {"target": batch[1]})
+    with pytest.raises(RuntimeError, match=f"this task runs the model itself, so these would do nothing: {named}"):
+        criterion.compute_loss(*arguments)
+    torch.testing.assert_close(criterion.eval().compute_loss(*arguments), criterion_for(WORDS).compute_loss(*arguments))
 
 
 def test_counts_stay_exact_past_float32():

@@ -1,61 +1,75 @@
 """The one `forward` of every criterion, and the methods through which a criterion changes it."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from fairseq.criterions import FairseqCriterion
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
 from torch import Tensor
 
 from xentw import CrossEntropyLoss, LossOutput, Projection
-from xentw.checks import check_choice
-from xentw.criterions.config import NORMALIZERS, LossConfig
-from xentw.criterions.flags import loss_options
-from xentw.criterions.model_output.running import ModelOutput
-from xentw.criterions.reports.sums import log_bits, sum_outputs
+from xentw.criterions.batch import Batch, Terms
+from xentw.criterions.config import LossConfig
+from xentw.criterions.flags import check_choices, loss_options
+from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.reports.sums import LoggingOutput, log_bits, sum_outputs
 from xentw.criterions.weighting import Weighting
 from xentw.kernels import choose_backend
 
 logger = logging.getLogger("xentw")
 
-Sample = dict[str, Any]
-Step = tuple[Tensor, int | Tensor, dict[str, Any]]  # the loss, the sample size and the logging output
-Terms = dict[str, Tensor]  # nats to log by name, summed or one a position
+
+class Step(NamedTuple):
+    """What fairseq expects from a criterion."""
+
+    loss: Tensor  # in nats
+    sample_size: int | Tensor  # fairseq divides the gradient by its sum over the update
+    logging_output: LoggingOutput
 
 
-class Batch(NamedTuple):
-    """What `evaluate` works on."""
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """A batch's loss, with what is known about each position."""
 
-    model: Any
-    sample: Sample
-    output: ModelOutput
-    target: Tensor  # with the pad index wherever a position is left out
-    position_weight: Tensor | None  # broadcasts to `target`
-    reduce: bool
+    loss: Tensor  # as `forward` returns it
+    target: Tensor  # one row a sentence
+    outcome: LossOutput  # laid out as `target`
+    terms: Terms
+
+
+class Refusal(RuntimeError):
+    """Stops a run from inside a step. For any error but a RuntimeError, fairseq's trainer writes a crash checkpoint."""
 
 
 class XentwCriterion(FairseqCriterion):
-    """`forward` calls `run`, `targets`, `evaluate`, `count` and `report`, in that order.
+    """`forward` calls `run`, `targets`, `evaluate`, `count_targets` and `report`, in that order.
 
     To add a term to the loss, override `evaluate` and name the term in `terms`.
     """
 
     is_xentw = True
+    config_class: type[LossConfig] = LossConfig  # the fields that the constructor reads
     resumes_from: tuple[str, ...] = ()  # stock criterions whose checkpoints resume under this one, optimizer and all
     terms: tuple[str, ...] = ()  # logged in bits, with the divisor of `loss`
+    default_metric = "nll_loss"  # picks the best checkpoint, unless --best-checkpoint-metric is given
 
     sentence_avg = False
-    predict = False  # whether `report` needs each position's arg-max
-    task: Any
+    task: FairseqTask
 
-    def __init__(self, cfg: LossConfig, task: Any, *, labels: bool = False) -> None:
+    def __init__(self, cfg: LossConfig, task: FairseqTask, *, labels: bool = False) -> None:
         """With `labels`, the classes are a classifier's, of which none is padding."""
         super().__init__(task)
-        options = loss_options(LossConfig, cfg)
-        check_choice("--normalize-by", cfg.normalize_by, NORMALIZERS)
+        check_choices(self.config_class, cfg)
+        if registered_class := getattr(self, "__dataclass", None):
+            check_choices(registered_class, cfg)
+        options = loss_options(self.config_class, cfg)
         if cfg.smoothing_prior is not None and cfg.smoothing_convention != "nonpad":
             raise ValueError(f"--smoothing-prior needs --smoothing-convention nonpad, not {cfg.smoothing_convention}")
+        self.cfg = cfg
         self.normalize_by = cfg.normalize_by
         self.ignore_index = None if labels else self.padding_idx
         self.weighting = Weighting(cfg, task, labels=labels)
@@ -67,11 +81,12 @@ class XentwCriterion(FairseqCriterion):
             dim=-1,
             **options,
         )
+        # The weights follow the flags, not a checkpoint.
         for name, buffer in list(self.cross_entropy.named_buffers(recurse=False)):
-            self.cross_entropy.register_buffer(
-                name, buffer, persistent=False
-            )  # they follow the flags, not a checkpoint
-        self._logged_paths: set[str] = set()
+            self.cross_entropy.register_buffer(name, buffer, persistent=False)
+        self.checkpoint_facts: dict[str, str] = dict(getattr(self.weighting, "checkpoint_facts", {}))
+        self._has_trained = False
+        self._logged_lines: set[str] = set()
 
     @property
     def class_weight(self) -> Tensor | None:
@@ -81,56 +96,109 @@ class XentwCriterion(FairseqCriterion):
     def weights_digest(self) -> str:
         return self.weighting.digest
 
-    def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Step:
-        """Return the loss in nats, the number that fairseq divides its gradient by, and the logging output."""
+    @property
+    def predict(self) -> bool:
+        """Whether `report` needs each position's arg-max."""
+        return False
+
+    def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> Step:
+        """Run the model on a batch, and give its loss: the sum, or without `reduce` one value a target."""
         output = self.run(model, sample)
-        target, outcome, terms = self._score(model, sample, output, reduce)
-        nll = outcome.nll.detach()
+        scored = self.score(model, sample, output, reduce)
+
+        target, outcome = scored.target, scored.outcome
         kept = torch.ones_like(target, dtype=torch.bool) if self.ignore_index is None else target != self.ignore_index
-        ntokens, ntargets = self.count(model, sample, kept)
-        sample_size = len(target) if self.sentence_avg else ntargets
+        ntargets = self.count_targets(model, sample, kept)
+        sample_size: int | Tensor
         if self.normalize_by == "weights":
-            sample_size = outcome.weight.detach().sum()
-        sums = {"loss": outcome.loss, "nll_loss": nll, **terms}
-        logging_output = {
-            **{name: value.detach().sum() if value.dim() else value.detach() for name, value in sums.items()},
-            "ntokens": ntokens,
+            sample_size = outcome.weight.sum()
+        elif self.sentence_avg:
+            sample_size = len(target)
+        else:
+            sample_size = ntargets
+
+        losses = {"loss": outcome.loss, "nll_loss": outcome.nll, **scored.terms}
+        logging_output: LoggingOutput = {
+            **{name: _total(values) for name, values in losses.items()},
+            "ntokens": self.count_tokens(model, sample, ntargets),
             "ntargets": ntargets,
             "nsentences": len(target),
             "sample_size": sample_size,
-            **self.report(output, target, kept, outcome),
-            **self.weighting.logging_outputs(sample, nll, kept),
+            **self.report(sample, output, scored, kept),
+            **self.weighting.logging_outputs(sample, outcome.nll, kept),
         }
         if isinstance(sample_size, Tensor):
             sample_size = sample_size.clone()  # the trainer zeroes a dummy batch's size in place
-        return outcome.loss if reduce else self.unreduced(outcome.loss), sample_size, logging_output
+        return Step(scored.loss, sample_size, logging_output)
 
-    def run(self, model: Any, sample: Sample) -> ModelOutput:
+    def run(self, model: BaseFairseqModel, sample: Sample) -> ModelOutput:
+        """Call the model."""
         raise NotImplementedError
 
-    def targets(self, model: Any, sample: Sample, output: ModelOutput) -> Tensor:
-        """One row a sentence."""
+    def targets(self, model: BaseFairseqModel, sample: Sample, output: ModelOutput) -> Tensor:
+        """The classes to learn, one row a sentence."""
         raise NotImplementedError
+
+    def score(self, model: BaseFairseqModel, sample: Sample, output: ModelOutput, reduce: bool) -> Scored:
+        """Make the `Batch`, and `evaluate` it."""
+        return self.score_targets(model, sample, output, self.targets(model, sample, output), reduce)
+
+    def score_targets(
+        self, model: BaseFairseqModel, sample: Sample, output: ModelOutput, target: Tensor, reduce: bool
+    ) -> Scored:
+        self._prepare(model, output, target.device, reduce)
+        weight = self.weighting.position_weight(sample)
+        if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
+            weight = weight.reshape(target.shape[:1] + (1,) * (target.dim() - 1))
+
+        masked = None
+        if output.masked_only:
+            masked = (sample["target"] != self.ignore_index).nonzero(as_tuple=True)
+            weight = None if weight is None else weight.expand_as(target)[masked]
+        scored_target = target if masked is None else target[masked]
+        batch = Batch(
+            model=model, sample=sample, output=output, target=scored_target, position_weight=weight, reduce=reduce
+        )
+        # Not before training: a checkpoint is still to be validated, whatever flags it has.
+        if self.training and not self._has_trained:
+            self.check_first_batch(batch)
+            self._has_trained = True
+        outcome, terms = self.evaluate(batch)
+        if masked is not None:
+            outcome = _spread(outcome, masked, target.shape)
+        loss = outcome.loss if reduce else self.unreduced(outcome.loss)
+        return Scored(loss=loss, target=target, outcome=outcome, terms=terms)
+
+    def check_first_batch(self, batch: Batch) -> None:
+        """Called once, before the first update. Raise `Refusal` for a flag that turns out to do nothing."""
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         """The loss to train, and the terms to log. A term named `loss` or `nll_loss` is logged in place of that one.
 
-        `self.cross_entropy` is ready for the batch: on its device, with its reduction and its kind of input.
+        An override calls this first, and then adds to the outcome's `loss`. `self.cross_entropy` is ready for the
+        batch: on its device, with its reduction and its kind of input.
         """
         scores, target = batch.output.scores, batch.target
-        shape = scores.shape[:-1] if isinstance(scores, Tensor) else target.shape
-        if isinstance(scores, Tensor) and shape != target.shape and shape.numel() == target.numel():
+        positions = scores.shape[:-1] if isinstance(scores, Tensor) else target.shape
+        if isinstance(scores, Tensor) and positions != target.shape and positions.numel() == target.numel():
             scores = scores.reshape(*target.shape, scores.shape[-1])  # stock pairs the two by flat position
+        dtype = (scores.hidden if isinstance(scores, Projection) else scores).dtype
+        backend = choose_backend(self.cross_entropy.backend, target.device, dtype)
+        self.log_once(f"loss from {batch.output.path}, on the {backend} backend")
         outcome = self.cross_entropy.evaluate(
             scores, target, position_weight=batch.position_weight, predict=self.predict
         )
         return outcome, {}
 
-    def count(self, model: Any, sample: Sample, kept: Tensor) -> tuple[int | Tensor, int | Tensor]:
-        """The tokens for fairseq's words per second, and the targets, which divide `nll_loss`."""
+    def count_targets(self, model: BaseFairseqModel, sample: Sample, kept: Tensor) -> int | Tensor:
+        """The divisor of `nll_loss`, and by default of the gradient. `kept` marks the positions that have a target."""
         raise NotImplementedError
 
-    def report(self, output: ModelOutput, target: Tensor, kept: Tensor, outcome: LossOutput) -> dict[str, Tensor]:
+    def count_tokens(self, model: BaseFairseqModel, sample: Sample, ntargets: int | Tensor) -> int | Tensor:
+        """The tokens that fairseq's words per second count."""
+        return sample["ntokens"]
+
+    def report(self, sample: Sample, output: ModelOutput, scored: Scored, kept: Tensor) -> dict[str, Tensor]:
         """More sums for the logging output, which `log_reports` receives."""
         return {}
 
@@ -138,8 +206,13 @@ class XentwCriterion(FairseqCriterion):
         """One value a target, in the stock criterion's layout."""
         return values
 
+    def log_once(self, line: str) -> None:
+        if line not in self._logged_lines:
+            self._logged_lines.add(line)
+            logger.info("%s", line)
+
     @classmethod
-    def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
+    def reduce_metrics(cls, logging_outputs: Sequence[LoggingOutput]) -> None:
         totals = sum_outputs(logging_outputs)
         log_bits("loss", totals.get("loss", 0), totals.get("sample_size", 0))
         if "nll_loss" in totals:  # a task that builds its own logging output may have none
@@ -158,33 +231,28 @@ class XentwCriterion(FairseqCriterion):
     def logging_outputs_can_be_summed() -> bool:
         return True
 
-    def _score(self, model: Any, sample: Sample, output: ModelOutput, reduce: bool) -> tuple[Tensor, LossOutput, Terms]:
-        """The targets, and what `evaluate` gives, laid out as they are."""
-        target = self.targets(model, sample, output)
+    def _prepare(self, model: BaseFairseqModel, output: ModelOutput, device: torch.device, reduce: bool) -> None:
         self.weighting.check_model(model)
-        self._prepare(output, target.device, reduce)
-        weight = self.weighting.position_weight(sample)
-        if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
-            weight = weight.reshape(len(target), *[1] * (target.dim() - 1))
-        if not output.masked_only:
-            return target, *self.evaluate(Batch(model, sample, output, target, weight, reduce))
-
-        rows = (sample["target"] != self.ignore_index).nonzero(as_tuple=True)
-        weight = None if weight is None else weight.expand_as(target)[rows]
-        outcome, terms = self.evaluate(Batch(model, sample, output, target[rows], weight, reduce))
-        spread: Any = (
-            values if values is None or not values.dim() else values.new_zeros(target.shape).index_put(rows, values)
-            for values in outcome
-        )
-        return target, LossOutput(*spread), terms
-
-    def _prepare(self, output: ModelOutput, device: torch.device, reduce: bool) -> None:
         # With several ranks, fairseq leaves a criterion that has no parameters on the CPU.
         if any(buffer.device != device for buffer in self.buffers()):
             self.to(device)
-        module = self.cross_entropy
-        module.reduction, module.input_kind = "sum" if reduce else "none", output.input_kind
-        if output.path not in self._logged_paths:
-            self._logged_paths.add(output.path)
-            dtype = (output.scores.hidden if isinstance(output.scores, Projection) else output.scores).dtype
-            logger.info("loss from %s, on the %s backend", output.path, choose_backend(module.backend, device, dtype))
+        self.cross_entropy.reduction = "sum" if reduce else "none"
+        self.cross_entropy.input_kind = output.input_kind
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.detach().sum() if values.dim() else values.detach()
+
+
+def _spread(outcome: LossOutput, masked: tuple[Tensor, ...], shape: torch.Size) -> LossOutput:
+    """Put the values of the masked positions back among all positions."""
+
+    def spread(values: Tensor) -> Tensor:
+        return values.new_zeros(shape).index_put(masked, values) if values.dim() else values
+
+    return LossOutput(
+        loss=spread(outcome.loss),
+        nll=spread(outcome.nll),
+        weight=spread(outcome.weight),
+        prediction=None if outcome.prediction is None else spread(outcome.prediction),
+    )

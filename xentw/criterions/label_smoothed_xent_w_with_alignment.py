@@ -40,13 +40,13 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
         if not getattr(getattr(task, "cfg", None), "load_alignments", True):
             raise ValueError("guided alignment needs --load-alignments, and data binarised with --align-suffix")
         self.alignment_lambda = cfg.alignment_lambda
-        self._has_trained = False
+        self._has_seen_a_batch = False
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         outcome, _ = super().evaluate(batch)
         has_links = batch.sample.get("alignments") is not None
-        if self.training and not self._has_trained:
-            self._has_trained = True
+        if self.training and not self._has_seen_a_batch:
+            self._has_seen_a_batch = True
             if not has_links:  # fairseq says nothing when --load-alignments finds no file
                 logger.warning("the first batch has no links: was the data binarised with --align-suffix?")
 

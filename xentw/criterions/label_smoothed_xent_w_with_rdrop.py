@@ -35,8 +35,9 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
         super().__init__(cfg, task)
         self.alpha = cfg.rdrop_alpha
 
-    def compute_loss(self, model: Any, net_output: Any, sample: Sample, reduce: bool = True) -> tuple[Tensor, Tensor]:
-        raise RuntimeError("R-Drop has to double the batch, but this task runs the model itself")
+    def flags_that_need_forward(self) -> list[str]:
+        flags = super().flags_that_need_forward()
+        return ["--rdrop-alpha", *flags] if self.alpha else flags
 
     def run(self, model: Any, sample: Sample) -> ModelOutput:
         if self.alpha and model.training:

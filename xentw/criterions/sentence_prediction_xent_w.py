@@ -9,7 +9,7 @@ from omegaconf import II
 from torch import Tensor
 
 from xentw import LossOutput
-from xentw.criterions.base import Batch, Sample, Terms, XentwCriterion
+from xentw.criterions.base import Batch, Sample, Scored, Terms, XentwCriterion
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import flag
 from xentw.criterions.model_output.running import ModelOutput
@@ -35,8 +35,8 @@ class SentencePredictionXentWCriterion(XentwCriterion):
     """Cross entropy over a head's classes. There is no pad class: the task's pad index, 1, is a real label here."""
 
     resumes_from = ("SentencePredictionCriterion",)
+    default_metric = "macro_f1"
     terms = tuple(name for name, _, _ in _PENALTIES)
-    predict = True
 
     def __init__(self, cfg: SentencePredictionXentWConfig, task: Any) -> None:
         if cfg.regression_target:
@@ -46,11 +46,15 @@ class SentencePredictionXentWCriterion(XentwCriterion):
         dictionary = getattr(task, "label_dictionary", None)
         self.labels: list[str] = [] if dictionary is None else dictionary.symbols[dictionary.nspecial :]
 
+    @property
+    def predict(self) -> bool:
+        return True
+
     def run(self, model: Any, sample: Sample) -> ModelOutput:
         if self.head not in getattr(model, "classification_heads", ()):
             raise RuntimeError(f"the model has no classification head {self.head!r}; use --task sentence_prediction")
         logits = model(**sample["net_input"], features_only=True, classification_head_name=self.head)[0]
-        return ModelOutput([logits], logits)
+        return ModelOutput(model=model, net_output=[logits])
 
     def targets(self, model: Any, sample: Sample, output: ModelOutput) -> Tensor:
         return model.get_targets(sample, output.net_output).reshape(-1)
@@ -67,10 +71,11 @@ class SentencePredictionXentWCriterion(XentwCriterion):
             outcome = outcome._replace(loss=outcome.loss + sum(penalties.values()) / max(outcome.loss.numel(), 1))
         return outcome, penalties
 
-    def count(self, model: Any, sample: Sample, kept: Tensor) -> tuple[int, int]:
-        return sample["ntokens"], len(kept)
+    def count_targets(self, model: Any, sample: Sample, kept: Tensor) -> int:
+        return len(kept)
 
-    def report(self, output: ModelOutput, target: Tensor, kept: Tensor, outcome: LossOutput) -> dict[str, Tensor]:
+    def report(self, sample: Sample, output: ModelOutput, scored: Scored, kept: Tensor) -> dict[str, Tensor]:
+        target, outcome = scored.target, scored.outcome
         assert outcome.prediction is not None
         classes = output.net_output[0].shape[-1]
         # Three numbers a label would drown the lines of training.

@@ -1,7 +1,6 @@
 """Calling a model with its output projection left undone, where that provably changes nothing."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from fairseq.distributed import (
 from fairseq.nan_detector import NanDetector
 from torch import Tensor, nn
 
+from xentw.criterions.model_output.deferred import DeferredLogits
 from xentw.criterions.model_output.probes import linear_map_after, linear_map_of
 
 _WRAPPERS = (
@@ -44,18 +44,6 @@ _ROBERTA_ENCODER_METHODS = dict.fromkeys(("forward", "output_layer"), ("RobertaE
 
 class CannotFuse(RuntimeError):
     """Its message is the reason. fairseq's trainer writes a crash checkpoint for any other kind of error."""
-
-
-@dataclass
-class DeferredLogits:
-    """Stands in for the logits in a model's output.
-
-    DDP looks through a dataclass for the parameters in use, and any arithmetic on one raises.
-    """
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
 
 
 _Head = tuple[Any, Callable[..., DeferredLogits]]  # a module, and the stand-in for its `output_layer`

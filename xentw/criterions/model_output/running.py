@@ -1,103 +1,122 @@
 """Running a model, and taking the cheapest form of its output that gives the same loss."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
+from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
 from xentw import Projection
+from xentw.criterions.model_output.deferred import DeferredOutput
 from xentw.criterions.model_output.fusing import (
     CannotFuse,
-    DeferredLogits,
     call_without_projection,
     is_being_diagnosed,
     takes_masked_tokens,
 )
 from xentw.criterions.model_output.probes import normalises_by_softmax
 
-# Fusing saves the logits and their gradient, but on a GPU it adds launches, so `auto` waits until the saving matters.
-_LARGE_SHARE = 0.1
+Sample = dict[str, Any]  # a batch, as a fairseq task makes it
+NetOutput = Sequence[Any]  # what a fairseq model returns: the scores, and whatever else it likes
+
+READ_BY_A_TERM = "the criterion reads the logits"
 
 
-class ModelOutput(NamedTuple):
-    net_output: Any
-    scores: Tensor | Projection
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOutput:
+    """A model's output, and how the cross entropy is to read it."""
+
+    model: BaseFairseqModel
+    net_output: NetOutput
     input_kind: Literal["logits", "log_probs"] = "logits"
-    path: str = "logits"  # in words, for the log
+    obstacle: str | None = None  # what kept the projection from being fused, in words
+    given_log_probs: Tensor | None = None  # to use in place of the model's own
     masked_only: bool = False  # the scores are one flat row for each of `sample["target"]` that is not padding
 
+    @property
+    def scores(self) -> Tensor | Projection:
+        """Positions x classes. A `Projection` until someone reads the logits, and those from then on."""
+        if self.input_kind == "log_probs":
+            return self._log_probabilities if self.given_log_probs is None else self.given_log_probs
+        if isinstance(self.net_output, DeferredOutput) and self.net_output.logits is None:
+            return self.net_output.projection
+        return self.net_output[0]
 
-def run_model(model: Any, sample: Mapping[str, Any], *, fuse: str, backend: str, pad: int) -> ModelOutput:
-    """`fuse` and `backend` are the values of --fuse-projection and --loss-backend."""
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    @property
+    def logits_were_read(self) -> bool:
+        """Whether logits that were deferred have been computed after all."""
+        return isinstance(self.net_output, DeferredOutput) and self.net_output.logits is not None
+
+    @property
+    def path(self) -> str:
+        """What `scores` are, in words, for the log."""
+        if self.obstacle is None and isinstance(self.net_output, DeferredOutput):
+            return f"logits (not fused: {READ_BY_A_TERM})" if self.logits_were_read else "the fused projection"
+        source = "logits" if self.input_kind == "logits" else "log-probabilities"
+        return source if self.obstacle is None else f"{source} (not fused: {self.obstacle})"
+
+    @functools.cached_property
+    def _log_probabilities(self) -> Tensor:
+        decoder = getattr(self.model, "decoder", None)
+        if getattr(decoder, "adaptive_softmax", None) is None:
+            return self.model.get_normalized_probs(self.net_output, log_probs=True)
+        # Adaptive softmax overwrites tensors that its own backward pass needs, so autograd has to keep copies.
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+            return self.model.get_normalized_probs(self.net_output, log_probs=True)
+
+
+def run_model(
+    model: BaseFairseqModel, sample: Sample, *, fuse: str, pad: int, every_position: bool = False, backend: str = "auto"
+) -> ModelOutput:
+    """Call the model once, leaving its output projection to the loss where that changes nothing.
+
+    Args:
+        model: A model, bare or in its data-parallel wrapper.
+        sample: The batch, with `net_input` and `target`.
+        fuse: "auto" fuses where it can, except on a TPU; "on" does so there too; "off" never does. Where the model
+            cannot be fused, the result's `obstacle` says why.
+        pad: The index that marks positions without a target.
+        every_position: Have RoBERTa score all positions, and not the masked ones alone.
+    """
+    parameter = next(model.parameters(), None)
+    on_xla = parameter is not None and parameter.device.type == "xla"
     net_input = sample["net_input"]
     # On XLA, each new number of masked positions would be compiled anew.
-    masked_only = device.type != "xla" and takes_masked_tokens(model)
+    masked_only = not every_position and not on_xla and takes_masked_tokens(model)
     if masked_only:
         net_input = {**net_input, "masked_tokens": sample["target"] != pad}
-    if fuse != "off" and is_being_diagnosed(model):
-        output = _unfused(model, model(**net_input), "fairseq is looking for the source of a NaN")
+
+    if fuse == "off":
+        output = read_output(model, model(**net_input), "--fuse-projection is off")
+    elif fuse == "auto" and on_xla:
+        output = read_output(model, model(**net_input), "fusing is not known to be faster on a TPU")
+    elif is_being_diagnosed(model):
+        output = read_output(model, model(**net_input), "fairseq is looking for the source of a NaN")
     else:
-        output = _run(model, net_input, fuse, device, backend)
-    return output._replace(masked_only=masked_only)
+        output = _run_fused(model, net_input)
+    return dataclasses.replace(output, masked_only=masked_only)
 
 
-def _run(model: Any, net_input: dict[str, Any], fuse: str, device: torch.device, backend: str) -> ModelOutput:
-    net_output = None
-    try:
-        if fuse == "off":
-            raise CannotFuse("--fuse-projection is off")
-        if fuse == "auto" and device.type not in ("cpu", "cuda"):
-            raise CannotFuse(f"fusing is not known to be faster on {device.type}")
-        if fuse == "auto" and backend == "reference":
-            raise CannotFuse("the reference backend is in use")
-        net_output = call_without_projection(model, net_input)
-        deferred = net_output[0]
-        if not normalises_by_softmax(model, net_output):
-            raise CannotFuse("get_normalized_probs is not a plain softmax")
-        path = "the fused projection"
-        if fuse == "auto" and (memory := _device_memory(device)) is not None:
-            share = f"{_LARGE_SHARE:.0%} of the GPU's {memory / 2**30:.1f} GiB"
-            if 2 * _logits_bytes(deferred) < _LARGE_SHARE * memory:
-                raise CannotFuse(f"the logits and their gradient take under {share}")
-            path += f" (the logits and their gradient would take over {share})"
-        return ModelOutput(net_output, Projection(deferred.hidden, deferred.weight, deferred.bias), "logits", path)
-    except CannotFuse as error:
-        reason = str(error)
-    if fuse == "on":
-        raise CannotFuse(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
-    if net_output is None:
-        return _unfused(model, model(**net_input), reason)
-    return _unfused(model, (F.linear(deferred.hidden, deferred.weight, deferred.bias), *net_output[1:]), reason)
-
-
-def _unfused(model: Any, net_output: Any, reason: str) -> ModelOutput:
-    output = read_output(model, net_output)
-    return output._replace(path=f"{output.path} (not fused: {reason})")
-
-
-def read_output(model: Any, net_output: Any) -> ModelOutput:
-    """The logits, if the model's probabilities are their softmax, or else its log-probabilities."""
+def read_output(model: BaseFairseqModel, net_output: NetOutput, obstacle: str | None = None) -> ModelOutput:
+    """Take the logits if the model's probabilities are their softmax, or else its log-probabilities."""
+    if isinstance(net_output, DeferredOutput):
+        return ModelOutput(model=model, net_output=net_output)
     if normalises_by_softmax(model, net_output):
-        return ModelOutput(net_output, net_output[0])
-    return ModelOutput(net_output, _log_probabilities(model, net_output), "log_probs", "log-probabilities")
+        return ModelOutput(model=model, net_output=net_output, obstacle=obstacle)
+    return ModelOutput(model=model, net_output=net_output, input_kind="log_probs", obstacle=obstacle)
 
 
-def _log_probabilities(model: Any, net_output: Any) -> Tensor:
-    if getattr(getattr(model, "decoder", None), "adaptive_softmax", None) is None:
-        return model.get_normalized_probs(net_output, log_probs=True)
-    # Adaptive softmax overwrites tensors that its own backward pass needs, so autograd has to keep copies.
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
-        return model.get_normalized_probs(net_output, log_probs=True)
-
-
-def _device_memory(device: torch.device) -> int | None:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-
-
-def _logits_bytes(deferred: DeferredLogits) -> int:
-    kind = deferred.hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else deferred.hidden.dtype
-    return deferred.hidden.shape[:-1].numel() * len(deferred.weight) * dtype.itemsize
+def _run_fused(model: BaseFairseqModel, net_input: Sample) -> ModelOutput:
+    try:
+        net_output = call_without_projection(model, net_input)
+    except CannotFuse as error:
+        obstacle = str(error)
+    else:
+        deferred = DeferredOutput(net_output)
+        if normalises_by_softmax(model, net_output):
+            return ModelOutput(model=model, net_output=deferred)
+        return read_output(model, tuple(deferred), "get_normalized_probs is not a plain softmax")
+    return read_output(model, model(**net_input), obstacle)

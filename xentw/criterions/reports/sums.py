@@ -4,22 +4,33 @@ Outputs are float32 sums and int64 counts, whose keys and shapes depend on the f
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import numbers
+from collections.abc import Sequence
 
 import torch
 from fairseq.logging import metrics
 from torch import Tensor
 
+LoggingOutput = dict[str, Tensor | int | float]
 
-def sum_outputs(logging_outputs: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    """Each key's sum, in float64 on the CPU. A missing key counts as 0."""
-    totals: dict[str, Tensor] = {}
+
+def sum_outputs(logging_outputs: Sequence[LoggingOutput]) -> dict[str, Tensor]:
+    """Each key's sum, in float64 on the CPU. A missing key counts as 0.
+
+    A subclass may log anything else for its own `reduce_metrics`. What is no number, or changes shape, is left out.
+    """
+    columns: dict[str, list[Tensor]] = {}
     for output in logging_outputs:
         for key, value in output.items():
-            value = value.cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-            totals[key] = totals[key] + value if key in totals else value
-    return totals
+            if isinstance(value, Tensor):
+                columns.setdefault(key, []).append(value.detach().cpu().double())
+            elif isinstance(value, numbers.Real):
+                columns.setdefault(key, []).append(torch.tensor(value, dtype=torch.float64))
+    return {
+        key: torch.stack(values).sum(0)
+        for key, values in columns.items()
+        if all(value.shape == values[0].shape for value in values)
+    }
 
 
 def log_mean(name: str, total: Tensor | float, count: Tensor | float, factor: float) -> None:

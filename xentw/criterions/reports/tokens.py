@@ -13,7 +13,6 @@ from fairseq.logging import metrics
 from torch import Tensor
 
 from xentw import LossOutput
-from xentw.criterions.config import LabelSmoothedXentWConfig
 from xentw.criterions.reports.sums import log_bits, log_mean
 from xentw.losses.modules import ExactBuffers
 from xentw.utils import perplexity
@@ -30,21 +29,21 @@ class TokenReports(ExactBuffers):
     groups: Tensor | None  # classes x (each band, then all targets): 1 for a member
     edges: Tensor | None  # where each bin of the histogram starts
 
-    def __init__(self, cfg: LabelSmoothedXentWConfig, bands: Tensor | None, pad: int) -> None:
+    def __init__(self, bands: Tensor | None, *, median_ppl: bool, pad: int) -> None:
         super().__init__()
-        self.accuracy = cfg.report_accuracy
         groups = edges = None
         if bands is not None:
-            groups = F.pad(F.one_hot(bands, len(BANDS)), (0, 1), value=1)
+            in_band = bands[:, None] == torch.arange(len(BANDS))  # a class may be in none
+            groups = F.pad(in_band.long(), (0, 1), value=1)
             groups[pad] = 0
-        if cfg.report_median_ppl:
+        if median_ppl:
             edges = torch.arange(_NAN_BIN) / _BINS_PER_NAT
             edges[0] = -math.inf
         self.register_buffer("groups", groups, persistent=False)
         self.register_buffer("edges", edges, persistent=False)
 
-    def forward(self, target: Tensor, kept: Tensor, outcome: LossOutput) -> dict[str, Tensor]:
-        if not self.accuracy and self.groups is None and self.edges is None:
+    def forward(self, target: Tensor, kept: Tensor, outcome: LossOutput, *, accuracy: bool) -> dict[str, Tensor]:
+        if not accuracy and self.groups is None and self.edges is None:
             return {}
         sums: dict[str, Tensor] = {}
         shape = (len(target), target.shape[1:].numel(), 1)
@@ -57,7 +56,7 @@ class TokenReports(ExactBuffers):
         if outcome.prediction is not None:
             tokens = lengths.sum(0)
             correct = (members * (outcome.prediction == target).reshape(shape)).sum((0, 1))
-            if self.accuracy:
+            if accuracy:
                 sums |= {"n_correct": correct[-1], "total": tokens[-1]}
             if self.groups is not None:
                 band_nll = torch.where(members[..., :-1] == 1, nll, 0).sum((0, 1))  # not a product: 0 * inf is NaN
