@@ -1,6 +1,6 @@
 """Time and memory of a causal model's training step with label smoothing, in transformers' Trainer and in ours.
 
-    python scripts/benchmark_transformers.py TEXT
+    python scripts/benchmarks/trainer.py TEXT
 
 TEXT has one sentence a line. A step is `Trainer.training_step`, forward and backward, on a padded batch; the optimiser,
 which is the same for both, is left out. Both are given `label_smoothing_factor=0.1`.
