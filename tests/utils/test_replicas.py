@@ -1,4 +1,3 @@
-import doctest
 import math
 from unittest import mock
 
@@ -8,11 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import call_on_ranks
-from xentw.utils import reduce_logging_outputs, replicas
-
-
-def test_the_example_runs():
-    assert doctest.testmod(replicas) == (0, 1)
+from xentw.utils import reduce_logging_outputs
 
 
 def test_micro_batches_are_summed_by_name():

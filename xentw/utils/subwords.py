@@ -14,10 +14,16 @@ _STARTS = "\N{LOWER ONE EIGHTH BLOCK}"
 def merge_subwords(pieces: Sequence[str], style: Style) -> tuple[list[str], list[int]]:
     """The words that the pieces spell, and the index of each piece's word.
 
-    In the style "bpe", a piece that ends in `@@` goes on in the next. In "sentencepiece", `▁` starts a word.
+    Args:
+        pieces: one sentence's pieces.
+        style: "bpe", where a piece that ends in `@@` goes on in the next, or "sentencepiece", where `▁` starts a word.
 
-    >>> merge_subwords(["un@@", "tie", "it"], "bpe")
-    (['untie', 'it'], [0, 0, 1])
+    Returns:
+        The words, and a list as long as `pieces`.
+
+    Example:
+        >>> merge_subwords(["un@@", "tie", "it"], "bpe")
+        (['untie', 'it'], [0, 0, 1])
     """
     if style not in ("bpe", "sentencepiece"):
         raise ValueError(f"style must be 'bpe' or 'sentencepiece', got {style!r}")
@@ -25,11 +31,15 @@ def merge_subwords(pieces: Sequence[str], style: Style) -> tuple[list[str], list
         raise TypeError("pieces must be a list of strings, got one string; split it first")
     words: list[str] = []
     indices = []
-    for position, piece in enumerate(pieces):
+    previous = ""
+    for piece in pieces:
         if style == "bpe":
-            starts_word, text = not pieces[position - 1].endswith(_CONTINUES), piece.removesuffix(_CONTINUES)
+            starts_word = not previous.endswith(_CONTINUES)
+            text = piece.removesuffix(_CONTINUES)
         else:
-            starts_word, text = piece.startswith(_STARTS), piece.removeprefix(_STARTS)
+            starts_word = piece.startswith(_STARTS)
+            text = piece.removeprefix(_STARTS)
+        previous = piece
         if starts_word or not words:
             words.append("")
         words[-1] += text
@@ -42,8 +52,15 @@ def merge_subword_links(
 ) -> list[Link]:
     """Sorted links between words, from links between pieces. Two words are linked when any of their pieces are.
 
-    >>> merge_subword_links([(0, 0), (1, 0), (2, 1)], ["un@@", "tie", "it"], ["löse", "es"], "bpe")
-    [(0, 0), (1, 1)]
+    Args:
+        links: pairs `(source piece, target piece)`, counted from 0.
+        src_pieces: the source sentence's pieces.
+        tgt_pieces: the target sentence's pieces.
+        style: as in `merge_subwords`.
+
+    Example:
+        >>> merge_subword_links([(0, 0), (1, 0), (2, 1)], ["un@@", "tie", "it"], ["löse", "es"], "bpe")
+        [(0, 0), (1, 1)]
     """
     _, source_words = merge_subwords(src_pieces, style)
     _, target_words = merge_subwords(tgt_pieces, style)
