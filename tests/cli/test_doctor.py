@@ -1,5 +1,10 @@
+import importlib
+import os
 import re
+import subprocess
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +12,7 @@ from tests.support.commands import run
 from xentw import repairs
 from xentw.cli import doctor
 from xentw.kernels import describe_backends
+from xentw.repairs.patching import State
 
 
 def rows(result):
@@ -20,21 +26,20 @@ def test_a_healthy_install(tmp_path):
     assert report["torch"] == version("torch")
     assert {"cpu", "reference", *repairs.REPAIRS} <= report.keys()
     assert "on: fairseq's commands know" in result.output
+    assert not re.search("Warning|INFO|DEBUG", result.output)
     assert report["safe_loading"].startswith("active")
     # Each host has exactly one of these two faults.
     assert sorted(report[name].split()[0] for name in ("last_batch", "encoder_fast_path")) == ["active", "not"]
 
 
-@pytest.mark.parametrize(
-    ("state", "status"),
-    [("skipped: XENTW_SKIP_REPAIRS", 0), ("skipped: does not fit: no such method", 1), ("failed: it raises", 1)],
-)
+@pytest.mark.parametrize(("state", "status"), [(State.SKIPPED, 0), (State.MISFIT, 1), (State.FAILED, 1)])
 def test_a_repair_that_should_work_and_does_not_is_a_failure(monkeypatch, capsys, state, status):
-    repairs.describe()
+    importlib.import_module("xentw.plugin")
     monkeypatch.setattr(repairs.REPAIRS["last_batch"], "state", state)
+    monkeypatch.setattr(repairs.REPAIRS["last_batch"], "cause", "no such method")
     assert doctor.main([]) == status
     printed = capsys.readouterr().out
-    assert re.search(f"last_batch +{state}", printed)
+    assert re.search(f"last_batch +{state.value}: no such method", printed)
     assert all(f" {words}\n" in printed for words in describe_backends().values())
 
 
@@ -45,12 +50,30 @@ def test_without_fairseq_and_with_the_hook_off(tmp_path):
     assert "off, by XENTW_AUTOLOAD" in output
 
 
+def test_an_unknown_name_to_skip_is_a_failure(monkeypatch, capsys):
+    monkeypatch.setenv("XENTW_SKIP_REPAIRS", "last_batches")
+    assert doctor.main([]) == 1
+    assert "there is no repair 'last_batches'" in capsys.readouterr().out
+
+
 @pytest.mark.slow
-def test_a_torchaudio_that_does_not_match_torch_is_named(tmp_path):
+@pytest.mark.parametrize("failing", ["fairseq", "torchaudio"])
+def test_a_torchaudio_that_does_not_match_torch_is_named(tmp_path, failing):
     (tmp_path / "torchaudio").mkdir()
     (tmp_path / "torchaudio/__init__.py").write_text("raise OSError('libtorchaudio.so: undefined symbol')")
-    (tmp_path / "fairseq.py").write_text("import torchaudio")  # Only some versions of fairseq import it at once.
-    result = run("xentw", "doctor", env={"PYTHONPATH": tmp_path}, fresh=True, check=False)
+    if failing == "fairseq":  # Only some versions of fairseq import it at once.
+        (tmp_path / "fairseq.py").write_text("import torchaudio")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = run("xentw", "doctor", env={"PYTHONPATH": path}, fresh=True, check=False)
     assert result.returncode == 1
-    assert "`import fairseq` fails with OSError: libtorchaudio.so" in result.output
+    assert f"`import {failing}` fails with OSError: libtorchaudio.so" in result.output
     assert "install the torchaudio that was built for torch" in rows(result)["advice"]
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [Path(sys.executable).with_name("xentw"), "doctor"]
+    ended = subprocess.run(command, stdout=writing_end, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writing_end)
+    assert ended.stderr == ""

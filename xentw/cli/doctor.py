@@ -1,24 +1,28 @@
 """`xentw doctor`: what is installed, which backends can run, and what xentw does to this fairseq."""
 
 import argparse
+import contextlib
+import logging
 import platform
 import subprocess
 import sys
 import traceback
+import warnings
+from collections.abc import Iterator
 from importlib import import_module, metadata, util
 from pathlib import Path
 
-from xentw import repairs
+import xentw
 from xentw.cli.main import install_command
 from xentw.kernels import describe_backends
-from xentw.repairs.patching import State, import_targets
+from xentw.repairs import guards, patching
+from xentw.repairs.patching import State
 
 _PACKAGES = "xentw torch numba numpy triton fairseq fairseq-fixed hydra-core omegaconf torchaudio torch-xla".split()
-_CRITERION = "label_smoothed_xent_w"
 
 
 def main(argv: list[str]) -> int:
-    """Print the report. Return 1 if fairseq is installed but the plugin or a repair does not work in it."""
+    """Print the report. Return 1 if fairseq is installed, but it, torchaudio, the plugin or a repair does not work."""
     argparse.ArgumentParser("xentw doctor", description="List versions, backends and repairs.").parse_args(argv)
     versions = {name: _version(name) for name in _PACKAGES}
     _print_section("Versions", {"python": platform.python_version(), **versions})
@@ -30,18 +34,11 @@ def main(argv: list[str]) -> int:
         advice = f"not installed; the library works without it, and `{install_command('fairseq')}` adds it"
         _print_section("fairseq", {"state": advice})
         return 0
-    location = {"folder": str(Path(spec.origin).parent)}
-    for module in ("fairseq", "xentw.plugin"):
-        try:
-            import_module(module)
-        except Exception as error:  # A broken binary package raises OSError, a wrong Python version ValueError.
-            _print_section("fairseq", location | _explain_failure(module, error, versions))
+    with _quietly():
+        if not _report_plugin(Path(spec.origin).parent):
             return 1
-    _print_section("fairseq", location | {"state": "imports, and the plugin loads"})
-
-    import_targets()
-    _print_section("Repairs", {name: f"{r.state.value:<10}  {r.summary}" for name, r in repairs.REPAIRS.items()})
-    return int(any(r.state in (State.FAILED, State.MISFIT) for r in repairs.REPAIRS.values()))
+        verdicts = [_report_torchaudio(), _report_repairs(), _report_skipped_names()]
+    return 0 if all(verdicts) else 1
 
 
 def _version(package: str) -> str:
@@ -52,29 +49,83 @@ def _version(package: str) -> str:
 
 
 def _hook_state() -> str:
-    # Only a new interpreter shows whether start-up imports the hook: this one has imported it for the repairs.
+    # Only a new interpreter shows whether start-up imports the hook: this one may have imported it since.
     probe = "import sys; print(getattr(sys.modules.get('_xentw_autoload'), 'ENABLED', None))"
     enabled = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=False).stdout.strip()
-    instead = f"pass --user-dir {Path(repairs.__file__).parents[1]}"
-    return {
-        "True": f"on: fairseq's commands know --criterion {_CRITERION}",
-        "False": f"off, by XENTW_AUTOLOAD: unset it, or {instead}",
-    }.get(enabled, f"missing, as Python did not run xentw_autoload.pth: install xentw again, or {instead}")
+    instead = f"pass --user-dir {Path(xentw.__file__).parent}"
+    if enabled == "True":
+        return "on: fairseq's commands know --criterion label_smoothed_xent_w"
+    if enabled == "False":
+        return f"off, by XENTW_AUTOLOAD: unset it, or {instead}"
+    return f"missing, as Python did not run xentw_autoload.pth: install xentw again, or {instead}"
 
 
-def _explain_failure(module: str, error: Exception, versions: dict[str, str]) -> dict[str, str]:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    rows = {
-        "state": f"`import {module}` fails with {type(error).__name__}: {error}",
-        "raised at": f"{frames[-1].filename}:{frames[-1].lineno}",
-    }
-    if any("torchaudio" in Path(frame.filename).parts for frame in frames):
-        rows["advice"] = f"install the torchaudio that was built for torch {versions['torch']}, from the same index"
-    elif "mutable default" in str(error):
-        rows["advice"] = "this fairseq needs Python 3.10; on later versions `xentw[fairseq]` installs one that works"
-    return rows
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Keep what other packages log and warn as they are imported out of the report."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _report_plugin(folder: Path) -> bool:
+    failure = _import_failure("fairseq") or _import_failure("xentw.plugin")
+    _print_section("fairseq", {"folder": str(folder), **(failure or {"state": "imports, and the plugin loads"})})
+    return not failure
+
+
+def _report_torchaudio() -> bool:
+    """Some versions of fairseq import it only when they first read audio."""
+    failure = _import_failure("torchaudio") if util.find_spec("torchaudio") else {}
+    if failure:
+        _print_section("torchaudio, which fairseq's speech tasks need", failure)
+    return not failure
+
+
+def _report_repairs() -> bool:
+    patching.import_targets()
+    rows = {}
+    for name, repair in patching.REPAIRS.items():
+        state = f"{repair.state.value}: {repair.cause}" if repair.cause else repair.state.value
+        rows[name] = f"{state:<10}  {repair.summary}"
+    _print_section("Repairs", rows)
+    return not any(repair.state in (State.MISFIT, State.FAILED) for repair in patching.REPAIRS.values())
+
+
+def _report_skipped_names() -> bool:
+    try:
+        guards.check_skipped_names()
+    except ValueError as error:
+        _print_section("Settings", {"state": str(error)})
+        return False
+    return True
+
+
+def _import_failure(module: str) -> dict[str, str]:
+    """Import `module`. Return no rows if that works, and otherwise those that say why not."""
+    try:
+        import_module(module)
+    except Exception as error:  # A broken binary package raises OSError, a wrong Python version ValueError.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+        *_, innermost = frames
+        rows = {
+            "state": f"`import {module}` fails with {type(error).__name__}: {error}",
+            "raised at": f"{innermost.filename}:{innermost.lineno}",
+        }
+        if any("torchaudio" in Path(frame.filename).parts for frame in frames):
+            rows["advice"] = f"install the torchaudio that was built for torch {_version('torch')}, from the same index"
+        elif "mutable default" in str(error):
+            rows["advice"] = "this fairseq needs Python 3.10; on later ones `xentw[fairseq]` installs one that works"
+        return rows
+    return {}
 
 
 def _print_section(title: str, rows: dict[str, str]) -> None:
     width = max(map(len, rows))
-    print(title, *(f"  {name:<{width}}  {text}" for name, text in rows.items()), sep="\n", flush=True)
+    print(title)
+    for name, text in rows.items():
+        print(f"  {name:<{width}}  {text}", flush=True)
