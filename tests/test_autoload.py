@@ -1,6 +1,7 @@
 """The start-up hook. Tests of the import machinery alone use a tiny package named fairseq, to start in milliseconds."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,12 @@ PLUGIN = "import fairseq; assert fairseq.complete; print('plugin loaded')"
 def python(tmp_path):
     """Run code in a folder with the given files, and with small packages in front of the real ones."""
 
-    def run_code(code, files=None, env=None):
+    def run_code(code, files=None, env=None, check=True):
         defaults = {"fairseq/__init__.py": "complete = True", "xentw/__init__.py": "", "xentw/plugin.py": PLUGIN}
         for name, content in (defaults | (files or {})).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content)
-        return run("python", "-c", code, cwd=tmp_path, env=env).output
+        return run("python", "-c", code, cwd=tmp_path, env=env, check=check).output
 
     return run_code
 
@@ -60,11 +61,36 @@ def test_the_hook_outlives_a_failed_import(python):
     assert python(code, {"fairseq/__init__.py": fairseq}) == "failed\nplugin loaded\n"
 
 
-def test_a_failing_plugin_only_warns(python):
+def test_a_failing_plugin_does_not_break_the_import(python):
     output = python("import fairseq; print('imported')", {"xentw/plugin.py": "from fairseq import missing_name"})
     assert "xentw could not be loaded" in output
     assert "missing_name" in output
     assert "imported\n" in output
+
+
+@pytest.mark.parametrize("code", ["import fairseq_cli.train", "import fairseq, fairseq_cli.train"])
+def test_a_failing_plugin_stops_a_command_unless_the_hook_is_off(python, code):
+    files = {
+        "fairseq_cli/__init__.py": "",
+        "fairseq_cli/train.py": "import fairseq; print('training', 'begins')",
+        "xentw/plugin.py": "from fairseq import missing_name",
+    }
+    output = python(code, files, check=False)
+    assert "training begins" not in output
+    *_, last_line = output.splitlines()
+    assert re.match("RuntimeError: xentw could not be loaded.*missing_name.*XENTW_AUTOLOAD=0", last_line)
+    assert python(code, files, env={"XENTW_AUTOLOAD": 0}) == "training begins\n"
+
+
+@pytest.mark.parametrize("package", ["checkpoints", "corpora", "criterions", "tasks"])
+@pytest.mark.parametrize("exports", ["", "from .part import name"])
+def test_the_plugin_waits_for_a_module_of_its_own_that_imports_fairseq(python, package, exports):
+    files = {
+        f"xentw/{package}/__init__.py": exports,
+        f"xentw/{package}/part.py": "import fairseq; name = 'whole'",
+        "xentw/plugin.py": f"from xentw.{package}.part import name; print(name)",
+    }
+    assert python(f"import xentw.{package}.part", files) == "whole\n"
 
 
 def real_tail():
@@ -111,7 +137,7 @@ def test_a_command_can_be_patched_although_it_is_what_imports_fairseq(python):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["xentw", "xentw.criterions.base", "xentw.repairs.data", "xentw.plugin"])
+@pytest.mark.parametrize("first", ["xentw", "xentw.criterions.base", "xentw.checkpoints.resuming", "xentw.plugin"])
 def test_the_real_plugin_loads_whatever_is_imported_first(tmp_path, first):
     code = f"import {first}, fairseq; print(list(fairseq.criterions.CRITERION_REGISTRY))"
     output = run("python", "-c", code, cwd=tmp_path).output

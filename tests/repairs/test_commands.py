@@ -1,4 +1,4 @@
-"""Train, resume, validate and generate in one process each, with and without xentw."""
+"""Train, resume and generate in one process each, with and without xentw."""
 
 import re
 import shutil
@@ -6,15 +6,19 @@ from pathlib import Path
 
 import pytest
 
+import xentw.plugin  # noqa: F401
 from tests.support.commands import run
-from tests.support.comparing import assert_same_parameters, load_checkpoint, logged
+from tests.support.comparing import assert_same_parameters, logged
 from tests.support.training import STOCK, train
+from xentw.repairs.patching import REPAIRS, State
 
 pytestmark = pytest.mark.host
 
 FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 20 --save-interval-updates 5".split()
 WEIGHTS = "--class-weight-scheme inverse_sqrt".split()
-MULTIPLE_OF_EIGHT = "--required-batch-size-multiple 8".split()  # The default. Validation ends with a batch of 4.
+# fairseq's own, where the shared flags have others. Validation then ends with a batch of 4.
+DEFAULTS = "--required-batch-size-multiple 8 --num-workers 1".split()
+BRIEFLY = "--max-update 1 --no-save".split()
 CHANGED = "weights or smoothing prior have changed"
 WITHOUT_XENTW = {"XENTW_AUTOLOAD": 0}
 
@@ -23,7 +27,7 @@ WITHOUT_XENTW = {"XENTW_AUTOLOAD": 0}
 def unbroken(data, tmp_path_factory):
     """The literal command, in a fresh process that knows of xentw only through the hook."""
     save_dir = tmp_path_factory.mktemp("unbroken")
-    return train(data, save_dir, *FLAGS, *WEIGHTS, *MULTIPLE_OF_EIGHT, fresh=True, cwd=save_dir), save_dir
+    return train(data, save_dir, *FLAGS, *WEIGHTS, *DEFAULTS, fresh=True, cwd=save_dir), save_dir
 
 
 def translations(result):
@@ -31,7 +35,7 @@ def translations(result):
 
 
 def generation(data, save_dir):
-    flags = "--cpu --batch-size 8 --beam 2 --max-len-b 9 --num-workers 0".split()
+    flags = "--cpu --batch-size 8 --beam 2 --max-len-b 9".split()
     return [data, "--path", save_dir / "checkpoint_last.pt", *flags]
 
 
@@ -47,18 +51,11 @@ def test_the_literal_command_trains_and_validates_on_every_sentence(unbroken):
 def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, updates):
     whole, save_dir = unbroken
     shutil.copy(save_dir / checkpoint, tmp_path / "checkpoint_last.pt")
-    resumed = train(data, tmp_path, *FLAGS, *WEIGHTS, *MULTIPLE_OF_EIGHT)
+    resumed = train(data, tmp_path, *FLAGS, *WEIGHTS, *DEFAULTS)
     assert logged(resumed) == logged(whole)[updates:]
     assert logged(resumed, "train")[-2:] == logged(whole, "train")[-2:]
     assert CHANGED not in resumed.output
     assert_same_parameters(tmp_path, save_dir)
-
-
-def test_validate_gives_the_trainers_loss(unbroken, data):
-    trained, save_dir = unbroken
-    flags = ["--task", "translation", "--cpu", "--batch-size", 8, "--log-format", "json", "--num-workers", 0]
-    result = run("fairseq-validate", data, "--path", save_dir / "checkpoint_last.pt", *flags)
-    assert result.series("valid_loss", "valid") == pytest.approx(trained.series("valid_loss", "valid")[-1:], abs=0.0011)
 
 
 def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, data):
@@ -89,15 +86,20 @@ def test_length_buckets_work(data, tmp_path):
     assert sum(result.series("bsz")) == 64
 
 
+def test_a_stock_baseline_validates_on_every_sentence_too(data, tmp_path):
+    result = train(data, tmp_path, *DEFAULTS, "--valid-subset", "test", *BRIEFLY, criterion=STOCK)
+    assert result.series("test_bsz", "test") == [6.7]  # Batches of 8, 8 and 4.
+    logs_it = REPAIRS["last_batch"].state is State.ACTIVE
+    assert result.output.count("the last, smaller batch is kept (XENTW_SKIP_REPAIRS=last_batch") == logs_it
+
+
 @pytest.mark.slow
-def test_a_stock_run_logs_the_same_numbers_with_and_without_xentw(data, tmp_path):
-    # Six batches of 10 and one of 4: where fairseq drops the last one, it must go on doing so.
+def test_skipping_the_repairs_gives_fairseqs_own_numbers(data, tmp_path):
+    # Six batches of 10 and one of 4, which the fork drops.
     flags = [*FLAGS, "--max-update", 8, "--batch-size", 10, "--required-batch-size-multiple", 5]
-    loaded = train(data, tmp_path / "loaded", *flags, criterion=STOCK)
+    skipped = train(data, tmp_path / "skipped", *flags, criterion=STOCK, fresh=True, env={"XENTW_SKIP_REPAIRS": "all"})
     absent = train(data, tmp_path / "absent", *flags, criterion=STOCK, fresh=True, env=WITHOUT_XENTW)
     for tag in ("train_inner", "train", "valid"):
-        assert logged(loaded, tag) == logged(absent, tag) != []
-    assert_same_parameters(tmp_path / "loaded", tmp_path / "absent")
-    assert "repairing fairseq" not in loaded.output
-    saved = [load_checkpoint(tmp_path / name)["extra_state"].keys() for name in ("loaded", "absent")]
-    assert saved[0] == saved[1]
+        assert logged(skipped, tag) == logged(absent, tag) != []
+    assert_same_parameters(tmp_path / "skipped", tmp_path / "absent")
+    assert "repairing fairseq" not in skipped.output

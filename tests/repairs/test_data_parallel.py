@@ -85,10 +85,11 @@ def test_two_fused_ranks_equal_two_unfused(data, tmp_path, backend, tied):
 
 
 @pytest.mark.host
-def test_the_stock_criterion_keeps_fairseqs_handling_of_dummy_batches(data, tmp_path):
+def test_a_stock_criterion_counts_the_batches_before_a_dummy_too(data, tmp_path):
     flags = [*SGD, "--batch-size", 24, "--update-freq", 2, "--max-update", 1, "--disable-validation", "--no-save"]
     result = train_on_two_ranks(data, tmp_path, *flags, criterion=STOCK)
-    assert result.series("bsz")[0] < 64  # Rank 1's real batch goes uncounted.
+    assert result.series("bsz") == [64]
+    assert result.output.count("XENTW_SKIP_REPAIRS=dummy_batch") == 1
 
 
 def _known_values(rank):
@@ -158,21 +159,29 @@ def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_pa
 
 
 @pytest.mark.host
-def test_the_variables_that_torchrun_sets_start_ranks_on_cpu(data, tmp_path):
-    flags = ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--max-update", 1, "--no-save"]
+@pytest.mark.parametrize(
+    "flags",
+    [[], pytest.param(["--distributed-backend", "gloo", "--distributed-world-size", 2], marks=pytest.mark.slow)],
+)
+def test_the_variables_that_torchrun_sets_start_one_job_on_cpu(data, tmp_path, flags):
+    arguments = train_arguments(data, tmp_path, *flags, "--max-update", 1, "--no-save")
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    processes = [
-        Process("fairseq-train", *train_arguments(data, tmp_path, *flags), env=shared | {"RANK": k, "LOCAL_RANK": k})
-        for k in range(2)
-    ]
-    results = [process.finish() for process in processes]
-    assert results[0].series("bsz") == [16]
+    processes = [Process("fairseq-train", *arguments, env=shared | {"RANK": k, "LOCAL_RANK": k}) for k in range(2)]
+    first, second = (process.finish() for process in processes)
+    assert first.series("bsz") == [16]
+    assert second.series("bsz") == []
+
+
+def test_torchrun_under_tpu_stops(data, tmp_path):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}
+    result = train(data, tmp_path, "--tpu", env=env, check=False)
+    assert "under --tpu each would train alone" in result.output
+    assert result.returncode != 0
 
 
 @pytest.mark.slow
 def test_the_manuals_torchrun_command_trains_two_ranks(data, tmp_path):
     launcher = ["--nnodes", 1, "--node-rank", 0, "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     launcher += ["--master-port", free_port(), "-m", "fairseq_cli.train"]
-    flags = ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--max-update", 2]
-    result = run("torchrun", *launcher, *train_arguments(data, tmp_path, *flags), fresh=True)
+    result = run("torchrun", *launcher, *train_arguments(data, tmp_path, "--max-update", 2), fresh=True)
     assert result.series("bsz") == [16, 16]

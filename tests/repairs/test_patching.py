@@ -1,23 +1,25 @@
 """The mechanism, on a small class and on a fork of the installed fairseq."""
 
+import contextlib
 import importlib.util
 import json
+import logging
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from fairseq.dataclass.configs import DistributedTrainingConfig, FairseqConfig, OptimizationConfig
 
 from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
-from tests.support.training import CRITERION, STOCK, train_arguments
+from tests.support.training import CRITERION, STOCK, train, train_arguments
 from xentw import repairs
-from xentw.repairs.patching import Patch, Repair, around, swapped
+from xentw.repairs import guards
+from xentw.repairs.patching import Patch, Repair, State, around, swapped
 
 
 def test_the_manual_lists_every_repair():
-    import xentw.plugin  # noqa: F401
-
     page = (Path(__file__).parents[2] / "docs/repairs.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"^\| `([a-z_]+)` \|", page, re.MULTILINE)) == sorted(repairs.REPAIRS)
 
@@ -38,11 +40,13 @@ def host():
     return Host
 
 
-def installed(*patches):
-    def example(_):
-        yield from patches
+def installed(patches):
+    """A repair whose patches are those that `patches()` yields."""
 
-    repair = Repair("", example, is_feature=False, parts=())
+    def example(_):
+        yield from patches()
+
+    repair = Repair("", example)
     repair.install(None)
     return repair
 
@@ -51,7 +55,7 @@ def test_arguments_that_a_wrapper_does_not_name_pass_through(host):
     def larger(call, size):
         return call(size=size + 10)
 
-    assert installed(around(host, "step", larger), around(host, "double", larger)).state == "active"
+    assert installed(lambda: [around(host, "step", larger), around(host, "double", larger)]).state is State.ACTIVE
     assert host().step({"key": 0}, 2, 3, new=4) == (0, 12, (3,), {"new": 4})
     assert host().step(first={"key": 0}) == (0, 11, (), {})
     assert host().double(1) == host.double(size=1) == 22
@@ -59,28 +63,41 @@ def test_arguments_that_a_wrapper_does_not_name_pass_through(host):
 
 @pytest.mark.parametrize(("name", "cause"), [("step", "no parameter 'batch'"), ("absent", "absent")])
 def test_a_repair_that_does_not_fit_is_skipped_whole(host, caplog, name, cause):
-    repair = installed(Patch(host, "calls", 5), around(host, name, lambda call, batch: None))
-    assert repair.state.startswith("skipped: does not fit")
-    assert cause in repair.state
+    def patches():
+        yield Patch(host, "calls", 5)
+        yield around(host, name, lambda call, batch: None)
+
+    caplog.set_level(logging.INFO)
+    repair = installed(patches)
+    assert repair.state is State.MISFIT
+    assert cause in repair.cause
     assert "skips its repair example" in caplog.text
     assert host.calls == 0
 
 
-@pytest.mark.parametrize("wrapper", [lambda call, self: self.renamed, lambda call: call().renamed])
-def test_a_misfit_that_shows_only_in_a_call_costs_the_repair_and_not_the_run(host, caplog, wrapper):
-    repair = installed(around(host, "step", wrapper), around(host, "double", lambda call: 0))
-    instance = host()
-    assert (instance.step({"key": 7})[0], instance.step({"key": 8})[0], instance.calls) == (7, 8, 2)
-    assert host.double(1) == 2
-    assert "renamed" in repair.state
-    assert len(caplog.records) == 1
+@pytest.mark.parametrize("error", [TypeError, AttributeError, KeyError, ImportError])
+@pytest.mark.parametrize("calls_first", [False, True])
+def test_an_error_in_a_wrapper_is_raised_and_the_repair_stays_on(host, error, calls_first):
+    def once_wrong(call, size):
+        if calls_first:
+            call()
+        if size == 1:
+            raise error("ours")
+        return "repaired"
+
+    repair = installed(lambda: [around(host, "double", once_wrong)])
+    with pytest.raises(error, match="ours"):
+        host.double(1)
+    assert host.double(2) == "repaired"
+    assert repair.state is State.ACTIVE
 
 
-def test_the_originals_own_error_is_raised_once_and_is_no_misfit(host):
-    repair, instance = installed(around(host, "step", lambda call: call())), host()
-    with pytest.raises(KeyError):
-        instance.step({})
-    assert (repair.state, instance.calls) == ("active", 1)
+def test_a_change_is_logged_once_with_the_way_to_turn_it_off(caplog):
+    caplog.set_level(logging.INFO)
+    repair = installed(list)
+    repair.announce("a batch is kept")
+    repair.announce("a batch is kept")
+    assert caplog.messages == ["repairing fairseq: a batch is kept (XENTW_SKIP_REPAIRS=example turns this off)"]
 
 
 def test_a_swap_is_undone_after_an_error(host):
@@ -112,11 +129,15 @@ EDITS = {
 SCRIPT = """
 import json, sys
 from fairseq_cli.train import cli_main
-from xentw import repairs
+from xentw.repairs import patching
 for arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
-    cli_main()
-print("states:", json.dumps({name: state for name, (state, _) in repairs.describe().items()}))
+    try:
+        cli_main()
+    except RuntimeError as error:
+        print("stopped:", error)
+patching.import_targets()
+print("states:", json.dumps({name: repair.state.name for name, repair in patching.REPAIRS.items()}))
 """
 
 
@@ -125,37 +146,70 @@ def train_and_describe(commands, **options):
     return result, json.loads(re.search("^states: (.*)", result.output, re.MULTILINE)[1])
 
 
-@pytest.mark.host
-def test_a_fork_with_changed_signatures_trains_saves_and_resumes(data, tmp_path):
-    (tmp_path / "fairseq").mkdir()
+def copy_fairseq(folder, edits):
+    folder.mkdir()
     for entry in Path(importlib.util.find_spec("fairseq").origin).parent.iterdir():
-        if entry.name in EDITS:
+        if entry.name in edits:
             source = entry.read_text(encoding="utf-8")
-            for old, new in EDITS[entry.name].items():
+            for old, new in edits[entry.name].items():
                 assert old in source
                 source = source.replace(old, new)
-            (tmp_path / "fairseq" / entry.name).write_text(source, encoding="utf-8")
+            (folder / entry.name).write_text(source, encoding="utf-8")
         elif entry.name != "__pycache__":
-            (tmp_path / "fairseq" / entry.name).symlink_to(entry)
+            (folder / entry.name).symlink_to(entry)
+
+
+@pytest.mark.host
+def test_a_fork_with_changed_signatures_trains_saves_and_resumes(data, tmp_path):
+    copy_fairseq(tmp_path / "fairseq", EDITS)
     runs = [(STOCK, "stock", 1), (STOCK, "stock", 2), (CRITERION, "ours", 1), (CRITERION, "ours", 2)]
     commands = [train_arguments(data, folder, "--max-update", last, criterion=name) for name, folder, last in runs]
     result, states = train_and_describe(commands, cwd=tmp_path)
 
     assert result.series("num_updates") == [1, 2, 1, 2]
-    assert "xentw_weights_digest" in load_checkpoint(tmp_path / "ours")["extra_state"]
-    assert "xentw_weights_digest" not in load_checkpoint(tmp_path / "stock")["extra_state"]
-    assert [name for name, state in states.items() if state not in ("active", "not needed")] == ["nan_detector"]
-    assert states["nan_detector"].startswith("skipped: does not fit")
+    assert load_checkpoint(tmp_path / "ours")["extra_state"]["xentw"]["weights_digest"] is not None
+    assert [name for name, state in states.items() if state not in ("ACTIVE", "NOT_NEEDED")] == ["nan_detector"]
+    assert states["nan_detector"] == "MISFIT"
     assert result.output.count("xentw skips its repair nan_detector") == 1
 
 
+@pytest.mark.parametrize(("update_freq", "world_size", "stops"), [(2, 2, True), (1, 2, False), (2, 1, False)])
+def test_a_misfit_stops_only_the_runs_that_rely_on_it(monkeypatch, update_freq, world_size, stops):
+    cfg = FairseqConfig()
+    cfg.optimization = OptimizationConfig(update_freq=[update_freq])
+    cfg.distributed_training = DistributedTrainingConfig(distributed_world_size=world_size)
+    monkeypatch.setattr(repairs.REPAIRS["dummy_batch"], "state", State.MISFIT)
+    monkeypatch.setenv("XENTW_SKIP_REPAIRS", "cpu_ddp")
+    with pytest.raises(RuntimeError, match=r"=cpu_ddp,dummy_batch$") if stops else contextlib.nullcontext():
+        guards.check_fit(cfg)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("skip", ["all,typo", "Dummy-Batch, weights_digest,typo"])
+def test_a_run_that_relies_on_a_misfit_stops_until_it_is_named(data, tmp_path):
+    renamed = "import fairseq.tasks\nfrom .data.iterators import EpochBatchIterator as It\nold = It.next_epoch_itr\n"
+    renamed += "It.next_epoch_itr = lambda self, **options: old(self, **options)\n"
+    copy_fairseq(tmp_path / "fairseq", {"__init__.py": {"import fairseq.tasks  # noqa": renamed}})
+    command = train_arguments(data, tmp_path, "--max-update", 1, "--no-save")
+    stopped, _ = train_and_describe([command], cwd=tmp_path)
+    assert stopped.series("num_updates") == []
+    assert "set XENTW_SKIP_REPAIRS=epoch_noise" in stopped.output
+    named, _ = train_and_describe([command], cwd=tmp_path, env={"XENTW_SKIP_REPAIRS": "epoch_noise"})
+    assert named.series("num_updates") == [1]
+
+
+def test_an_unknown_name_stops_before_the_first_update(data, tmp_path):
+    result = train(data, tmp_path, "--max-update", 1, env={"XENTW_SKIP_REPAIRS": "last_batches"}, check=False)
+    assert result.returncode != 0
+    assert re.search("there is no repair 'last_batches'.* last_batch,", result.output)
+    assert not result.records("train_inner")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skip", ["all", "Dummy-Batch, cpu_ddp"])
 def test_skipped_repairs_leave_the_criterions(data, tmp_path, skip):
     command = train_arguments(data, tmp_path, "--max-update", 1, "--user-dir", "xentw")
     result, states = train_and_describe([command], cwd=tmp_path, env={"XENTW_SKIP_REPAIRS": skip})
     assert result.series("num_updates") == [1]
-    skipped = {name for name, state in states.items() if state == "skipped: XENTW_SKIP_REPAIRS"}
-    features = {"resuming", "trainer_tracking", "user_dir", "task_check", "xla_logs"}
-    assert skipped == (states.keys() - features if skip.startswith("all") else {"dummy_batch"})
-    assert re.findall("there is no repair '(.*?)'", result.output) == ["typo"]
+    skipped = {name for name, state in states.items() if state == "SKIPPED"}
+    features = {name for name, repair in repairs.REPAIRS.items() if repair.is_feature}
+    assert skipped == (states.keys() - features if skip == "all" else {"dummy_batch", "cpu_ddp"})

@@ -4,7 +4,19 @@ They act on every run, whatever its criterion. One that changes a run's numbers 
 modules import fairseq only inside functions, so that `xentw doctor` runs without it.
 """
 
-from xentw.repairs import checkpoints, data, distributed, guards, hydra_jobs, models, user_dir, xla  # noqa: F401
+from xentw.repairs import (  # noqa: F401
+    checkpoints,
+    data,
+    distributed,
+    guards,
+    hydra_jobs,
+    launching,
+    models,
+    tasks,
+    user_dir,
+    validating,
+    xla,
+)
 from xentw.repairs.patching import REPAIRS, apply
 
 __all__ = ["REPAIRS", "apply"]

@@ -32,7 +32,7 @@ def repair_checks(module: ModuleType) -> Patches:
 
 def check_skipped_names() -> None:
     """A misspelled name would leave its repair on, and so give other numbers than the user asked for."""
-    known = ["all", *sorted(REPAIRS), *(part for listed in REPAIRS.values() for part in listed.parts)]
+    known = ["all", *sorted(REPAIRS)]
     if unknown := sorted(skipped_names().difference(known)):
         raise ValueError(
             f"XENTW_SKIP_REPAIRS: there is no repair {', '.join(map(repr, unknown))}. "

@@ -108,7 +108,6 @@ class Repair:
     patches: Generator
     is_feature: bool = False
     protects: RunTest = no_run
-    parts: tuple[str, ...] = ()
     state: State = State.WAITING
     cause: str = ""  # why it does not fit, or has failed
     announced: set[str] = field(default_factory=set)
@@ -145,9 +144,7 @@ REPAIRS: dict[str, Repair] = {}
 _after_import: AfterImport | None = None
 
 
-def repair(
-    target: str, *, is_feature: bool = False, protects: RunTest = no_run, parts: tuple[str, ...] = ()
-) -> Callable[[Generator], Repair]:
+def repair(target: str, *, is_feature: bool = False, protects: RunTest = no_run) -> Callable[[Generator], Repair]:
     """Decorator: list a repair under its function's name. `xentw doctor` prints the first line of the docstring.
 
     Args:
@@ -159,7 +156,7 @@ def repair(
 
     def register(patches: Generator) -> Repair:
         if patches.__name__ not in REPAIRS:
-            REPAIRS[patches.__name__] = Repair(target, patches, is_feature=is_feature, protects=protects, parts=parts)
+            REPAIRS[patches.__name__] = Repair(target, patches, is_feature=is_feature, protects=protects)
             _schedule(REPAIRS[patches.__name__])
         return REPAIRS[patches.__name__]
 

@@ -8,10 +8,6 @@ if TYPE_CHECKING:
     from fairseq.trainer import Trainer
 
 
-def uses_xentw(trainer: "Trainer") -> bool:
-    return getattr(trainer.get_criterion(), "is_xentw", False)
-
-
 def applies(trainer: "Trainer", change: str) -> bool:
     logger.info("repairing fairseq: %s", change)
     return True

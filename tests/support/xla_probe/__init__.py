@@ -5,7 +5,6 @@ import json
 import logging
 
 import torch_xla.debug.metrics as metrics
-from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion as Stock
 from fairseq.trainer import Trainer
 
 
@@ -30,6 +29,4 @@ def _measured(step):
     return measure
 
 
-# Lets the repairs act on the stock criterion too: without them it would see only some of the batches.
-Stock.is_xentw, Stock.weights_digest, Stock.resumes_from = True, "", (Stock.__name__,)
 Trainer.train_step, Trainer.valid_step = _measured(Trainer.train_step), _measured(Trainer.valid_step)

@@ -1,0 +1,114 @@
+"""Repairs of datasets, with the worker processes that fairseq has by default."""
+
+import pytest
+import torch
+from fairseq import options, tasks
+from fairseq.data import AddTargetDataset, Dictionary, FairseqDataset
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.models.wav2vec.wav2vec2_asr import TransformerDecoder, Wav2Vec2Seq2SeqConfig
+from omegaconf import OmegaConf
+
+from tests.support.comparing import assert_same_parameters, logged
+from tests.support.ranks import call_in_fork
+from tests.support.training import train
+
+pytestmark = pytest.mark.host
+
+MASKED_LM = "--task masked_lm --sample-break-mode eos --mask-prob 0.5".split()
+ROBERTA = "--arch roberta --encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 32".split()
+ROBERTA += "--encoder-attention-heads 2".split()
+ANNOUNCEMENT = "XENTW_SKIP_REPAIRS=epoch_noise"
+
+
+def masked_rows(data, split, workers, batch_size, **epoch_options):
+    """For each of three epochs, every row's input and target, read in the order of the trainer's calls."""
+    args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *MASKED_LM, *ROBERTA])
+    task = tasks.setup_task(convert_namespace_to_omegaconf(args).task)
+    task.load_dataset(split)
+    epochs = []
+    for _ in range(3):
+        batches = task.get_batch_iterator(task.dataset(split), max_sentences=batch_size, num_workers=workers)
+        assert batches.first_batch
+        rows = {}
+        for batch in batches.next_epoch_itr(**epoch_options):
+            for row, source, target in zip(batch["id"], batch["net_input"]["src_tokens"], batch["target"], strict=True):
+                rows[row.item()] = (source.tolist(), target.tolist())
+        epochs.append(rows)
+    return epochs
+
+
+def _read_in_every_way(data):
+    return {
+        "workers": masked_rows(data, "train", workers=1, batch_size=8),
+        "none": masked_rows(data, "train", workers=0, batch_size=8),
+        "validation": masked_rows(data, "valid", workers=1, batch_size=8, set_dataset_epoch=False),
+    }
+
+
+def test_each_epoch_has_new_masks_as_with_no_workers(monolingual_data):
+    read = call_in_fork(_read_in_every_way, monolingual_data)
+    assert read["workers"] == read["none"]
+    first, second, third = read["workers"]
+    for before, after in ((first, second), (second, third)):
+        assert sum(before[row] != after[row] for row in before) > 40  # of 64
+    first, second, third = read["validation"]
+    assert first == second == third
+
+
+def test_no_row_is_served_from_an_earlier_epochs_cache(monolingual_data):
+    args = options.parse_args_and_arch(options.get_training_parser(), [str(monolingual_data), *MASKED_LM, *ROBERTA])
+    task = tasks.setup_task(convert_namespace_to_omegaconf(args).task)
+    task.load_dataset("train")
+    dataset = task.dataset("train")
+    batches = task.get_batch_iterator(dataset, max_sentences=1)
+    list(batches.next_epoch_itr(shuffle=False))
+    assert batches.first_batch  # The trainer reads this before each epoch, which leaves its row in the cache.
+    served = next(batches.next_epoch_itr(shuffle=False))
+
+    task.load_dataset("train")
+    fresh = task.get_batch_iterator(task.dataset("train"), max_sentences=1, epoch=2)
+    assert served["target"].tolist() == next(fresh.next_epoch_itr(shuffle=False))["target"].tolist()
+
+
+@pytest.mark.slow
+def test_a_masked_lm_trains_alike_with_and_without_workers(monolingual_data, tmp_path):
+    def train_with(workers):
+        flags = [*MASKED_LM, "--max-epoch", 3, "--batch-size", 32, "--num-workers", workers, "--no-epoch-checkpoints"]
+        return train(monolingual_data, tmp_path / str(workers), *flags, criterion="masked_lm", model=ROBERTA)
+
+    default, none = train_with(1), train_with(0)
+    assert logged(default) == logged(none) != []
+    assert_same_parameters(tmp_path / "1", tmp_path / "0")
+    assert default.output.count(ANNOUNCEMENT) == 1
+
+
+class Audio(FairseqDataset):
+    def __getitem__(self, index):
+        return {"id": index}
+
+    def collater(self, samples):
+        return {"id": torch.tensor([sample["id"] for sample in samples]), "net_input": {}}
+
+
+def test_wav2vecs_decoder_takes_the_batch_of_its_task():
+    letters = Dictionary()
+    for letter in "abc":
+        letters.add_symbol(letter)
+    dataset = AddTargetDataset(
+        Audio(),
+        [b"a b c", b"b"],
+        pad=letters.pad(),
+        eos=letters.eos(),
+        batch_targets=True,
+        process_label=lambda line: letters.encode_line(line, append_eos=False).long(),
+        add_to_input=True,
+    )
+    batch = dataset.collater([dataset[0], dataset[1]])
+    assert batch["net_input"]["prev_output_tokens"].tolist() == [[2, 4, 5, 6], [2, 5, 1, 1]]
+
+    small = Wav2Vec2Seq2SeqConfig(w2v_path="", decoder_layers=1, decoder_embed_dim=8, decoder_ffn_embed_dim=8)
+    cfg = OmegaConf.structured(small)
+    cfg.data, cfg.normalize, cfg.autoregressive = "", False, True
+    decoder = TransformerDecoder(cfg, letters, torch.nn.Embedding(len(letters), 8, letters.pad()), no_encoder_attn=True)
+    logits, _ = decoder(**batch["net_input"])
+    assert logits.shape == (*batch["target"].shape, len(letters))
