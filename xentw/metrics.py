@@ -5,16 +5,16 @@ Resuming, sweeps and reports all ask here. Settings are named as Hydra names the
 
 import re
 
-# The value of `checkpoint.best_checkpoint_metric` in a Hydra config that names none. Training puts the criterion's own
+# The value of `checkpoint.best_checkpoint_metric` while the user has named none. Training puts the criterion's own
 # metric in its place.
 UNNAMED = "auto"
 
 _FALLING_WORDS = {"loss", "nll", "ppl", "wer", "uer", "cer", "mse"}
 _RISING_WORDS = {"accuracy", "acc", "correct", "f1", "precision", "recall", "auc", "mcc", "pearson", "spearman"}
 _RISING_WORDS |= {"bleu", "sacrebleu", "chrf"}
-_BANDS = ("_rare", "_middle", "_frequent")
 
-_WHAT_IS_SCORED = {"task.data", "task.source_lang", "task.target_lang", "dataset.valid_subset"}
+DATA_SETTINGS = ("task.data", "task.source_lang", "task.target_lang")
+_WHAT_IS_SCORED = {*DATA_SETTINGS, "dataset.valid_subset"}
 _LOSS_SETTINGS_OUTSIDE_THE_CRITERION = {"task.data_weights", "task.data_weights_type", "optimization.sentence_avg"}
 # Any other key of a criterion is taken to change its loss, so that a new option is safe by default.
 _NEUTRAL_CRITERION_KEYS = {
@@ -43,6 +43,51 @@ def higher_is_better(metric: str) -> bool | None:
     return word in _RISING_WORDS
 
 
+def is_maximized(metric: str, flag: bool) -> bool:
+    """Whether to seek the highest `metric`. `flag` is `--maximize-best-checkpoint-metric`, for names that do not tell.
+
+    Raises:
+        ValueError: the flag is set for a metric that should fall.
+
+    >>> is_maximized("accuracy", False), is_maximized("reward", False), is_maximized("reward", True)
+    (True, False, True)
+    """
+    should_rise = higher_is_better(metric)
+    if should_rise is None:
+        return flag
+    if flag and not should_rise:
+        raise ValueError(
+            f"the highest {metric} belongs to the worst model: drop --maximize-best-checkpoint-metric, or name a "
+            "metric that should rise with --best-checkpoint-metric"
+        )
+    return should_rise
+
+
+def default_metric(criterion: str) -> str:
+    """The metric that picks the best checkpoint if none is named, under xentw's or fairseq's `criterion`.
+
+    Weights and smoothing change `loss`, which can then fall while the model gets worse. A user's own criterion says
+    which metric it wants in its class attribute `default_metric`.
+
+    >>> [default_metric(name) for name in ("label_smoothed_xent_w_with_rdrop", "sentence_prediction_xent_w", "ctc")]
+    ['nll_loss', 'macro_f1', 'loss']
+    """
+    if criterion.startswith("label_smoothed_xent_w"):
+        return "nll_loss"
+    if criterion == "sentence_prediction_xent_w":
+        return "macro_f1"
+    return "loss"
+
+
+def is_of_a_band(metric: str) -> bool:
+    """Whether `metric` is one of those that `--report-frequency-bands` adds.
+
+    >>> is_of_a_band("nll_rare"), is_of_a_band("nll_loss")
+    (True, False)
+    """
+    return re.fullmatch(r"(nll|accuracy)_(rare|middle|frequent)", metric) is not None
+
+
 def is_training_loss(metric: str) -> bool:
     """Whether `metric` is the loss that is trained, or a term of it, and so follows weights and smoothing.
 
@@ -66,7 +111,7 @@ def changes_meaning(metric: str, setting: str) -> bool:
         return True
     if setting == "criterion.ignore_prefix_size":
         return not is_scored_on_generated_text(metric)
-    if setting == "criterion.class_counts" and metric.endswith(_BANDS):
+    if setting == "criterion.class_counts" and is_of_a_band(metric):
         return True
     if not is_training_loss(metric):
         return False

@@ -4,7 +4,9 @@ fairseq leaves `weights_only` to torch's default, which is off before torch 2.6,
 then on. So each function of fairseq's that reads a checkpoint is given this loader in the place of `torch.load`.
 """
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
 
@@ -12,10 +14,14 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary
 from fairseq.logging.meters import AverageMeter, StopwatchMeter, TimeMeter
+from omegaconf import OmegaConf
 
-from xentw.checkpoints.format import State, upgrade
-from xentw.checkpoints.unpickling import allow, load_weights_only
+from xentw.checkpoints.format import Record, State, upgrade
+from xentw.checkpoints.unpickling import PLAIN_TYPES, allow, load_weights_only
 from xentw.repairs.patching import Call, Patches, around, repair, swapped
+
+# In a config that was read from a checkpoint of an xentw criterion, for whoever is handed the config alone.
+STORED_DIGEST_KEY = "xentw_stored_weights_digest"
 
 
 def _under_its_old_name(meter: type) -> type:
@@ -55,9 +61,30 @@ def read_plain(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool = False)
     return content
 
 
+@contextlib.contextmanager
+def on_reading(visit: Callable[[State], None], filename: str) -> Iterator[None]:
+    """Within the block, let `visit` see and change the checkpoint `filename` whenever fairseq reads it.
+
+    In training, rank 0 alone may read the file. It then sends the state on, with these changes.
+    """
+    read = checkpoint_utils.load_checkpoint_to_cpu
+
+    def read_and_visit(path: str, *arguments: object, **options: object) -> State:
+        state = read(path, *arguments, **options)
+        if path == filename:
+            visit(state)
+        return state
+
+    with swapped(checkpoint_utils, "load_checkpoint_to_cpu", read_and_visit):
+        yield
+
+
 def _in_place_of_torch_load(f: str | BinaryIO, map_location: object = None, **_: object) -> Any:
     """fairseq reads onto the CPU, or copies what it has read into a model."""
-    return read_plain(f)
+    content = read_plain(f)
+    if isinstance(content, dict) and (digest := Record.of(content).weights_digest) is not None:
+        content["cfg"][STORED_DIGEST_KEY] = digest
+    return content
 
 
 def _load_safely(call: Call) -> Any:
@@ -76,3 +103,22 @@ def safe_loading(module: ModuleType) -> Patches:
     yield around(XMTransformerModel, "build_model", _load_safely)
     yield around(HiFiGANVocoder, "__init__", _load_safely)
     yield around(CodeHiFiGANVocoder, "__init__", _load_safely)
+    allow([*PLAIN_TYPES, *_FAIRSEQ_TYPES])  # for a script's own `torch.load`, such as fairseq's average_checkpoints.py
+
+
+@repair("fairseq.distributed.utils")
+def resume_broadcast(distributed: ModuleType) -> Patches:
+    """Resume on several ranks under torch's `weights_only` default, which stays on.
+
+    Rank 0 reads the checkpoint and sends it on with its config as an OmegaConf object and its tensors as placeholders.
+    The other ranks may unpickle neither.
+    """
+    placeholder = distributed._TensorPlaceholder
+
+    def with_plain_config(call: Call, obj: object) -> object:
+        allow([placeholder, *PLAIN_TYPES, *_FAIRSEQ_TYPES])
+        if isinstance(obj, dict) and OmegaConf.is_config(obj.get("cfg")):
+            return call(obj={**obj, "cfg": OmegaConf.to_container(obj["cfg"], enum_to_str=True)})
+        return call()
+
+    yield around(distributed, "broadcast_object", with_plain_config)

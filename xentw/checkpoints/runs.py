@@ -1,56 +1,79 @@
 """A training run as a checkpoint records it, in a form that compares with another."""
 
 import dataclasses
-from argparse import Namespace
+import hashlib
 from typing import Any
 
-from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
-from omegaconf import OmegaConf
+import numpy as np
+from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY, FairseqCriterion
+from fairseq.trainer import Trainer
+from omegaconf import DictConfig
 
-from xentw.checkpoints.format import Record
-from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.checkpoints.dictionaries import dictionary_digests
+from xentw.checkpoints.format import Record, State, section
 
 WEIGHTS = "class weights or smoothing prior"
-MASKED_COUNT = "the count of masked targets"
 
+_MAIN_CRITERION = "label_smoothed_xent_w"
 _TOKEN_LOSS = "LabelSmoothedCrossEntropyCriterion"
 _ALSO_TOKEN_LOSSES = ("CrossEntropyCriterion", "MaskedLmLoss", f"{_TOKEN_LOSS}WithAlignment", f"Rdrop{_TOKEN_LOSS}")
 _BEHIND_THE_DIGEST = ("class_weights", "class_weight_scheme", "class_weight_param", "smoothing_prior")
-# Any other key of a criterion is taken to change its loss, so that a new option is safe by default. The logged loss
-# leaves out the alignment term, and a teacher is compared by its content.
-_NEUTRAL = {"_name", "loss_backend", "fuse_projection", "class_counts", "alignment_lambda", "teacher"}
-_NEUTRAL |= {"classification_head_name", "regression_target", *_BEHIND_THE_DIGEST}
 
 
-def criterion_class(class_name: str) -> Any:
-    return next((cls for cls in CRITERION_REGISTRY.values() if cls.__name__ == class_name), None)
+def resumes_from(class_name: str) -> tuple[str, ...]:
+    """The names of fairseq's criterions whose checkpoints resume under the criterion class of that name.
+
+    >>> resumes_from("LabelSmoothedXentWCriterion"), resumes_from("CtcCriterion")
+    (('LabelSmoothedCrossEntropyCriterion',), ())
+    """
+    for criterion in CRITERION_REGISTRY.values():
+        if criterion.__name__ == class_name:
+            return getattr(criterion, "resumes_from", ())
+    return ()
 
 
 def family(class_name: str) -> str:
-    """One name for all the criterions, stock or xentw's, that train the same outputs of a model."""
-    stock = next(iter(getattr(criterion_class(class_name), "resumes_from", ())), class_name)
+    """One name for all the criterion classes, fairseq's or xentw's, that train the same outputs of a model.
+
+    >>> family("LabelSmoothedXentWCriterion") == family("CrossEntropyCriterion")
+    True
+    """
+    stock = next(iter(resumes_from(class_name)), class_name)
     return _TOKEN_LOSS if stock in _ALSO_TOKEN_LOSSES else stock
 
 
-def section(cfg: Any, name: str) -> dict[str, Any]:
-    part = cfg.get(name, None) if cfg else None
-    if OmegaConf.is_config(part):
-        return OmegaConf.to_container(part, resolve=True, enum_to_str=True)
-    return dict(vars(part) if isinstance(part, Namespace) else part or {})
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
-    name: str  # of the criterion's class
-    cfg: Any
-    digest: str | None
-    facts: dict[str, str]
+    criterion_class: str  # its name, which is how fairseq knows a checkpoint's criterion
+    cfg: DictConfig | dict[str, Any] | None
+    record: Record
     updates: int = 0
 
     @classmethod
-    def of_checkpoint(cls, state: dict[str, Any]) -> "Run":
-        last, record = state["optimizer_history"][-1], Record.of(state)
-        return cls(last["criterion_name"], state.get("cfg"), record.weights_digest, record.facts, last["num_updates"])
+    def of_checkpoint(cls, state: State) -> "Run":
+        last = state["optimizer_history"][-1]
+        return cls(
+            criterion_class=last["criterion_name"],
+            cfg=state.get("cfg"),
+            record=Record.of(state),
+            updates=last.get("num_updates", 0),
+        )
+
+    @classmethod
+    def of_trainer(cls, trainer: Trainer) -> "Run":
+        criterion: FairseqCriterion = trainer.get_criterion()
+        record = Record(
+            weights_digest=getattr(criterion, "weights_digest", None),
+            facts={**getattr(trainer.task, "checkpoint_facts", {}), **getattr(criterion, "checkpoint_facts", {})},
+            dictionaries=dictionary_digests(trainer.task),
+            validation_data=_validation_digest(trainer),
+        )
+        return cls(criterion_class=type(criterion).__name__, cfg=trainer.cfg, record=record)
+
+    @property
+    def digest(self) -> str | None:
+        """Of the class weights and the smoothing prior. None under a criterion of fairseq's."""
+        return self.record.weights_digest
 
     @property
     def is_xentw(self) -> bool:
@@ -61,37 +84,71 @@ class Run:
         return section(self.cfg, "criterion")
 
     @property
-    def divides_by_all_tokens(self) -> bool:
-        """Under `masked_lm`, as xentw 0.1.0 did. Its checkpoints are those without `class_counts`."""
-        is_masked = str(section(self.cfg, "task").get("_name")).endswith("masked_lm")
-        return is_masked and self.is_xentw and "class_counts" not in self.criterion
+    def metric(self) -> str:
+        return self.option("checkpoint.best_checkpoint_metric") or "loss"
+
+    @property
+    def maximizes(self) -> bool:
+        return bool(self.option("checkpoint.maximize_best_checkpoint_metric"))
+
+    @property
+    def is_weighted(self) -> bool:
+        keys = ("criterion.class_weights", "criterion.class_weight_scheme", "criterion.corpus_weights")
+        return any(self.option(key) for key in (*keys, "task.data_weights"))
+
+    def option(self, key: str) -> object:
+        """The value of a dotted key, or None."""
+        group, _, name = key.partition(".")
+        return section(self.cfg, group).get(name)
 
     def changed_facts(self, other: "Run") -> list[str]:
         """Only facts that both state: an older checkpoint says nothing of the others."""
-        return [name for name, value in self.facts.items() if other.facts.get(name, value) != value]
+        theirs = other.record.facts
+        return [name for name, value in self.record.facts.items() if theirs.get(name, value) != value]
 
-    def loss_settings(self) -> dict[str, Any]:
-        """What sets this run's `loss` apart from plain cross entropy, by config key."""
-        given, task = self.criterion, section(self.cfg, "task")
-        defaults = {field.name: field.default for field in dataclasses.fields(LabelSmoothedXentWConfig)}
-        defaults |= {"sentence_avg": False, "rdrop_alpha": 0}
-        own = CRITERION_DATACLASS_REGISTRY.get(given.get("_name"))
-        # A reference to another section, such as the training subset, is no setting of the loss.
-        references = {field.name for field in dataclasses.fields(own) if "${" in str(field.default)} if own else set()
-        settings = {
-            key: value
-            for key, value in given.items()
-            if key not in _NEUTRAL | references - {"sentence_avg"}
-            and not key.startswith("report_")
-            and value not in (None, defaults.get(key))
-        }
-        settings.pop("smoothing_convention", None)
-        if "label_smoothing" in settings:  # Without smoothing, the conventions agree.
-            settings["smoothing_convention"] = given.get("smoothing_convention", "fairseq")
-        if any(given.get(key) is not None for key in _BEHIND_THE_DIGEST):
-            settings[WEIGHTS] = self.digest
-        if self.divides_by_all_tokens:
-            settings[MASKED_COUNT] = "all tokens"
-        if task.get("data_weights"):
-            settings["data_weights"] = (task["data_weights"], task.get("data_weights_type"))
+    def loss_settings(self) -> dict[str, object]:
+        """What sets this run's `loss` apart from plain cross entropy, by dotted key.
+
+        A file may move, so the digest stands for the weights and the prior, and a fact for the teacher.
+        """
+        options = self._criterion_options()
+        plain = _defaults(_MAIN_CRITERION)
+        left_out = {"_name", "teacher", "class_counts", "smoothing_convention", *_BEHIND_THE_DIGEST}
+        settings: dict[str, object] = {"criterion._name": family(self.criterion_class)}
+        for key, value in options.items():
+            if value and value != plain.get(key) and key not in left_out:
+                settings[f"criterion.{key}"] = value
+        if options.get("label_smoothing"):  # Without smoothing, the conventions agree.
+            settings["criterion.smoothing_convention"] = options.get("smoothing_convention", "fairseq")
+        if any(options.get(key) is not None for key in _BEHIND_THE_DIGEST):
+            settings["criterion.class_weights"] = self.digest
+        if self.option("task.data_weights"):
+            settings["task.data_weights"] = self.option("task.data_weights")
+            settings["task.data_weights_type"] = self.option("task.data_weights_type")
         return settings
+
+    def _criterion_options(self) -> dict[str, object]:
+        """With defaults for flags that are newer than the run. Empty for a criterion that has no config class."""
+        given = self.criterion
+        options = {}
+        for key, default in _defaults(given.get("_name")).items():
+            is_reference = str(default).startswith("${")  # to another part, such as the training subset
+            if not is_reference:
+                options[key] = given.get(key, default)
+            elif key == "sentence_avg":
+                options[key] = given.get(key) is True
+        return options
+
+
+def _defaults(criterion: str | None) -> dict[str, object]:
+    schema = CRITERION_DATACLASS_REGISTRY.get(criterion)
+    return {} if schema is None else dataclasses.asdict(schema())
+
+
+def _validation_digest(trainer: Trainer) -> str | None:
+    first_subset, *_ = trainer.cfg.dataset.valid_subset.split(",")
+    dataset = trainer.task.datasets.get(first_subset)
+    sizes = getattr(dataset, "sizes", None)
+    if not isinstance(sizes, np.ndarray):
+        return None
+    return hashlib.sha256(sizes.astype(np.int64).tobytes()).hexdigest()

@@ -8,73 +8,89 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+from fairseq.dataclass import FairseqDataclass
 from fairseq.models import ARCH_MODEL_NAME_REGISTRY
 from fairseq.tasks import TASK_DATACLASS_REGISTRY, TASK_REGISTRY
 
 from xentw.checkpoints import best_checkpoint
-from xentw.checkpoints.format import KEY
+from xentw.checkpoints.distribution import Distribution
+from xentw.checkpoints.format import KEY, State, section
 from xentw.checkpoints.loading import read_plain
-from xentw.checkpoints.runs import Run, criterion_class, section
+from xentw.checkpoints.progress import PATIENCE_KEY
+from xentw.checkpoints.runs import Run, resumes_from
+from xentw.files import atomic_write
+
+_LOGGED_BY_FAIRSEQ = ("loss", "nll_loss", "ppl", "accuracy", "bleu")
 
 
 def convert_file(source: Path, destination: Path) -> list[str]:
-    """Write the stock form of `source` to a new file, and return what its user should know."""
+    """Write the stock form of the checkpoint `source` to the new file `destination`, whole or not at all.
+
+    Returns:
+        What the copy's user should know, a sentence an item.
+    """
     if destination.exists() or destination.is_symlink():
         raise FileExistsError(f"{destination} exists already: name a new file")
-    state = _read(source)
+    state = read_plain(source)
+    if not (isinstance(state, dict) and all(state.get(key) for key in ("cfg", "optimizer_history", "extra_state"))):
+        raise ValueError(f"{source} is not a checkpoint of fairseq-train")
     notes = _convert(state, source)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with destination.open("xb") as file:
-        try:
-            torch.save(state, file)
-            file.flush()
-        except BaseException as error:
-            destination.unlink()
-            if isinstance(error, RuntimeError):  # as torch reports a full disk
-                raise OSError(f"{destination} could not be written: {error}") from error
-            raise
+    try:
+        with atomic_write(destination) as stream:
+            torch.save(state, stream)
+    except RuntimeError as error:  # as torch reports a full disk
+        raise OSError(f"{destination} could not be written: {error}") from error
     return notes
 
 
-def _read(path: Path) -> dict[str, Any]:
-    state = read_plain(path)
-    if not (isinstance(state, dict) and all(state.get(key) for key in ("cfg", "optimizer_history", "extra_state"))):
-        raise ValueError(f"{path} is not a checkpoint of fairseq-train")
-    return state
-
-
-def _convert(state: dict[str, Any], path: Path) -> list[str]:
+def _convert(state: State, path: Path) -> list[str]:
     cfg = state["cfg"]
     before = Run.of_checkpoint({**state, "cfg": dict(cfg)})
     saved_task = section(cfg, "task").get("_name", "")
     task = _stock_task(saved_task)
     if not before.is_xentw and task == saved_task:
         raise ValueError(f"{path} uses no criterion or task of xentw's, so fairseq reads it as it is")
-    criterion = _stock_criterion(before.name, task) if before.is_xentw else before.criterion["_name"]
+    distribution = Distribution.of(cfg)
+    if not distribution.is_plain:
+        raise ValueError(
+            f"{path} was trained with {distribution.flags()}, which fairseq alone would leave out, and so give other "
+            "probabilities: use it where xentw is installed, or first train it on without that"
+        )
 
     if task != saved_task:
         cfg["task"] = _config(TASK_DATACLASS_REGISTRY[task], task, section(cfg, "task"), cfg)
+    criterion = before.criterion["_name"]
     if before.is_xentw:
+        criterion = _stock_criterion(before.criterion_class, task)
         cfg["criterion"] = _config(CRITERION_DATACLASS_REGISTRY[criterion], criterion, before.criterion, cfg)
         state["optimizer_history"][-1]["criterion_name"] = CRITERION_REGISTRY[criterion].__name__
-    state["extra_state"].pop(KEY, None)
+    for key in (KEY, PATIENCE_KEY):
+        state["extra_state"].pop(key, None)
     for part in cfg.values():
         if isinstance(part, Namespace):  # the whole command line
-            part.criterion, part.task = criterion, task
+            part.criterion = criterion
+            part.task = task
 
-    notes = [f"it resumes with --task {task} --criterion {criterion}"]
+    flags = f"--task {task} --criterion {criterion}"
+    notes = []
     now = Run.of_checkpoint(state)
-    if (changed := best_checkpoint.changes(before, now)) and best_checkpoint.forget(state, now):
+    changed = best_checkpoint.changes(before, now) if now.metric in _LOGGED_BY_FAIRSEQ else ["best_checkpoint_metric"]
+    if changed and best_checkpoint.forget(state, now):
         notes.append(
             f"its best score is dropped, since fairseq's would not compare (changed: {', '.join(changed)}): resume "
             "into a new --save-dir, or the first validation replaces checkpoint_best.pt"
         )
+    elif not changed and now.metric != "loss":
+        flags += f" --best-checkpoint-metric {now.metric}"
+        if now.maximizes:
+            flags += " --maximize-best-checkpoint-metric"
     if not _make_plain(state):
         notes.append(
             "like fairseq's own checkpoints of this model, it holds an argparse.Namespace: from torch 2.6 on, call "
             "torch.serialization.add_safe_globals([argparse.Namespace]) before fairseq loads it"
         )
-    return notes
+    return [f"it resumes with {flags}", *notes]
 
 
 def _stock_task(name: str) -> str:
@@ -88,13 +104,13 @@ def _stock_criterion(class_name: str, task: str) -> str:
     if task.endswith("masked_lm"):  # The other stock criterions would divide by all tokens, not by the masked ones.
         return "masked_lm"
     known = {cls.__name__: key for key, cls in CRITERION_REGISTRY.items()}
-    for stock in getattr(criterion_class(class_name), "resumes_from", ()):
+    for stock in resumes_from(class_name):
         if stock in known:
             return known[stock]
     raise ValueError(f"the checkpoint's criterion, {class_name}, is not one of xentw's own, and has no stock form")
 
 
-def _config(schema: Any, name: str, saved: dict[str, Any], cfg: dict[str, Any]) -> dict[str, Any]:
+def _config(schema: type[FairseqDataclass], name: str, saved: dict[str, Any], cfg: dict[str, Any]) -> dict[str, Any]:
     """The keys of `schema`, with the saved values where there are any."""
     values = {key: saved.get(key, default) for key, default in dataclasses.asdict(schema()).items()}
     for key, value in values.items():
@@ -104,15 +120,22 @@ def _config(schema: Any, name: str, saved: dict[str, Any], cfg: dict[str, Any]) 
     return values | {"_name": name}
 
 
-def _make_plain(state: dict[str, Any]) -> bool:
+def _make_plain(state: State) -> bool:
     """Leave only what torch loads by default, where that changes nothing, and return whether it was possible."""
     cfg = state["cfg"]
     # Hydra's configs give the transformer a dictionary too. Other models, and tasks, may rely on a Namespace.
-    is_transformer = ARCH_MODEL_NAME_REGISTRY.get(section(cfg, "model").get("_name")) == "transformer"
-    for name in ("optimizer", "lr_scheduler", *(["model"] if is_transformer else [])):
+    plain_parts = ["optimizer", "lr_scheduler"]
+    if ARCH_MODEL_NAME_REGISTRY.get(section(cfg, "model").get("_name")) == "transformer":
+        plain_parts.append("model")
+    for name in plain_parts:
         if isinstance(cfg.get(name), Namespace):
-            cfg[name] = section(cfg, name)
-    # The counts of the last --eval-bleu, which each validation makes anew.
+            cfg[name] = dict(section(cfg, name))
     for meters in state["extra_state"].get("metrics", {}).values():
-        meters[:] = [m for m in meters if not any(isinstance(v, np.ndarray | np.generic) for v in m[-1].values())]
+        meters[:] = [meter for meter in meters if not _holds_numpy(meter)]
     return not any(isinstance(part, Namespace) for part in cfg.values())
+
+
+def _holds_numpy(meter: tuple[Any, ...]) -> bool:
+    """As do the counts of the last --eval-bleu, which each validation makes anew."""
+    _priority, _name, _class_name, fields = meter
+    return any(isinstance(value, np.ndarray | np.generic) for value in fields.values())

@@ -39,7 +39,7 @@ def load_weights_only(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool =
             return load_weights_only(stream, mmap=mmap)
 
     name = getattr(source, "name", "the checkpoint")
-    allow(_PLAIN_TYPES)
+    allow(PLAIN_TYPES)
     try:
         is_zip = _check_container(source)
         mapped = mmap and is_zip
@@ -77,7 +77,7 @@ def _plain_types() -> list[Callable[..., object]]:
     return types
 
 
-_PLAIN_TYPES = _plain_types()
+PLAIN_TYPES = _plain_types()
 
 
 def _check_container(stream: BinaryIO) -> bool:

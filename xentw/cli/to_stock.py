@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
 from xentw.checkpoints.stock import convert_file
 
 
