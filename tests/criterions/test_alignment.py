@@ -7,6 +7,7 @@ from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 import xentw.plugin  # noqa: F401
+from tests.support.building import LANGUAGE_MODEL, build
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.training import binarise, train, train_arguments, write_corpus
 from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentConfig as Config
@@ -102,11 +103,10 @@ def test_attention_of_zero_is_finite(setting):
     assert all(tensor.isfinite().all() for tensor in (loss, *gradients.values()))
 
 
-def test_a_batch_without_links_logs_the_same_keys(setting, caplog):
+def test_a_batch_without_links_logs_the_same_keys(setting):
     task, model, sample = setting
     criterion = Criterion(Config(), task)
     loss, _, without = criterion(model, {key: value for key, value in sample.items() if "align" not in key})
-    assert "no links" in caplog.text
     assert without["alignment_loss"] == 0
     assert loss == without["loss"]
 
@@ -114,6 +114,18 @@ def test_a_batch_without_links_logs_the_same_keys(setting, caplog):
         return [(key, type(value), getattr(value, "dtype", 0), getattr(value, "shape", 0)) for key, value in output]
 
     assert layout(without.items()) == layout(criterion(model, sample)[2].items())
+
+
+@pytest.mark.parametrize("task_kind", ["translation", "language_modeling"])
+def test_data_without_links_stops_at_the_first_batch(data, monolingual_data, task_kind):
+    if task_kind == "translation":
+        built = build(data, "--load-alignments")
+    else:
+        built = build(monolingual_data, model=LANGUAGE_MODEL)
+    built.task.load_dataset("train")
+    with pytest.raises(RuntimeError, match=r"train has no links: binarise the data with --align-suffix"):
+        Criterion(Config(), built.task)(built.model, built.sample)
+    assert Criterion(Config(), built.task).eval()(built.model, built.sample).logging_output["alignment_loss"] == 0
 
 
 def test_bad_settings(setting, monkeypatch):

@@ -11,6 +11,7 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from omegaconf import OmegaConf
 
 import xentw.plugin  # noqa: F401
+from tests.criterions.test_ctc import SPEECH, UPSTREAM, write_speech
 from tests.support.building import build, logged
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.teachers import save_teacher
@@ -52,6 +53,7 @@ CASES = {
     "distillation_alpha": ("gradient", 0.9, {}),
     "distillation_temperature": ("gradient", 4.0, {}),
     "distillation_divergence": ("gradient", "reverse_kl", {}),
+    "ctc_weight": ("gradient", 0.3, {}),
     "rdrop_alpha": ("gradient", 0.0, {}),
     "train_subset": ("gradient", "absent", SCHEME),
     "classification_head_name": ("gradient", "other", {}),
@@ -76,9 +78,11 @@ def setting_of(data, tmp_path_factory):
     labelled = write_classification(tmp_path_factory.mktemp("labelled"), sizes=(("train", 40), ("valid", 20)))
     classifier = build(labelled, model=CLASSIFIER, stock=["--criterion", "sentence_prediction"])
     classifier.model.register_classification_head("other", num_classes=2)
-    guided = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments"]
+    guided = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments", "--dropout", "0.1"]
     translator = build(data, *guided, model=TRANSFORMER)
-    return lambda name: classifier if name == CLASSIFYING else translator
+    speech = write_speech(tmp_path_factory.mktemp("speech"))
+    recogniser = build(speech, model=SPEECH, stock=["--criterion", UPSTREAM])
+    return lambda name: {CLASSIFYING: classifier, "label_smoothed_xent_w_with_ctc": recogniser}.get(name, translator)
 
 
 def config(name, **flags):
@@ -103,13 +107,16 @@ def observe(setting_of, teachers, caplog, tmp_path, monkeypatch):
     def one_step(name, cfg):
         (tmp_path / "weights.txt").write_text("spam 3\n" if name == CLASSIFYING else "t0 3\n")
         built = setting_of(name)
-        task = tasks.setup_task(built.task.cfg)
+        task = tasks.setup_task(built.cfg.task)
         caplog.clear()
         criterion = task.build_criterion(cfg)
         task.load_dataset("train")
         dataset = task.dataset("train")
-        sample = dataset.collater([dataset[index] for index in range(40)]) | {"alignments": torch.tensor([[-1, 0]])}
+        sample = dataset.collater([dataset[index] for index in range(min(len(dataset), 40))]) | {
+            "alignments": torch.tensor([[-1, 0]])
+        }
         built.model.zero_grad()
+        torch.manual_seed(0)
         loss, sample_size, output = criterion(built.model, sample)
         (loss / sample_size).backward()
         gradient = torch.cat([each.grad.flatten() for each in built.model.parameters() if each.grad is not None])

@@ -27,8 +27,8 @@ from tests.support.building import (
     with_speech_model,
 )
 from tests.support.training import TRANSFORMER, binarise
-from xentw.criterions.model_output import running as model_output
 
+FUSED = "loss from the fused projection"
 TIED = "--share-decoder-input-output-embed"
 ALIGN = [*TRANSFORMER, "--arch", "transformer_align", "--alignment-layer", "0", "--full-context-alignment"]
 
@@ -51,7 +51,10 @@ def path_of(caplog):
         with caplog.at_level(logging.INFO, "xentw"):
             found = step(criterion_for(built.task, report_accuracy=True, **flags), model, built.sample)
         assert_same_step(found, expected)
-        assert "n_correct" not in expected[2] or found[2]["n_correct"] == expected[2]["n_correct"]
+        assert (
+            "n_correct" not in expected.logging_output
+            or found.logging_output["n_correct"] == expected.logging_output["n_correct"]
+        )
         assert "output_layer" not in vars(model.decoder)
         return caplog.messages[0]
 
@@ -66,9 +69,9 @@ def test_covered_models_fuse(data, monolingual_data, transformer, path_of, kind,
         built = with_speech_model(transformer, tied)
     else:
         model = {"transformer": TRANSFORMER, "transformer_align": ALIGN, "transformer_lm": LANGUAGE_MODEL, "lstm": LSTM}
-        flags = ["--dropout", "0.2", *[TIED] * tied]
+        flags = ["--dropout", "0.2", TIED] if tied else ["--dropout", "0.2"]
         built = build(monolingual_data if kind == "transformer_lm" else data, *flags, model=model[kind])
-    assert path_of(built) == "loss from the fused projection, on the cpu backend"
+    assert path_of(built).startswith(f"{FUSED}, on the cpu backend")
     assert path_of(built, fuse_projection="off").startswith("loss from logits")
     options = {"class_weight_scheme": "inverse_sqrt", "smoothing_convention": "nonpad", "smoothing_prior": "unigram"}
     options |= {"loss_temperature": 1.5, "focal_gamma": 2.0, "z_loss": 0.01, "ignore_prefix_size": 1}
@@ -85,7 +88,7 @@ def joined(text, tmp_path_factory):
 @pytest.mark.parametrize("arch", ["bart_base", "mbart_base"])
 def test_bart_fuses(joined, path_of, arch):
     built = build(joined, "--arch", arch, "--dropout", "0.2", model=BART)
-    assert path_of(built) == "loss from the fused projection, on the cpu backend"
+    assert path_of(built).startswith(f"{FUSED}, on the cpu backend")
 
 
 def assert_refused(path_of, built, model, path, reason, **flags):
@@ -221,16 +224,15 @@ def test_a_checkout_edited_in_place(transformer, path_of, monkeypatch, method, r
     assert_refused(path_of, transformer, transformer.model, "logits", reason)
 
 
-def test_auto_does_not_fuse_on_the_reference(transformer, path_of):
-    assert path_of(transformer, loss_backend="reference").startswith("loss from logits")
-    assert path_of(transformer, loss_backend="reference", fuse_projection="on").endswith("on the reference backend")
+def test_auto_fuses_on_any_backend(transformer, path_of):
+    assert path_of(transformer, loss_backend="reference").startswith(f"{FUSED}, on the reference backend")
 
 
 @pytest.mark.parametrize(("word", "path"), [("on", "the fused projection"), ("off", "logits")])
 def test_yamls_bare_on_and_off(transformer, path_of, word, path):
     value = OmegaConf.create(f"key: {word}").key
     assert isinstance(value, bool)
-    assert path_of(transformer, fuse_projection=value, loss_backend="reference").startswith(f"loss from {path}")
+    assert path_of(transformer, fuse_projection=value).startswith(f"loss from {path}")
 
 
 def test_the_heartbeat_wrapper_is_fused_through(transformer, path_of):
@@ -245,20 +247,6 @@ def test_the_nan_detector_sees_the_logits_even_when_fusing_is_on(transformer, ca
     with NanDetector(model, backward=False):
         assert criterion_for(transformer.task, fuse_projection="on")(model, transformer.sample)[0].isnan()
     assert "NaN detected in output of decoder.output_projection" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("share", "fuse", "expected"),
-    [
-        (0.101, "auto", "the fused projection (the logits and their gradient would take over 10% of the GPU's"),
-        (0.099, "auto", "logits (not fused: the logits and their gradient take under 10% of the GPU's"),
-        (0.099, "on", "the fused projection, on"),
-    ],
-)
-def test_auto_fuses_on_a_gpu_when_the_logits_are_large(transformer, path_of, monkeypatch, share, fuse, expected):
-    logits = transformer.model(**transformer.sample["net_input"])[0]
-    monkeypatch.setattr(model_output, "_device_memory", lambda device: 2 * logits.nbytes / share)
-    assert path_of(transformer, fuse_projection=fuse).startswith(f"loss from {expected}")
 
 
 def test_an_exception_leaves_the_model_as_it_was(transformer):

@@ -89,7 +89,7 @@ def test_a_skipped_prefix_is_not_counted():
 
 def test_perplexity_is_neither_smoothed_nor_weighted(tmp_path):
     criterion = criterion_for(SPECIALS, label_smoothing=0.3, class_weights=weights_file(tmp_path, "<unk> 7\n"))
-    assert logged(criterion, [call(criterion, P.view(1, 1, 4), [[3]])[2]])["ppl"] == 2.5
+    assert logged(criterion, [call(criterion, P.view(1, 1, 4), [[3]]).logging_output])["ppl"] == 2.5
 
 
 def test_perplexity_may_be_infinite():
@@ -110,9 +110,11 @@ REPORTS = {"report_accuracy": True, "report_frequency_bands": True, "report_medi
 def test_metrics_do_not_depend_on_how_a_batch_is_split(batch, normalize_by):
     criterion = criterion_for(WORDS, class_weight_scheme="inverse_sqrt", normalize_by=normalize_by, **REPORTS)
     logits, target = batch
-    whole = call(criterion, logits, target)[2]
-    parts = [call(criterion, logits[rows], target[rows])[2] for rows in (slice(0, 2), slice(2, 7), slice(0, 0))]
-    parts.append(call(criterion, logits, torch.full_like(target, PAD))[2])
+    whole = call(criterion, logits, target).logging_output
+    parts = [
+        call(criterion, logits[rows], target[rows]).logging_output for rows in (slice(0, 2), slice(2, 7), slice(0, 0))
+    ]
+    parts.append(call(criterion, logits, torch.full_like(target, PAD)).logging_output)
     for part in parts:
         assert list(part) == list(whole)
         assert [torch.as_tensor(v).shape for v in part.values()] == [torch.as_tensor(v).shape for v in whole.values()]
@@ -126,7 +128,7 @@ def test_metrics_do_not_depend_on_how_a_batch_is_split(batch, normalize_by):
 
 def test_reports(batch):
     criterion, (logits, target) = criterion_for(WORDS, **REPORTS), batch
-    found = logged(criterion, [call(criterion, logits, target)[2]])
+    found = logged(criterion, [call(criterion, logits, target).logging_output])
     nll, kept = -logits.log_softmax(-1).gather(-1, target[..., None])[..., 0], target != PAD
     correct = (logits.argmax(-1) == target).double()
     assert found["accuracy"] == pytest.approx(100 * correct[kept].mean().item(), abs=1e-3)
@@ -144,14 +146,14 @@ def test_an_infinite_loss_stays_in_its_band():
     criterion = criterion_for(WORDS, label_smoothing=0.0, report_frequency_bands=True)
     target, logits = torch.arange(4, 10)[None], torch.zeros(1, 6, 10)
     logits[0, 0, 4] = -math.inf
-    found = logged(criterion, [call(criterion, logits, target)[2]])
+    found = logged(criterion, [call(criterion, logits, target).logging_output])
     assert (found["nll_frequent"], found["nll_rare"]) == (math.inf, round(math.log2(10), 3))
 
 
 @pytest.mark.parametrize("report", REPORTS)
 def test_a_report_is_the_same_alone(batch, report):
     alone, together = (criterion_for(WORDS, **flags) for flags in ({report: True}, REPORTS))
-    found, expected = (logged(criterion, [call(criterion, *batch)[2]]) for criterion in (alone, together))
+    found, expected = (logged(criterion, [call(criterion, *batch).logging_output]) for criterion in (alone, together))
     assert len(found) > 3
     assert found.items() < expected.items()
 
@@ -171,7 +173,7 @@ def test_the_median_perplexity_at_the_extremes(nats, median):
     logits = torch.tensor([[[0, -math.inf, -math.inf, -(value or 0)]] for value in nats])
     logits[..., 0] = (-logits[..., 3].exp()).log1p()
     criterion = criterion_for(SPECIALS, label_smoothing=0.0, report_median_ppl=True)
-    output = call(criterion, logits, [[PAD if value is None else 3] for value in nats])[2]
+    output = call(criterion, logits, [[PAD if value is None else 3] for value in nats]).logging_output
     assert logged(criterion, [output])["median_ppl"] == pytest.approx(median, rel=0.015, nan_ok=True)
 
 

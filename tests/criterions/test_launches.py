@@ -15,20 +15,22 @@ SYNCS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "maske
 
 
 def launches(**flags):
-    criterion = criterion_for(WORDS, class_weight_scheme="inverse", loss_backend="triton", **flags)
+    criterion = criterion_for(
+        WORDS, class_weight_scheme="inverse", class_counts="dictionary", loss_backend="triton", **flags
+    )
     logits = torch.randn(3, 4, 10, dtype=torch.bfloat16, requires_grad=True)
     sample = {"net_input": {"logits": logits}, "target": torch.arange(12).view(3, 4) % 10, "ntokens": 10}
 
     def step():
-        torch.autograd.grad(criterion(Echo(), sample)[0], logits)
+        torch.autograd.grad(criterion(Echo(), sample).loss, logits)
 
     step()  # which also makes the plan
     return launches_of(step)
 
 
-def test_the_criterion_takes_few_launches_and_never_waits():
+def test_the_criterion_takes_the_launches_that_the_manual_states_and_never_waits():
     plain, reporting = launches(), launches(**REPORTS)
     assert plain.count("kernel") >= 2
-    assert len(plain) <= 8, plain
-    assert len(plain) < len(reporting) <= len(plain) + 15, reporting
+    assert len(plain) == 6, plain
+    assert len(reporting) == 20, reporting
     assert not SYNCS & {*plain, *reporting}

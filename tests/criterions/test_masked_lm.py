@@ -38,12 +38,17 @@ def test_it_is_the_stock_criterion(roberta, caplog, fuse, path):
         found, expected = (step(each, roberta.model, roberta.sample) for each in (criterion, roberta.stock))
     assert caplog.messages[0].startswith(path)
     assert_same_step(found, expected)
-    targets = expected[2]["sample_size"]
+    targets = expected.logging_output["sample_size"]
     assert projected == [targets, targets]
-    assert found[2]["sample_size"] == targets < found[2]["ntokens"] == expected[2]["ntokens"]
-    bits = (expected[0] / targets).item() / math.log(2)
+    assert (
+        found.logging_output["sample_size"]
+        == targets
+        < found.logging_output["ntokens"]
+        == expected.logging_output["ntokens"]
+    )
+    bits = (expected.loss / targets).item() / math.log(2)
     metrics = {"loss": bits, "nll_loss": bits, "ppl": 2**bits}
-    assert logged(criterion, [found[2]]) == pytest.approx(metrics, rel=1e-3)
+    assert logged(criterion, [found.logging_output]) == pytest.approx(metrics, rel=1e-3)
 
 
 @pytest.mark.parametrize("reduce", [True, False])
@@ -62,7 +67,7 @@ def test_a_batch_with_nothing_masked_gives_each_parameter_a_zero_gradient(robert
     sample = roberta.sample | {"target": torch.ones_like(roberta.sample["target"])}
     loss, gradients, output = step(criterion_for(roberta.task, fuse_projection=fuse), roberta.model, sample)
     assert loss == output["sample_size"] == 0
-    used = step(roberta.stock, roberta.model, roberta.sample)[1]
+    used = step(roberta.stock, roberta.model, roberta.sample).gradients
     assert not any(gradients[name].any() for name in used if used[name] is not None)
 
 

@@ -19,14 +19,14 @@ each_criterion = pytest.mark.parametrize("name", TERMS)
 @pytest.fixture
 def flags(name, data, tmp_path):
     if name == "rdrop":
-        return [*SGD, "--criterion", "label_smoothed_xent_w_with_rdrop"]
+        return [*SGD, "--criterion", "label_smoothed_xent_w_with_rdrop", "--dropout", "1e-12"]
     save_teacher(tmp_path / "teacher.pt", data, TRANSFORMER, "--share-decoder-input-output-embed")
     return [*SGD, "--criterion", "label_smoothed_xent_w_with_distillation", "--teacher", tmp_path / "teacher.pt"]
 
 
 @each_criterion
 def test_two_ranks_equal_one_with_twice_the_update_freq(data, tmp_path, name, flags):
-    """Without dropout, which each rank draws for itself. An epoch of three batches ends with a dummy on rank 1."""
+    """Each rank draws its own dropout, so there is hardly any. An epoch of three batches ends with a dummy."""
     flags += ["--batch-size", 24, "--max-epoch", 2]
     one = train(data, tmp_path / "one", *flags, "--update-freq", 2)
     two = train_on_two_ranks(data, tmp_path / "two", *flags, "--ddp-backend", "pytorch_ddp")
@@ -58,7 +58,7 @@ def test_the_commands_of_the_manual_run_with_a_tiny_model(data, tmp_path, name):
     save_teacher(tmp_path / "big/checkpoint_best.pt", data, TRANSFORMER)
     page = (CONFIGS.parent / "docs/distillation.md").read_text(encoding="utf-8").replace("\\\n", "")
     by_flags, by_config = (line for line in page.splitlines() if line.startswith("fairseq-") and name in line)
-    tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1"])
+    tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1", "--dropout", "0.1"])
     assert run(*shlex.split(by_flags.replace("...", tiny)), cwd=tmp_path).series("xent_loss")[0] > 0
     run(*shlex.split(by_config), *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)
     first, second = validations(tmp_path / "job", "xent_loss")

@@ -15,6 +15,7 @@ from xentw.criterions.label_smoothed_xent_w_with_rdrop import (
 RDROP, UPSTREAM = "label_smoothed_xent_w_with_rdrop", "label_smoothed_cross_entropy_with_rdrop"
 needs_upstream = pytest.mark.skipif(UPSTREAM not in CRITERION_REGISTRY, reason="fairseq 0.12.2 has no R-Drop")
 DROPOUT = ["--dropout", "0.3"]
+HARDLY_ANY_DROPOUT = ["--dropout", "1e-12"]  # none at all is refused
 
 
 def rdrop(task, **flags):
@@ -35,7 +36,7 @@ def two_passes(model, sample, masked_only=False):
 
 @needs_upstream
 def test_without_dropout_a_run_logs_upstreams_losses(data, tmp_path):
-    flags = ["--max-update", "8", "--label-smoothing", "0.1", "--rdrop-alpha", "5", "--no-save"]
+    flags = ["--max-update", "8", "--label-smoothing", "0.1", "--rdrop-alpha", "5", "--no-save", *HARDLY_ANY_DROPOUT]
     upstream = train(data, tmp_path, *flags, criterion=UPSTREAM)
     ours = train(data, tmp_path, *flags, "--smoothing-convention", "fairseq", criterion=RDROP)
     assert len(ours.series("loss")) == 8
@@ -60,7 +61,7 @@ def test_with_dropout_the_same_two_passes_give_upstreams_loss_and_gradient(data)
     criterion = rdrop(built.task, rdrop_alpha=5)
     found, expected = (step(each, built.model, built.sample) for each in (criterion, upstream))
     assert_same_step(found, expected)
-    ours, theirs = logged(criterion, [found[2]]), logged(built.stock, [expected[2]])
+    ours, theirs = logged(criterion, [found.logging_output]), logged(built.stock, [expected.logging_output])
     assert ours["rdrop_kl_loss"] == pytest.approx(theirs["rdrop_kl_loss"], abs=0.001)
     assert ours["rdrop_kl_loss"] > 0.05
     assert ours["loss"] == pytest.approx(ours["xent_loss"] + 5 * ours["rdrop_kl_loss"], abs=0.004)
@@ -88,21 +89,21 @@ def test_a_weighted_step_equals_the_function_on_two_passes(data, monolingual_dat
     found = step(criterion, built.model, sample)
     torch.testing.assert_close(sample, before)
     assert_same_step(found, step(by_hand, built.model, sample))
-    assert found[2]["rdrop_kl_loss"] > 0
-    assert found[2]["sample_size"] == (sample["target"] != 1).sum()
+    assert found.logging_output["rdrop_kl_loss"] > 0
+    assert found.logging_output["sample_size"] == (sample["target"] != 1).sum()
 
 
 @pytest.mark.parametrize(
     ("training", "alpha", "copies", "factor"), [(True, 1, 2, 2), (False, 1, 1, 2), (True, 0, 1, 1)]
 )
 def test_the_model_is_called_once_and_the_reports_are_a_plain_runs(data, training, alpha, copies, factor):
-    built, sizes = build(data), []
+    built, sizes = build(data, *HARDLY_ANY_DROPOUT), []
     built.model.train(training)
     plain = criterion_for(built.task, report_accuracy=True)
-    expected = logged(plain, [plain(built.model, built.sample)[2]])
+    expected = logged(plain, [plain(built.model, built.sample).logging_output])
     built.model.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     criterion = rdrop(built.task, rdrop_alpha=alpha, report_accuracy=True)
-    found = logged(criterion, [criterion(built.model, built.sample)[2]])
+    found = logged(criterion, [criterion(built.model, built.sample).logging_output])
     assert sizes == [copies * len(built.sample["target"])]
     assert {key: found[key] for key in expected} == pytest.approx(
         expected | {"loss": factor * expected["loss"]}, abs=0.002
@@ -115,3 +116,28 @@ def test_a_negative_alpha_and_a_task_that_runs_the_model_are_refused(data):
         rdrop(built.task, rdrop_alpha=-1)
     with pytest.raises(RuntimeError, match="runs the model itself"):
         rdrop(built.task).compute_loss(built.model, built.model(**built.sample["net_input"]), built.sample)
+
+
+@pytest.mark.parametrize("fuse", ["auto", "off"])
+def test_a_model_without_dropout_is_refused_unless_it_has_other_noise(data, fuse):
+    built = build(data)
+    with pytest.raises(RuntimeError, match="the model has no dropout: set --dropout"):
+        rdrop(built.task, fuse_projection=fuse)(built.model, built.sample)
+    assert rdrop(built.task).eval()(built.model.eval(), built.sample).loss > 0
+    built.model.train().encoder.embed_tokens.register_forward_hook(
+        lambda _, __, output: output + torch.randn_like(output)
+    )
+    assert rdrop(built.task, fuse_projection=fuse)(built.model, built.sample).logging_output["rdrop_kl_loss"] > 0
+
+
+def test_wav2vecs_list_of_sentences_is_doubled(data):
+    """Its dataset leaves `prev_output_tokens` a list of sentences, which its decoder pads."""
+    built = build(data, *DROPOUT)
+    expected = step(rdrop(built.task), built.model, built.sample)
+
+    def pad(_, arguments, keywords):
+        return arguments, keywords | {"prev_output_tokens": torch.stack(keywords["prev_output_tokens"])}
+
+    built.model.register_forward_pre_hook(pad, with_kwargs=True)
+    built.sample["net_input"]["prev_output_tokens"] = list(built.sample["net_input"]["prev_output_tokens"])
+    assert_same_step(step(rdrop(built.task), built.model, built.sample), expected)

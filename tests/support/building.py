@@ -4,6 +4,7 @@ import copy
 import logging
 from argparse import Namespace
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from fairseq import options, tasks
@@ -11,8 +12,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import metrics
 
 from tests.support.training import CRITERION, STOCK, TRANSFORMER
-from xentw.criterions.config import LabelSmoothedXentWConfig
-from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
+from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion
 
 LSTM = "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 --dropout 0".split()
 LANGUAGE_MODEL = (
@@ -41,6 +41,7 @@ def build(data, *flags, model=TRANSFORMER, stock=SMOOTHED):
     dataset = task.dataset("valid")
     torch.manual_seed(0)
     return SimpleNamespace(
+        cfg=cfg,
         task=task,
         model=task.build_model(cfg.model),
         stock=task.build_criterion(cfg.criterion),
@@ -67,19 +68,26 @@ def criterion_for(task, **flags):
     return LabelSmoothedXentWCriterion(LabelSmoothedXentWConfig(_name=CRITERION, **flags), task)
 
 
+class Stepped(NamedTuple):
+    loss: torch.Tensor
+    gradients: dict
+    logging_output: dict
+
+
 def step(criterion, model, sample):
     """The loss, each parameter's gradient and the logging output, with the same dropout on every call."""
     torch.manual_seed(1)
     model.zero_grad()
     loss, _, logging_output = criterion(model, sample)
     loss.backward()
-    return loss.detach().sum(), {name: parameter.grad for name, parameter in model.named_parameters()}, logging_output
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return Stepped(loss.detach().sum(), gradients, logging_output)
 
 
 def assert_same_step(found, expected):
-    torch.testing.assert_close(found[0], expected[0], rtol=2e-6, atol=0)
-    largest = max(float(gradient.abs().max()) for gradient in expected[1].values() if gradient is not None)
-    torch.testing.assert_close(found[1], expected[1], rtol=0, atol=1e-5 * largest)
+    torch.testing.assert_close(found.loss, expected.loss, rtol=2e-6, atol=0)
+    largest = max(float(gradient.abs().max()) for gradient in expected.gradients.values() if gradient is not None)
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=1e-5 * largest)
 
 
 def logged(criterion, *updates):

@@ -11,10 +11,12 @@ from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 from torch import Tensor
 
-from xentw import CrossEntropyLoss, LossOutput, Projection
+from xentw import CrossEntropyLoss, LossOutput
+from xentw.checkpoints.distribution import raw_scores
 from xentw.criterions.batch import Batch, Terms
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import check_choices, loss_options
+from xentw.criterions.model_output.rows import rows_of
 from xentw.criterions.model_output.running import ModelOutput, Sample
 from xentw.criterions.reports.sums import LoggingOutput, log_bits, sum_outputs
 from xentw.criterions.weighting import Weighting
@@ -103,8 +105,9 @@ class XentwCriterion(FairseqCriterion):
 
     def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> Step:
         """Run the model on a batch, and give its loss: the sum, or without `reduce` one value a target."""
-        output = self.run(model, sample)
-        scored = self.score(model, sample, output, reduce)
+        with raw_scores(model):  # a model that is loaded for inference would apply the temperature too
+            output = self.run(model, sample)
+            scored = self.score(model, sample, output, reduce)
 
         target, outcome = scored.target, scored.outcome
         kept = torch.ones_like(target, dtype=torch.bool) if self.ignore_index is None else target != self.ignore_index
@@ -163,6 +166,8 @@ class XentwCriterion(FairseqCriterion):
         if self.training and not self._has_trained:
             self.check_first_batch(batch)
             self._has_trained = True
+        backend = choose_backend(self.cross_entropy.backend, target.device, rows_of(output.scores).dtype)
+        self.log_once(f"loss from {output.path}, on the {backend} backend")
         outcome, terms = self.evaluate(batch)
         if masked is not None:
             outcome = _spread(outcome, masked, target.shape)
@@ -182,9 +187,6 @@ class XentwCriterion(FairseqCriterion):
         positions = scores.shape[:-1] if isinstance(scores, Tensor) else target.shape
         if isinstance(scores, Tensor) and positions != target.shape and positions.numel() == target.numel():
             scores = scores.reshape(*target.shape, scores.shape[-1])  # stock pairs the two by flat position
-        dtype = (scores.hidden if isinstance(scores, Projection) else scores).dtype
-        backend = choose_backend(self.cross_entropy.backend, target.device, dtype)
-        self.log_once(f"loss from {batch.output.path}, on the {backend} backend")
         outcome = self.cross_entropy.evaluate(
             scores, target, position_weight=batch.position_weight, predict=self.predict
         )

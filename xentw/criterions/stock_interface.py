@@ -4,11 +4,12 @@ Tasks that run the model themselves, such as `translation_moe`, come in through 
 does in its own way, a flag that it would bypass stops the run.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,6 +20,7 @@ from fairseq.tasks import FairseqTask
 from omegaconf import DictConfig
 from torch import Tensor
 
+from xentw.checkpoints.distribution import has_trained_distribution
 from xentw.criterions.base import Refusal, Scored, Step, XentwCriterion
 from xentw.criterions.flags import flag_name
 from xentw.criterions.model_output.running import ModelOutput, NetOutput, Sample, read_output
@@ -93,7 +95,8 @@ class StockInterface(XentwCriterion):
         else:
             output = read_output(model, net_output, "compute_loss was given the model's output")
             self.check_fused(output)
-            scored = self._score_as_stock(model, sample, output, reduce)
+            with self._without_what_the_model_applied(model):
+                scored = self._score_as_stock(model, sample, output, reduce)
         self._loss_has_run = True
         nll = scored.outcome.nll
         return scored.loss, nll.sum() if reduce else self.unreduced(nll)
@@ -173,7 +176,9 @@ class StockInterface(XentwCriterion):
         if target.numel() != sample["target"].numel() - sentences * prefix:
             flags = self._flags_set("corpus_weights", "report_median_ppl") + _data_weights([sample])
             self._refuse(flags, f"{type(self).__name__}.get_lprobs_and_target changes the number of positions")
-            sentences = sentences if target.numel() % sentences == 0 else 1
+            spare = -target.numel() % sentences  # fill the rows up, though they are sentences no longer
+            target = F.pad(target.flatten(), (0, spare), value=self.padding_idx)
+            log_probs = F.pad(log_probs.flatten(0, -2), (0, 0, 0, spare))
         target = target.reshape(sentences, -1)
         log_probs = log_probs.reshape(*target.shape, -1)
         if prefix:  # back into place, so that the positions line up with their weights
@@ -184,6 +189,18 @@ class StockInterface(XentwCriterion):
         )
         self.check_fused(given)
         return self.score_targets(model, sample, given, target, reduce)
+
+    @contextlib.contextmanager
+    def _without_what_the_model_applied(self, model: BaseFairseqModel) -> Iterator[None]:
+        """The output of a model that was loaded for inference has its temperature and soft cap already."""
+        module = self.cross_entropy
+        temperature, softcap = module.temperature, module.softcap
+        if has_trained_distribution(model):
+            module.temperature, module.softcap = 1.0, None
+        try:
+            yield
+        finally:
+            module.temperature, module.softcap = temperature, softcap
 
     def _flags_set(self, *names: str) -> list[str]:
         """The flags of those of these fields that do not have their default."""
@@ -246,7 +263,7 @@ def takes_stock_arguments(constructor: _Constructor) -> _Constructor:
 def _completed(cfg: Config, config_class: type[FairseqDataclass]) -> Config:
     """`cfg`, if it has all our fields. One that extends the stock config gets the values that give stock's loss."""
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
-    given = dict(cfg) if isinstance(cfg, DictConfig) else vars(cfg)
-    if defaults.keys() - {"_name"} <= given.keys():
+    given = cfg if isinstance(cfg, DictConfig) else vars(cfg)
+    if defaults.keys() - {"_name"} <= set(given):
         return cfg
-    return Namespace(**defaults | {"smoothing_convention": "fairseq"} | given)
+    return Namespace(**{**defaults, "smoothing_convention": "fairseq", **given})

@@ -1,20 +1,21 @@
 """Calling a model with its output projection left undone, where that provably changes nothing."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-import torch
 from fairseq.distributed import (
     DistributedTimeoutWrapper,
     LegacyDistributedDataParallel,
     ModuleProxyWrapper,
     TPUDistributedDataParallel,
 )
+from fairseq.models import BaseFairseqModel
 from fairseq.nan_detector import NanDetector
 from torch import Tensor, nn
 
+from xentw._compat.module_hooks import HOOK_KINDS, hooks_of
 from xentw.criterions.model_output.deferred import DeferredLogits
-from xentw.criterions.model_output.probes import linear_map_after, linear_map_of
+from xentw.criterions.model_output.probes import linear_map_of, projection_after
 
 _WRAPPERS = (
     DistributedTimeoutWrapper,
@@ -42,23 +43,26 @@ _ROBERTA_METHODS = {"forward": ("RobertaModel",), "get_targets": ("BaseFairseqMo
 _ROBERTA_ENCODER_METHODS = dict.fromkeys(("forward", "output_layer"), ("RobertaEncoder",))
 
 
-class CannotFuse(RuntimeError):
-    """Its message is the reason. fairseq's trainer writes a crash checkpoint for any other kind of error."""
+class CannotFuse(Exception):
+    """Its message is the reason."""
 
 
-_Head = tuple[Any, Callable[..., DeferredLogits]]  # a module, and the stand-in for its `output_layer`
+@dataclass(frozen=True, kw_only=True)
+class _Head:
+    owner: BaseFairseqModel  # the decoder or encoder that has the `output_layer`
+    defer: Callable[..., DeferredLogits]  # what stands in for that method
 
 
-def call_without_projection(model: Any, net_input: dict[str, Any]) -> Any:
+def call_without_projection(model: nn.Module, net_input: Mapping[str, object]) -> Sequence[object]:
     """`model(**net_input)`, with `DeferredLogits` as its first item. Raise CannotFuse where that is not safe.
 
     The call goes through the data-parallel wrapper, or DDP would silently leave the gradients unsynchronised.
     """
-    *_, bare = layers = _layers(model)
-    for layer in layers:
+    bare = _unwrapped(model)
+    for layer in (*_wrappers(model), bare):
         _refuse_hooks(layer)
-    owner, defer = _roberta_head(bare) if takes_masked_tokens(bare) else _decoder_head(bare)
-    owner.output_layer = defer
+    head = _roberta_head(bare) if takes_masked_tokens(bare) else _decoder_head(bare)
+    head.owner.output_layer = head.defer
     try:
         net_output = model(**net_input)
     except (TypeError, AttributeError) as error:
@@ -66,27 +70,31 @@ def call_without_projection(model: Any, net_input: dict[str, Any]) -> Any:
             raise
         raise CannotFuse("the model's forward uses the logits") from error
     finally:
-        del owner.output_layer
+        del head.owner.output_layer
     if not isinstance(net_output[0], DeferredLogits):
         raise CannotFuse("the model's forward does not return the logits")
     return net_output
 
 
-def takes_masked_tokens(model: Any) -> bool:
+def takes_masked_tokens(model: nn.Module) -> bool:
     """Whether the model is RoBERTa, which can score the masked positions alone."""
-    bare = _layers(model)[-1]
+    bare = _unwrapped(model)
     return not (_other_method(bare, _ROBERTA_METHODS) or _other_method(bare.encoder, _ROBERTA_ENCODER_METHODS))
 
 
-def is_being_diagnosed(model: Any) -> bool:
+def is_being_diagnosed(model: nn.Module) -> bool:
     """Whether fairseq is running the batch again, after a NaN, to see each layer's output."""
-    hooks = _layers(model)[-1]._forward_hooks.values()
+    hooks = hooks_of(_unwrapped(model), "forward_hooks")
     return any(isinstance(getattr(hook, "__self__", None), NanDetector) for hook in hooks)
 
 
-def _layers(model: Any) -> list[Any]:
-    """The wrappers that only pass the call on, outermost first, and then what they wrap."""
-    return [model, *_layers(model.module)] if isinstance(model, _WRAPPERS) else [model]
+def _wrappers(model: BaseFairseqModel) -> list[nn.Module]:
+    """The layers around the model that only pass the call on."""
+    return [model, *_wrappers(model.module)] if isinstance(model, _WRAPPERS) else []
+
+
+def _unwrapped(model: BaseFairseqModel) -> BaseFairseqModel:
+    return _unwrapped(model.module) if isinstance(model, _WRAPPERS) else model
 
 
 def _deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLogits:
@@ -94,7 +102,7 @@ def _deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLo
     return DeferredLogits(hidden, weight.view_as(weight), None if bias is None else bias.view_as(bias))
 
 
-def _roberta_head(model: Any) -> _Head:
+def _roberta_head(model: BaseFairseqModel) -> _Head:
     encoder, head = model.encoder, model.encoder.lm_head
     _refuse_hooks(encoder)
     _refuse_hooks(head)
@@ -102,16 +110,16 @@ def _roberta_head(model: Any) -> _Head:
     _refuse_shards(head.weight)
     output_layer = encoder.output_layer
 
-    def defer(*arguments: Any, **keywords: Any) -> DeferredLogits:
-        parts = linear_map_after(head.layer_norm, lambda: output_layer(*arguments, **keywords))
-        if parts is None:
+    def defer(*arguments: object, **keywords: object) -> DeferredLogits:
+        projection = projection_after(head.layer_norm, lambda: output_layer(*arguments, **keywords))
+        if projection is None:
             raise CannotFuse("the encoder's lm_head does not end in one linear map")
-        return _deferred(*parts)
+        return _deferred(projection.hidden, projection.weight, projection.bias)
 
-    return encoder, defer
+    return _Head(owner=encoder, defer=defer)
 
 
-def _decoder_head(model: Any) -> _Head:
+def _decoder_head(model: BaseFairseqModel) -> _Head:
     _refuse_other_methods(model, _MODEL_METHODS)
     decoder = model.decoder
     _refuse_other_methods(decoder, _DECODER_METHODS)
@@ -129,9 +137,8 @@ def _decoder_head(model: Any) -> _Head:
     linear_map = linear_map_of(decoder.output_layer)
     if linear_map is None:
         raise CannotFuse("the decoder's output_layer is not one linear map")
-    weight, bias = linear_map
-    _refuse_shards(weight)
-    return decoder, lambda features: _deferred(features, weight, bias)
+    _refuse_shards(linear_map.weight)
+    return _Head(owner=decoder, defer=lambda features: _deferred(features, linear_map.weight, linear_map.bias))
 
 
 def _other_method(module: nn.Module, allowed: Mapping[str, tuple[str, ...]]) -> str | None:
@@ -156,6 +163,6 @@ def _refuse_shards(weight: Tensor) -> None:
 
 
 def _refuse_hooks(module: nn.Module) -> None:
-    for kind in ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"):
-        if getattr(module, f"_{kind}") or getattr(torch.nn.modules.module, f"_global_{kind}"):
+    for kind in HOOK_KINDS:
+        if hooks_of(module, kind):
             raise CannotFuse(f"{type(module).__name__} has {kind.replace('_', ' ')}")

@@ -5,11 +5,11 @@ Each tensor operation here is a launch on a GPU, so what can wait for the totals
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fairseq.logging import metrics
+from fairseq.logging.meters import MetersDict
 from torch import Tensor
 
 from xentw import LossOutput
@@ -24,16 +24,23 @@ _BINS_PER_NAT = 64
 _OVERFLOW_BIN = 32 * _BINS_PER_NAT  # perplexities from exp(32), about 8e13
 _NAN_BIN = _OVERFLOW_BIN + 1
 
+# The groups that targets are counted in.
+_EACH_BAND = slice(len(BANDS))
+_ALL_TARGETS = -1
+
 
 class TokenReports(ExactBuffers):
+    """Makes the sums behind accuracy, the frequency bands and the median perplexity, for those that are asked for."""
+
     groups: Tensor | None  # classes x (each band, then all targets): 1 for a member
     edges: Tensor | None  # where each bin of the histogram starts
 
     def __init__(self, bands: Tensor | None, *, median_ppl: bool, pad: int) -> None:
+        """`bands` has each class's index into `BANDS`, or any other number for a class that is in none."""
         super().__init__()
         groups = edges = None
         if bands is not None:
-            in_band = bands[:, None] == torch.arange(len(BANDS))  # a class may be in none
+            in_band = bands[:, None] == torch.arange(len(BANDS))
             groups = F.pad(in_band.long(), (0, 1), value=1)
             groups[pad] = 0
         if median_ppl:
@@ -43,33 +50,42 @@ class TokenReports(ExactBuffers):
         self.register_buffer("edges", edges, persistent=False)
 
     def forward(self, target: Tensor, kept: Tensor, outcome: LossOutput, *, accuracy: bool) -> dict[str, Tensor]:
+        """All arguments have one row a sentence. `kept` marks the positions that have a target."""
         if not accuracy and self.groups is None and self.edges is None:
             return {}
-        sums: dict[str, Tensor] = {}
-        shape = (len(target), target.shape[1:].numel(), 1)
-        nll = outcome.nll.detach().reshape(shape)
-        members = kept.reshape(shape)  # sentences x positions x groups
-        if self.groups is not None:
+        sentences, positions = len(target), target.shape[1:].numel()
+        nll = outcome.nll.reshape(sentences, positions, 1)
+        if self.groups is None:
+            members = kept.reshape(sentences, positions, 1)
+        else:
             # A target out of range has already made the loss NaN.
-            members = F.embedding(target.reshape(shape[:2]).clamp(0, len(self.groups) - 1), self.groups)
-        lengths = members.sum(1)
+            classes = target.reshape(sentences, positions).clamp(0, len(self.groups) - 1)
+            members = F.embedding(classes, self.groups)  # sentences x positions x groups
+        lengths = members.sum(1)  # sentences x groups
+
+        sums: dict[str, Tensor] = {}
         if outcome.prediction is not None:
+            is_right = (outcome.prediction == target).reshape(sentences, positions, 1)
             tokens = lengths.sum(0)
-            correct = (members * (outcome.prediction == target).reshape(shape)).sum((0, 1))
+            correct = (members * is_right).sum((0, 1))
             if accuracy:
-                sums |= {"n_correct": correct[-1], "total": tokens[-1]}
+                sums["n_correct"] = correct[_ALL_TARGETS]
+                sums["total"] = tokens[_ALL_TARGETS]
             if self.groups is not None:
-                band_nll = torch.where(members[..., :-1] == 1, nll, 0).sum((0, 1))  # not a product: 0 * inf is NaN
-                sums |= {"band_tokens": tokens[:-1], "band_nll": band_nll, "band_correct": correct[:-1]}
+                in_band = members[..., _EACH_BAND] == 1
+                sums["band_tokens"] = tokens[_EACH_BAND]
+                sums["band_nll"] = torch.where(in_band, nll, 0).sum((0, 1))  # not a product: 0 * inf is NaN
+                sums["band_correct"] = correct[_EACH_BAND]
         if self.edges is not None:
-            means = nll.sum(1) / lengths[:, -1:]  # NaN for a sentence with no target, which so reaches no edge
-            sums["sentences_from_edge"] = (means >= self.edges).sum(0)
+            # NaN for a sentence with no target, which so reaches no edge.
+            means = nll.sum(1) / lengths[:, _ALL_TARGETS, None]
+            sums["sentences_from_edge"] = (means >= self.edges).sum(0, dtype=torch.int32)
         return sums
 
 
 def log_token_reports(totals: Mapping[str, Tensor]) -> None:
     if "nll_loss" in totals:
-        metrics.log_derived("ppl", lambda meters: round(perplexity(float(meters["nll_loss"].avg or 0), base=2), 2))
+        metrics.log_derived("ppl", _perplexity)
     if "total" in totals:
         metrics.log_scalar("total", int(totals["total"]))
         metrics.log_scalar("n_correct", int(totals["n_correct"]))
@@ -82,17 +98,24 @@ def log_token_reports(totals: Mapping[str, Tensor]) -> None:
                 log_mean(f"accuracy_{band}", correct, tokens, 100)
     if "sentences_from_edge" in totals:
         reached = totals["sentences_from_edge"]
-        histogram = torch.cat([-reached.diff(), reached[-1:], totals["nll_loss"].isnan().double().view(1)])
+        between_edges = -reached.diff()
+        past_last_edge = reached[-1:]
+        has_nan = totals["nll_loss"].isnan().double().view(1)
+        histogram = torch.cat([between_edges, past_last_edge, has_nan])
         metrics.log_scalar(_HISTOGRAM, histogram)
         metrics.log_derived("median_ppl", _median_perplexity)
 
 
-def _accuracy(meters: Any) -> float:
+def _perplexity(meters: MetersDict) -> float:
+    return round(perplexity(float(meters["nll_loss"].avg or 0), base=2), 2)
+
+
+def _accuracy(meters: MetersDict) -> float:
     """From the same two meters as stock's, so that an epoch resumed from its checkpoint is counted whole."""
     return round(100 * float(meters["n_correct"].sum) / (float(meters["total"].sum) or 1), 3)
 
 
-def _median_perplexity(meters: Any) -> float | None:
+def _median_perplexity(meters: MetersDict) -> float | None:
     histogram = meters[_HISTOGRAM].sum
     if not isinstance(histogram, Tensor):
         return None
@@ -100,6 +123,7 @@ def _median_perplexity(meters: Any) -> float | None:
     total = int(counts.sum())
     if total == 0 or counts[_NAN_BIN] > 0:
         return math.nan
-    bins = torch.searchsorted(counts.cumsum(0), torch.tensor([(total - 1) // 2, total // 2]), right=True).tolist()
+    middle_ranks = torch.tensor([(total - 1) // 2, total // 2])
+    bins = torch.searchsorted(counts.cumsum(0), middle_ranks, right=True).tolist()
     middle = [math.inf if index == _OVERFLOW_BIN else math.exp((index + 0.5) / _BINS_PER_NAT) for index in bins]
     return round(sum(middle) / 2, 2)
