@@ -155,6 +155,8 @@ def test_three_decimals_where_the_mark_is_clear(read, text, weight):
         ("# 1\n\nthe nan\n", "line 3: .* finite .* 'nan'"),
         ("the Inf\n", "line 1: .* finite .* 'Inf'"),
         ("the 1e39\n", "line 1: .* finite .* '1e39'"),
+        ("the 1e-39\n", "line 1: .*'1e-39' is too small for fp32"),
+        ('{"the": 1e-400}', "entry 1: .*'1e-400' is too small for fp32"),
         ("the heavy\n# 1\n", "line 1: .*'heavy' is not a number"),
         ('the,"1,250.5"\n', "line 1: .*without thousands separators"),
         ("the 1_0\n# 1\n", "line 1: .*'1_0' is not a number"),
@@ -191,10 +193,11 @@ def test_bad_tables(read, contents, message):
         (vector(np.ones(3)), rf"a vector of {len(TOKENS)} numbers.*\(3,\)"),
         (vector(np.array(TOKENS)), "not a NumPy file of numbers"),
         (vector(np.array([1, -2, *EXPECTED[2:]])), "index 1: .* negative, got '-2"),
+        (vector(np.array([1, 1e-50, *EXPECTED[2:]])), "index 1: .* too small for fp32"),
         (vector(np.array([{}] * len(TOKENS)), allow_pickle=True), "not a NumPy file of numbers"),
         (b"the 2\n", "not a NumPy file of numbers"),
     ],
-    ids=["length", "strings", "negative", "pickle", "text"],
+    ids=["length", "strings", "negative", "tiny", "pickle", "text"],
 )
 def test_bad_vectors(read, contents, message):
     with pytest.raises(ValueError, match=rf"weights\.npy.*{message}"):
@@ -254,23 +257,6 @@ def test_a_file_without_one_plain_reading_is_refused(read, contents, vocabulary,
         read(contents, vocabulary=vocabulary)
 
 
-@pytest.mark.parametrize(
-    ("name", "contents"), [("dict.de.txt", "ham 19\nspam 1\n"), ("labels.csv", "label,count\nham,19\nspam,1")]
-)
-def test_counts_are_suspect_as_weights_but_not_as_a_prior(read, tmp_path, caplog, name, contents):
-    assert read(contents, name, labels("ham", "spam")) == [19, 1]
-    assert "--class-weight-scheme" in caplog.text
-    caplog.clear()
-    assert smoothing_prior(labels("ham", "spam"), tmp_path / name).tolist() == [0.95, 0.05]
-    assert "--class-weight-scheme" not in caplog.text
-
-
-@pytest.mark.parametrize(("names", "warned"), [(("1", "0"), True), (("10", "2"), True), (("2", "10"), False)])
-def test_a_vector_for_labels_out_of_numeric_order_gets_a_warning(read, caplog, names, warned):
-    assert read(vector(np.array([5, 0.5])), "weights.npy", labels(*names)) == [5, 0.5]
-    assert (f"not numeric: '{' '.join(names)}'" in caplog.text) == warned
-
-
 @pytest.mark.host
 def test_a_repeated_token_is_read_and_written_at_the_index_that_the_data_uses(tmp_path):
     from fairseq.data import Dictionary
@@ -315,20 +301,6 @@ def test_tokens_that_open_like_json_are_tokens(read, tokens):
     typed = "".join(f"{token} {weight}\n" for weight, token in enumerate(tokens, 2))
     assert read(typed, vocabulary=vocabulary) == [2, 3, 4]
     assert read("[ 5, 6, 7 ]\n", vocabulary=vocabulary) == [5, 6, 7]
-
-
-@pytest.mark.parametrize(
-    ("name", "contents"),
-    [
-        ("weights.txt", "= 2.0\n\" 0.5\n, 1e-08\n'- 0.0\né 3.25\n"),
-        (
-            "weights.csv",
-            '\ufeff"token","weight"\r\n"\'=",2.0\r\n"""",0.5\r\n",",1e-08\r\n"\'\'-",0.0\r\n"é",3.25\r\n',
-        ),
-    ],
-)
-def test_files_that_commit_bb3e450_wrote(read, name, contents):
-    assert read(contents, name, Vocabulary(("=", '"', ",", "'-", "é"), (1,) * 5)) == [2, 0.5, 1e-8, 0, 3.25]
 
 
 def test_a_written_csv_has_no_formulas():

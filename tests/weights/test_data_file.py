@@ -1,18 +1,21 @@
 import io
+import json
 import multiprocessing
 import operator
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tests.support.fuzzing import damaged
+from xentw.weights import data_numbers
 from xentw.weights.data_file import read_data_weights
 
 LENGTHS = (3, 2, 4)
-TOKEN_LINES = "0.5 2\n3 0.25\n1e-3 0 1.001\n"
-TOKEN_WEIGHTS = [[0.5, 2, 1], [3, 0.25], [0.001, 0, 1.001, 1]]
+TOKEN_LINES = "0.5 2\n0.25\n1e-3 0 1.001\n"
+TOKEN_WEIGHTS = [[0.5, 2, 1], [0.25, 1], [0.001, 0, 1.001, 1]]
 
 
 @pytest.fixture
@@ -46,7 +49,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_weights(read, form):
+@pytest.mark.parametrize("block", [3, 2**16])
+def test_every_form_gives_the_same_weights(read, form, block, monkeypatch):
+    monkeypatch.setattr(data_numbers, "_BLOCK_BYTES", block)
     assert read(FORMS[form](TOKEN_LINES), "token") == TOKEN_WEIGHTS
     assert read(FORMS[form]("0.5\n2\n1.001\n"), "sentence") == [[0.5], [2], [1.001]]
 
@@ -106,9 +111,73 @@ def test_a_shuffled_index_is_not_read_as_weights(read):
         read("".join(f"{number} 1\n" for number in index), "token", [2] * 30)
 
 
-def test_weighing_the_end_of_only_some_sentences_gets_a_warning(read, caplog):
-    read(TOKEN_LINES, "token")
-    assert "line 2 has a weight for </s>, but line 1 has none" in caplog.text
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "score,weights\n0.9,0.5 2",
+        "weights,score\n0.5 2,0.9",
+        "score;weights\n0,9;0,5 2",
+        "score\tweights\n0.9\t0.5 2",
+        "score, weights\n0.9, 0.5 2",
+        'confidence,weights\n0.9,"[0.5, 2]"',
+        '[{"score": 0.9, "weights": [0.5, 2]}]',
+        "first,second,id\n0.5,2,0",
+    ],
+)
+def test_case_62_another_column_is_no_token_weight(read, contents):
+    assert read(contents, "token", [3]) == [[0.5, 2, 1]]
+
+
+@pytest.mark.parametrize(
+    "contents", ["confidence;gains\n0.9;0.5 2", "old_weight,new_weights\n0.9,0.5 2", "score weights\n0.9 0.5 2"]
+)
+def test_case_62_without_a_heading_that_settles_it(read, contents):
+    with pytest.raises(ValueError, match=r"line 2: .*(head just one `weight`|remove that column)"):
+        read(contents, "token", [3])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "weight,id\n0.3,{}\n0.1,{}\n0.2,{}",
+        "weight, id\n0.3, {}\n0.1, {}\n0.2, {}",
+        "text;line;weight\na;{};0,3\nb;{};0,1\nc;{};0,2",
+        ",weight,sentence_id\n0,0.3,{}.0\n1,0.1,{}.0\n2,0.2,{}.0",
+        '[{{"weight": 0.3, "id": {}}}, {{"weight": 0.1, "id": {}}}, {{"weight": 0.2, "id": {}}}]',
+    ],
+)
+def test_case_63_an_index_in_any_column_must_be_in_order(read, layout):
+    assert read(layout.format(0, 1, 2), "sentence") == [[0.3], [0.1], [0.2]]
+    with pytest.raises(ValueError, match="the index is out of order"):
+        read(layout.format(2, 0, 1), "sentence")
+
+
+def test_the_end_of_every_sentence_is_weighed_or_of_none(read):
+    assert read("0.5 2 3\n\n4 5\n", "token", [3, 1, 2]) == [[0.5, 2, 3], [1], [4, 5]]
+    with pytest.raises(ValueError, match=r"line 1 has a weight for </s>, but line 3 has none.* other tokens"):
+        read("0.5 2 3\n\n4\n", "token", [3, 1, 2])
+
+
+@pytest.mark.parametrize("form", ["plain", "quoted", "commas", "table", "json"])
+def test_loading_takes_under_60_bytes_of_memory_a_number(tmp_path, form):
+    rows = np.random.default_rng(0).uniform(0, 2, (4000, 20)).round(4).tolist()
+    lines = [" ".join(map(str, row)) for row in rows]
+    text = {
+        "plain": "\n".join(lines),
+        "quoted": "\n".join('"' + line.replace(" ", '","') + '"' for line in lines),
+        "commas": "\n".join(lines).replace(" ", ", "),
+        "table": "id,weights\n" + "\n".join(f"{index},{line}" for index, line in enumerate(lines)),
+        "json": json.dumps(rows),
+    }[form]
+    (tmp_path / "train.w").write_text(text)
+    tracemalloc.start()
+    try:
+        weights = read_data_weights(tmp_path / "train.w", "token", np.full(len(rows), 21))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert weights[3999].tolist() == [*rows[-1], 1]
+    assert peak / (20 * len(rows)) < 60
 
 
 def test_another_process_maps_the_weights_and_gets_no_copy(tmp_path):
@@ -136,7 +205,7 @@ def test_numbers_are_read_as_python_reads_them(read):
     ]
     assert read(" ".join(short), "token", [len(short)]) == [list(map(float, short))]
     long = [format(value, style) for value in values for style in ("", ".18e", ".40f")] + ["9" * 30, "1e-30"]
-    assert read(" ".join(long), "token", [len(long)])[0] == pytest.approx(list(map(float, long)), rel=1e-15, abs=0)
+    assert read(" ".join(long), "token", [len(long)])[0] == list(map(float, long))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +241,14 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("1\r\n2\r\n-0.5\r\n", "sentence", "line 3: .* negative, got '-0.5'"),
         ("NaN\n2\n3\n", "sentence", "line 1: .* finite .* 'NaN'"),
         ("1\n1e999\n3\n", "sentence", "line 2: .* finite .* '1e999'"),
+        ("1\n1e39\n3\n", "sentence", "line 2: .* finite .* '1e39'"),
+        ("0\n1e-39\n3\n", "sentence", "line 2: .*'1e-39' is too small for fp32"),
+        ("0\n1e-400\n3\n", "sentence", "line 2: .*'1e-400' is too small for fp32"),
+        ("[0.0, 1e-400, 3]", "sentence", "entry 2: .*'1e-400' is too small for fp32"),
+        (saved_array([0, 1e-50, 1]), "sentence", "index 1: .* too small for fp32"),
+        ("1\n1_0\n3\n", "sentence", "line 2: .*'1_0' is not a number"),
+        ("1\n\ufeff2\n3\n", "sentence", "line 2: a byte-order mark"),
+        pytest.param("1\n" * 99999 + "x", "sentence", "line 100000: .*'x' is not a number", id="a later block"),
         ("1\n1,250\n3\n", "sentence", "line 2: .*'1,250' is ambiguous"),
         ("0.5\n1,5\n3\n", "sentence", "line 2: '1,5' has a comma, but other weights have a decimal point"),
         ("0\n0\n0\n", "sentence", "all weights are zero"),

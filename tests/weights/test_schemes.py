@@ -112,6 +112,7 @@ def test_the_public_function(given):
         ([math.nan], "nan for class 0"),
         ([0, 0], "above 0"),
         ([], "above 0"),
+        ([1e-50, 1], "fp32 cannot hold"),
         ([[1, 2]], r"shape \(1, 2\)"),
         (collections.Counter([0, 0, 5]), "index order"),
     ],
@@ -137,3 +138,11 @@ def test_bands_split_the_text_at_a_tenth_and_a_half():
     bands = frequency_bands(Vocabulary(tuple("abcdefgh"), counts))
     assert bands.dtype == torch.int64
     assert [BANDS[band] for band in bands] == ["frequent"] * 2 + ["middle"] * 2 + ["rare"] * 4
+
+
+@pytest.mark.parametrize("unknown", [0, 3, 500])
+def test_case_67_unk_is_in_no_band_and_moves_no_other(unknown):
+    vocabulary = Vocabulary.from_dictionary(loaded("the 60\ncat 30\nyak 10\n"), [0, 0, 0, unknown, 60, 30, 10])
+    unk, *words = frequency_bands(vocabulary)[3:].tolist()
+    assert unk not in range(len(BANDS))
+    assert [BANDS[band] for band in words] == ["frequent", "middle", "rare"]

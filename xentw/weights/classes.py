@@ -4,23 +4,41 @@ from pathlib import Path
 
 import torch
 
+from xentw.weights.objections import OnObjection, refuse
 from xentw.weights.schemes import scheme_arguments, scheme_weights
 from xentw.weights.vocabulary import Vocabulary
 
 
 def check_scheme(scheme: str | None, param: float | None) -> None:
+    """Raise unless the scheme exists and takes that parameter, or neither is given."""
     if scheme is not None:
         scheme_arguments(scheme, param)
     elif param is not None:
-        raise ValueError(f"the class weight parameter {param} was given without a class weight scheme")
+        raise ValueError(
+            f"the class weight parameter {param} was given without a class weight scheme;"
+            " add --class-weight-scheme, or drop --class-weight-param"
+        )
 
 
 def class_weights(
-    vocabulary: Vocabulary, *, file: str | Path | None = None, scheme: str | None = None, param: float | None = None
+    vocabulary: Vocabulary,
+    *,
+    file: str | Path | None = None,
+    scheme: str | None = None,
+    param: float | None = None,
+    on_objection: OnObjection = refuse,
 ) -> torch.Tensor | None:
     """One float64 weight a class, or None when neither a file nor a scheme is given.
 
-    A token that the file lists has the file's weight. Any other has the scheme's, or 1 when there is no scheme.
+    Args:
+        vocabulary: the classes, and their counts if there is a scheme.
+        file: a class weights file. A token that it lists has its weight; any other has the scheme's, or 1.
+        scheme: one of `SCHEMES`.
+        param: the scheme's parameter, if it is not to be the default.
+        on_objection: is told of a file that is almost surely a mistake.
+
+    >>> class_weights(Vocabulary(["ham", "spam"], counts=[4, 1]), scheme="inverse").tolist()
+    [0.625, 2.5]
     """
     check_scheme(scheme, param)
     if scheme is None and file is None:
@@ -28,40 +46,46 @@ def class_weights(
     weights = torch.ones(len(vocabulary), dtype=torch.float64)
     if scheme is not None:
         remedy = f"Or write weights with `xentw weights DATA --scheme {scheme} -o FILE`, and use --class-weights FILE."
-        weights = scheme_weights(vocabulary.target_counts(f"the class weight scheme {scheme}", remedy), scheme, param)
-    if file is not None:
-        values, listed = _read(Path(file), vocabulary)
-        words = _words(vocabulary)
-        if scheme is not None and listed[words].all():
-            raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
-        weights = torch.where(listed, values, weights)
-        if not (weights[words] if words else weights).any():
-            raise ValueError(f"{file}: all weights are zero, so nothing would be learned")
+        counts = vocabulary.target_counts(f"the class weight scheme {scheme}", remedy)
+        weights = scheme_weights(counts, scheme, param)
+    if file is None:
+        return weights
+
+    from xentw.weights.class_file import read_class_weights  # here, since it needs NumPy and `import xentw` does not
+
+    listed = read_class_weights(Path(file), vocabulary, on_objection)
+    if scheme is not None and all(index in listed for index in vocabulary.words):
+        raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
+    weights[list(listed)] = torch.tensor(list(listed.values()), dtype=torch.float64)
+    of_words = weights[vocabulary.words] if vocabulary.words else weights
+    if not of_words.any():
+        raise ValueError(f"{file}: all weights are zero, so nothing would be learned")
     return weights
 
 
-def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
-    """A float64 distribution over the classes, from their counts ("unigram") or from a class weights file.
+def smoothing_prior(vocabulary: Vocabulary, source: str | Path, on_objection: OnObjection = refuse) -> torch.Tensor:
+    """A float64 distribution over the classes.
 
     Pad has no mass, nor has a token without a count, or one that the file does not list.
+
+    Args:
+        vocabulary: the classes, and their counts for "unigram".
+        source: "unigram", or a class weights file, whose values are scaled to sum to 1. A dictionary file will do.
+        on_objection: is told of a file that is almost surely a mistake.
+
+    >>> smoothing_prior(Vocabulary(["ham", "spam"], counts=[3, 1]), "unigram").tolist()
+    [0.75, 0.25]
     """
     if source == "unigram":
-        mass = vocabulary.target_counts("the unigram smoothing prior", "Or give a file of `token count` lines.")
-    else:
-        mass, _ = _read(Path(source), vocabulary, prior=True)
-        if vocabulary.pad is not None:
-            mass[vocabulary.pad] = 0
-        if not mass.any():
-            raise ValueError(f"{source}: all weights are zero, so there is nothing to smooth toward")
+        counts = vocabulary.target_counts("the unigram smoothing prior", "Or give a file of `token count` lines.")
+        return counts / counts.sum()
+
+    from xentw.weights.class_file import read_prior  # as above
+
+    listed = read_prior(Path(source), vocabulary, on_objection)
+    mass = torch.tensor([listed.get(index, 0.0) for index in range(len(vocabulary))], dtype=torch.float64)
+    if vocabulary.pad is not None:
+        mass[vocabulary.pad] = 0
+    if not mass.any():
+        raise ValueError(f"{source}: all weights are zero, so there is nothing to smooth toward")
     return mass / mass.sum()
-
-
-def _read(path: Path, vocabulary: Vocabulary, **options: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    from xentw.weights.class_file import read_class_file  # here, since it needs NumPy and `import xentw` does not
-
-    values, listed = read_class_file(path, vocabulary, **options)
-    return torch.from_numpy(values), torch.from_numpy(listed)
-
-
-def _words(vocabulary: Vocabulary) -> list[int]:
-    return [index for index in range(len(vocabulary)) if index != vocabulary.pad and index not in vocabulary.reserved]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xentw.weights.numbers import LARGEST_WEIGHT, SMALLEST_WEIGHT
+
 
 def _average_token_weighs_one(weights: Tensor, counts: Tensor) -> Tensor:
     return weights / ((weights * counts).sum() / counts.sum())
@@ -49,15 +51,21 @@ class _Parameter:
     expected: str
 
 
-_BETA = _Parameter(0.999, lambda beta: 0 <= beta < 1, "beta, at least 0 and below 1")
-_DECAY = _Parameter(1.75, lambda decay: 0 < decay < math.inf, "T, a finite number above 0")
+@dataclass(frozen=True)
+class _Scheme:
+    function: Callable[..., Tensor]
+    parameter: _Parameter | None = None
 
-_SCHEMES: dict[str, tuple[Callable[..., Tensor], _Parameter | None]] = {
-    "inverse": (_inverse, None),
-    "inverse_sqrt": (_inverse_sqrt, None),
-    "effective_number": (_effective_number, _BETA),
-    "exponential": (_exponential, _DECAY),
-    "chi_square": (_chi_square, _DECAY),
+
+_BETA = _Parameter(default=0.999, accepts=lambda beta: 0 <= beta < 1, expected="beta, at least 0 and below 1")
+_DECAY = _Parameter(default=1.75, accepts=lambda decay: 0 < decay < math.inf, expected="T, a finite number above 0")
+
+_SCHEMES = {
+    "inverse": _Scheme(_inverse),
+    "inverse_sqrt": _Scheme(_inverse_sqrt),
+    "effective_number": _Scheme(_effective_number, _BETA),
+    "exponential": _Scheme(_exponential, _DECAY),
+    "chi_square": _Scheme(_chi_square, _DECAY),
 }
 SCHEMES = tuple(_SCHEMES)
 
@@ -66,7 +74,7 @@ def scheme_arguments(scheme: str, param: float | None) -> tuple[float, ...]:
     """Check a scheme's name and parameter, and return what its function takes after the counts."""
     if scheme not in _SCHEMES:
         raise ValueError(f"unknown class weight scheme {scheme!r}; expected one of {', '.join(SCHEMES)}")
-    _, parameter = _SCHEMES[scheme]
+    parameter = _SCHEMES[scheme].parameter
     if parameter is None:
         if param is not None:
             raise ValueError(f"the class weight scheme {scheme} takes no parameter, got {param}")
@@ -81,9 +89,12 @@ def scheme_arguments(scheme: str, param: float | None) -> tuple[float, ...]:
 def scheme_weights(counts: Tensor, scheme: str, param: float | None = None) -> Tensor:
     """`class_weights` in float64, for counts that have been checked."""
     arguments = scheme_arguments(scheme, param)
-    function, _ = _SCHEMES[scheme]
     seen = counts > 0
-    return torch.ones_like(counts).masked_scatter(seen, function(counts[seen], *arguments))
+    weights = _SCHEMES[scheme].function(counts[seen], *arguments)
+    if not ((weights >= SMALLEST_WEIGHT) & (weights <= LARGEST_WEIGHT)).all():
+        counted = f"counts from {counts[seen].min():g} to {counts.max():g}"
+        raise ValueError(f"the class weight scheme {scheme} gives weights that fp32 cannot hold, for {counted}")
+    return torch.ones_like(counts).masked_scatter(seen, weights)
 
 
 def class_weights(counts: Tensor | Sequence[float], scheme: str, param: float | None = None) -> Tensor:
@@ -98,6 +109,14 @@ def class_weights(counts: Tensor | Sequence[float], scheme: str, param: float | 
         chi_square          the same                         g = f ** 2 * exp(-T * f)
 
     A class whose count is 0 weighs 1, and has no effect on the others.
+
+    Args:
+        counts: one number a class, in index order, as a tensor of shape (classes,) or a list.
+        scheme: one of the names above.
+        param: beta or T. The first two schemes take none.
+
+    Returns:
+        A tensor of shape (classes,), for the `weight` of a loss.
 
     >>> class_weights([3, 1], "inverse")
     tensor([0.6667, 2.0000])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from xentw.weights.vocabulary import Vocabulary
+from xentw.weights.vocabulary import Vocabulary, printable
 
 _TAG = re.compile(r"__.+__|\[.+\]|<lang:.+>")  # of the multilingual tasks, of mBART and of speech
 _SHOWN = 10
@@ -11,7 +11,12 @@ _MOST_TAGS = 200
 
 
 def summarise(vocabulary: Vocabulary, weights: Sequence[float]) -> list[str]:
-    """Lines with the range and mean, the extremes, and the weights of special symbols, tags or labels."""
+    """Lines with the range and mean, the extremes, and the weights of special symbols, tags or labels.
+
+    >>> print(*summarise(Vocabulary(["ham", "spam"], counts=[4, 1]), [0.625, 2.5]), sep="\\n")
+    5 targets in 2 of 2 classes; the mean target weighs 1, and they range from 0.625 to 2.5
+    labels: ham 0.625 (n=4), spam 2.5 (n=1)
+    """
     tokens, counts = vocabulary.tokens, vocabulary.counts
     classes = [index for index in range(len(vocabulary)) if index != vocabulary.pad]
     targets = [index for index in classes if counts[index]]
@@ -23,11 +28,17 @@ def summarise(vocabulary: Vocabulary, weights: Sequence[float]) -> list[str]:
         mean = sum(weights[index] for index in classes) / len(classes)
         overview = f"{len(tokens):,} classes; the mean class"
     ranked = sorted(targets or classes, key=lambda index: (-weights[index], counts[index]))
-    lines = [f"{overview} weighs {mean:.3g}, and they range from {weights[ranked[-1]]:.4g} to {weights[ranked[0]]:.4g}"]
+    least, most = weights[ranked[-1]], weights[ranked[0]]
+    lines = [f"{overview} weighs {mean:.3g}, and they range from {least:.4g} to {most:.4g}"]
+
+    def entry(index: int) -> str:
+        count = f" (n={round(counts[index], 1):.12g})" if targets else ""
+        return f"{printable(tokens[index])} {weights[index]:.4g}{count}"
 
     groups = {"labels": classes}
     if vocabulary.pad is not None:
-        tags = sorted((index for index in classes if _TAG.fullmatch(tokens[index])), key=lambda index: -counts[index])
+        tags = [index for index in classes if _TAG.fullmatch(tokens[index])]
+        tags.sort(key=lambda index: -counts[index])
         groups = {
             "heaviest": ranked[:_SHOWN],
             "lightest": ranked[::-1][:_SHOWN],
@@ -35,11 +46,6 @@ def summarise(vocabulary: Vocabulary, weights: Sequence[float]) -> list[str]:
             "tags": tags[:_MOST_TAGS],
         }
     for title, indices in groups.items():
-        entries = (
-            # A token may hold control codes, which a terminal would obey.
-            f"{tokens[index] if tokens[index].isprintable() else ascii(tokens[index])} {weights[index]:.4g}"
-            + (f" (n={round(counts[index], 1):.12g})" if targets else "")
-            for index in indices
-        )
-        lines += [f"{title}: {', '.join(entries)}"] if indices else []
+        if indices:
+            lines.append(f"{title}: {', '.join(map(entry, indices))}")
     return lines

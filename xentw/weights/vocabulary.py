@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +14,24 @@ _FILLER = re.compile(r"madeupword\d{4}")
 _DUMMY_SHARE = 0.9
 
 
+class TokenDictionary(Protocol):
+    """What is read of fairseq's `Dictionary`."""
+
+    symbols: list[str]
+    count: list[int]
+    nspecial: int
+
+    def __len__(self) -> int: ...
+    def pad(self) -> int: ...
+    def eos(self) -> int: ...
+    def unk(self) -> int: ...
+
+
+def printable(token: str) -> str:
+    """A token may hold control codes, which a terminal would obey."""
+    return token if token.isprintable() else ascii(token)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """Class names and their counts, in index order. A count of 0 means "never seen, or not known"."""
@@ -20,7 +39,10 @@ class Vocabulary:
     tokens: Sequence[str]
     counts: Sequence[float]
     pad: int | None = None
+    unk: int | None = None
     reserved: frozenset[int] = frozenset()  # special symbols and fillers, as opposed to words
+    stored_counts: Sequence[int] = ()  # as they stand in the dictionary, whether real or not
+    is_of_labels: bool = False  # a classifier's
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.counts):
@@ -29,28 +51,49 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @cached_property
+    def words(self) -> list[int]:
+        """The classes that are neither pad nor reserved."""
+        return [index for index in range(len(self)) if index != self.pad and index not in self.reserved]
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """The index that data uses for each token.
+
+        A dictionary may repeat a token. Text then gets the later index, but fairseq keeps its own special symbols.
+        """
+        special = {self.tokens[index]: index for index in sorted(self.reserved, reverse=True)}
+        return {token: special.get(token, index) for index, token in enumerate(self.tokens)}
+
     @classmethod
-    def from_dictionary(cls, dictionary: Any, counted: Sequence[float] | None = None) -> "Vocabulary":
+    def from_dictionary(cls, dictionary: TokenDictionary, counted: Sequence[float] | None = None) -> "Vocabulary":
         """A fairseq dictionary's classes, with the counts in `counted`, or else its own, less those that it makes up.
 
         A dictionary file has no line for the special symbols, and loading gives each the count 1. Here they have none,
-        except `</s>`: it ends every sentence, so the count of the commonest word is a close estimate.
+        except `</s>`: it ends every sentence, so the count of the commonest word is a close estimate. Fillers such as
+        `madeupword0000` have none either. If over 90% of the counted tokens share the top count, as is usual with
+        SentencePiece, no count is believed.
         """
-        tokens = tuple(dictionary.symbols[: len(dictionary)])  # --output-dictionary-size shortens only its length
-        special = range(dictionary.nspecial)
+        size = len(dictionary)  # --output-dictionary-size shortens only its length
+        tokens = tuple(dictionary.symbols[:size])
+        stored_counts = tuple(dictionary.count[:size])
         fillers = (index for index, token in enumerate(tokens) if _FILLER.fullmatch(token))
-        reserved = frozenset([*special, *fillers])
-        if counted is not None:
-            return cls(tokens, tuple(counted), dictionary.pad(), reserved)
-        counts = torch.tensor(dictionary.count[: len(tokens)], dtype=torch.int64).clamp(min=0)
-        counts[list(reserved)] = 0
-        if int((counts == counts.max()).sum()) > _DUMMY_SHARE * int(counts.count_nonzero()):
-            counts[:] = 0
-        counts[dictionary.eos()] = counts.max()
-        return cls(tokens, tuple(counts.tolist()), dictionary.pad(), reserved)
+        reserved = frozenset([*range(dictionary.nspecial), *fillers])
+        if counted is None:
+            counted = _believed_counts(stored_counts, reserved, dictionary.eos())
+        return cls(
+            tokens=tokens,
+            counts=tuple(counted),
+            pad=dictionary.pad(),
+            unk=dictionary.unk(),
+            reserved=reserved,
+            stored_counts=stored_counts,
+        )
 
     @classmethod
-    def from_labels(cls, dictionary: Any, counts: Sequence[float], classes: int | None = None) -> "Vocabulary":
+    def from_labels(
+        cls, dictionary: TokenDictionary, counts: Sequence[float], classes: int | None = None
+    ) -> "Vocabulary":
         """The classes of a classification head, from the label dictionary and the counts of its indices.
 
         A head has no class for the special symbols, and so no pad. `classes` is its size, if that is known.
@@ -58,16 +101,22 @@ class Vocabulary:
         first = dictionary.nspecial
         # The task adds `<mask>` to every dictionary that it loads.
         labels = [token for token in dictionary.symbols[first:] if not _FILLER.fullmatch(token) and token != "<mask>"]
-        classes = len(labels) if classes is None else classes
-        if extra := [index for index in range(first + classes, len(counts)) if counts[index]]:
-            raise ValueError(f"the label {dictionary[extra[-1]]!r} has no class, since --num-classes is {classes}")
+        if classes is None:
+            classes = len(labels)
+        for index in reversed(range(first + classes, len(counts))):
+            if counts[index]:
+                label = dictionary.symbols[index]
+                raise ValueError(f"the label {label!r} has no class, since --num-classes is {classes}")
+
+        with_class = slice(first, first + min(classes, len(labels)))
         # A head may have spare classes. Their names hold a space, which no label does.
-        names = dictionary.symbols[first : first + min(classes, len(labels))]
-        spare = range(len(names), classes)
+        spare = range(len(labels), classes)
         return cls(
-            tokens=(*names, *(f"class {index}" for index in spare)),
-            counts=(*counts[first : first + len(names)], *(0 for _ in spare)),
+            tokens=(*dictionary.symbols[with_class], *(f"class {index}" for index in spare)),
+            counts=(*counts[with_class], *(0 for _ in spare)),
             reserved=frozenset(spare),
+            stored_counts=tuple(dictionary.count[with_class]),
+            is_of_labels=True,
         )
 
     def target_counts(self, purpose: str, remedy: str) -> Tensor:
@@ -82,3 +131,13 @@ class Vocabulary:
                 f" {remedy}"
             )
         return counts
+
+
+def _believed_counts(stored_counts: Sequence[int], reserved: frozenset[int], eos: int) -> list[int]:
+    counts = torch.tensor(stored_counts, dtype=torch.int64).clamp(min=0)
+    counts[list(reserved)] = 0
+    at_the_top = int((counts == counts.max()).sum())
+    if at_the_top > _DUMMY_SHARE * int(counts.count_nonzero()):
+        counts[:] = 0
+    counts[eos] = counts.max()
+    return counts.tolist()
