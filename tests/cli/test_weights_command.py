@@ -1,7 +1,9 @@
 import collections
 import re
+import resource
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from fairseq.data import Dictionary
@@ -126,6 +128,38 @@ def test_edits_are_not_overwritten(data, tmp_path, capsys):
     assert output.read_text() == "t0 5\n"
     assert weights_command(data, output, "--force") == 0
     assert output.read_text().startswith("<s> 1.0\n")
+
+
+def test_case_49_a_full_disk_leaves_the_old_file(data, tmp_path, capsys):
+    output = tmp_path / "weights"
+    output.write_text("t0 5\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    _, hard = limits
+    assert weights_command(data, tmp_path / "whole") == 0  # so that nothing is left to import, and to cache
+    (tmp_path / "whole").unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, hard))
+    try:
+        assert weights_command(data, output, "--force") == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"File too large: '{output}'" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [output]
+    assert output.read_text() == "t0 5\n"
+
+
+def test_options_for_labels_are_used_or_refused(tmp_path, capsys):
+    (tmp_path / "label").mkdir()
+    (tmp_path / "label/dict.txt").write_text("spam 3\nham 1\n")
+    (tmp_path / "label/train").write_text("spam\nspam\nspam\nham\n")
+    output = tmp_path / "weights.npy"
+    for flags, message in (
+        (["--ignore-prefix-size", 1], "holds labels, so drop"),
+        (["--scheme", "exponential", "--param", 0.5], "write a .txt or .csv file"),
+    ):
+        assert weights_command(tmp_path, output, *flags) == 1
+        assert message in capsys.readouterr().err
+    assert weights_command(tmp_path, output, "--task", "sentence_prediction", "--num-classes", 3) == 0
+    assert np.load(output).tolist() == pytest.approx([2 / 3, 2, 1])
 
 
 @pytest.mark.parametrize(

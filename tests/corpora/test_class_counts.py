@@ -12,15 +12,16 @@ import torch
 import yaml
 from fairseq import checkpoint_utils, tasks
 from fairseq.data import BaseWrapperDataset, Dictionary
-from omegaconf import open_dict
 
 from tests.support.building import criterion_for
 from tests.support.commands import run
 from tests.support.corpora import configure, flags_of
 from tests.support.sweeps import CONFIGS, SMALL_MODEL, launch_folder
 from tests.support.training import train
+from xentw.checkpoints.format import Record
 
 INVERSE = ("--class-weight-scheme", "inverse")
+UNIGRAM = ("--smoothing-prior", "unigram", "--label-smoothing", "0.1")
 CLASSIFIER = "--task sentence_prediction --num-classes 2 --criterion sentence_prediction_xent_w".split()
 
 
@@ -50,13 +51,12 @@ def test_the_dictionary_gives_the_digest_of_the_first_release(scheme, released, 
     task = SimpleNamespace(target_dictionary=Dictionary.load(io.StringIO(lines)))
     flags = {"class_weight_scheme": scheme, "smoothing_prior": "unigram", "smoothing_convention": "nonpad"}
     assert criterion_for(task, class_counts="dictionary", **flags).weights_digest.startswith(released)
-    assert "cannot count" not in log.text
-    assert criterion_for(task, **flags).weights_digest.startswith(released)
-    assert "cannot count the training targets of SimpleNamespace" in log.text
+    with pytest.raises(ValueError, match=r"cannot count .* of SimpleNamespace.*--class-counts dictionary"):  # case 66
+        criterion_for(task, **flags)
 
 
 def test_the_prior_and_the_bands_leave_out_what_is_never_a_target(joined):
-    cfg = configure(joined / "pairs", "translation", "--smoothing-prior", "unigram", "--report-frequency-bands")
+    cfg = configure(joined / "pairs", "translation", *UNIGRAM, "--report-frequency-bands")
     task = tasks.setup_task(cfg.task)
     english = [index for index, piece in enumerate(task.target_dictionary.symbols) if re.fullmatch("▁?[abcd]+", piece)]
     weighting = task.build_criterion(cfg.criterion).weighting
@@ -89,27 +89,65 @@ def labels(tmp_path):
 
 
 def test_case_44_each_label_is_logged_with_its_weight(labels, log):
-    np.save(labels / "weights.npy", [5.0, 0.5])
-    build(configure(labels, None, *CLASSIFIER, "--class-weights", labels / "weights.npy"))
-    assert "labels: 1 5, 0 0.5\n" in log.text
-    assert any("order" in record.getMessage() for record in log.records if record.levelno == logging.WARNING)
+    (labels / "weights").write_text("0 5\n1 0.5\n")
+    build(configure(labels, None, *CLASSIFIER, "--class-weights", labels / "weights"))
+    assert "labels: 1 0.5 (n=9), 0 5 (n=1)\n" in log.text
 
 
-def test_labels_are_counted_in_the_data_while_there_is_any(labels, log):
+def test_labels_are_counted_in_the_data(labels, log):
     (labels / "label/dict.txt").write_text("1 1\n0 1\n")
-    cfg = configure(labels, None, *CLASSIFIER, *INVERSE, "--class-counts", "dictionary")
+    cfg = configure(labels, None, *CLASSIFIER, *INVERSE)
     assert build(cfg).class_weight.tolist() == pytest.approx([5 / 9, 5])
     assert "labels: 1 0.5556 (n=9), 0 5 (n=1)\n" in log.text
     (labels / "label/train").unlink()
-    with pytest.raises(FileNotFoundError, match="label/train"):
+    with pytest.raises(ValueError, match="label/train"):
         build(cfg)
-    with open_dict(cfg.criterion):
-        del cfg.criterion["class_counts"]  # as in a checkpoint of the first release
-    assert build(cfg).class_weight.tolist() == [1, 1]
-    assert "Using the label dictionary's counts" in log.text
 
 
-def test_targets_that_a_subclass_makes_are_not_guessed(joined, log):
+def test_case_64_a_vector_stops_a_new_run_but_not_one_that_began_with_it(labels):
+    for part in ("input0", "label"):
+        shutil.copy(labels / part / "train", labels / part / "valid")
+    np.save(labels / "weights.npy", [5.0, 0.5])
+    vector = ["--class-weights", labels / "weights.npy"]
+
+    def classify(*flags, **options):
+        return train(labels, labels / "run", *CLASSIFIER, *flags, model=flags_of(None), **options)
+
+    def assert_stops(*flags):
+        with pytest.raises(ValueError, match=r"scikit-learn.*\n0 5\n1 0.5\n"):
+            build(configure(labels, None, *CLASSIFIER, *vector, "--save-dir", labels / "run", *flags))
+
+    assert_stops()
+    # These are the weights that the releases read from the vector, and a checkpoint knows weights by their values.
+    (labels / "as_read").write_text("1 5\n0 0.5\n")
+    classify("--class-weights", labels / "as_read", "--max-update", 1)
+    resumed = classify(*vector, "--max-update", 2)
+    assert resumed.series("num_updates") == [2]
+    assert "labels: 1 5 (n=9), 0 0.5 (n=1)" in resumed.output
+    flags = "--task sentence_prediction --cpu --batch-size 8 --log-format json --num-workers 0".split()
+    validated = run("fairseq-validate", labels, "--path", labels / "run/checkpoint_last.pt", *flags)
+    assert validated.series("valid_loss", "valid") == resumed.series("valid_loss", "valid")[-1:]
+
+    assert_stops("--reset-optimizer")
+    np.save(labels / "weights.npy", [7.0, 0.5])
+    with pytest.raises(ValueError, match="scikit-learn"):
+        build(configure(labels, None, *CLASSIFIER, *vector, "--save-dir", labels / "run"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--class-counts dictionary", "--class-counts dictionary does nothing without --class-weight-scheme"),
+        ("--smoothing-prior unigram", "--smoothing-prior does nothing without smoothing"),
+        ("--class-weight-param 0.5", "add --class-weight-scheme"),
+    ],
+)
+def test_case_71_an_option_that_can_do_nothing_stops(joined, flags, message):
+    with pytest.raises(ValueError, match=message):
+        build(configure(joined / "pairs", "translation", *flags.split()))
+
+
+def test_targets_that_a_subclass_makes_are_not_guessed(joined):
     class Shifted(BaseWrapperDataset):
         def __getitem__(self, index):
             return self.dataset[index] | {"target": self.dataset[index]["target"] + 1}
@@ -120,12 +158,8 @@ def test_targets_that_a_subclass_makes_are_not_guessed(joined, log):
             self.datasets[split] = Shifted(self.datasets[split])
 
     task = Task.setup_task(configure(joined / "pairs", "translation").task)
-    found = criterion_for(task, class_weight_scheme="inverse")
-    assert re.search("WARNING.*cannot count the training targets of Task: .* Shifted", log.text)
-    assert (
-        found.weights_digest
-        == criterion_for(task, class_weight_scheme="inverse", class_counts="dictionary").weights_digest
-    )
+    with pytest.raises(ValueError, match=r"cannot count the training targets of Task: .* Shifted"):
+        criterion_for(task, class_weight_scheme="inverse")
 
 
 def test_a_round_robin_counts_in_the_dictionary_of_its_targets(joined, tmp_path):
@@ -140,8 +174,8 @@ def test_a_round_robin_counts_in_the_dictionary_of_its_targets(joined, tmp_path)
 
 
 @pytest.mark.host
-def test_checkpoints(joined, tmp_path, log):
-    """A resume, and validation beside other training data, have the run's weights. An old checkpoint keeps its own."""
+def test_checkpoints(joined, tmp_path):
+    """A resume, and validation beside other training data, have the run's weights."""
     path, model = tmp_path / "checkpoint_last.pt", flags_of("translation")
     train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 1, model=model)
     resumed = train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 2, "--seed", 2, model=model)
@@ -156,18 +190,18 @@ def test_checkpoints(joined, tmp_path, log):
     task = tasks.setup_task(cfg.task)
     checkpoint_utils.load_model_ensemble([str(path)], task=task)
     state = torch.load(path, weights_only=False)
-    assert task.build_criterion(cfg.criterion).weights_digest != state["extra_state"]["xentw_weights_digest"]
+    assert task.build_criterion(cfg.criterion).weights_digest != Record.of(state).weights_digest
 
-    del (
-        state["cfg"]["criterion"]["class_counts"],
-        state["cfg"]["criterion"]["corpus_weights"],
-        state["cfg"]["xentw_counts"],
-    )
-    torch.save(state | {"task_state": {}}, path)
-    _, saved, task = checkpoint_utils.load_model_ensemble_and_task([str(path)])
-    cfg.criterion.class_counts = "dictionary"
-    assert task.build_criterion(saved.criterion).weights_digest == build(cfg).weights_digest
-    assert "from before --class-counts" in log.text
+    # Case 68: a run that took its counts from the dictionary keeps to them, unless told otherwise.
+    assert state["cfg"]["criterion"]["class_counts"] == "data"
+    state["cfg"]["criterion"]["class_counts"] = "dictionary"
+    torch.save(state, path)
+
+    def digest(*flags):
+        return build(configure(other, "translation", *INVERSE, *flags)).weights_digest
+
+    assert digest("--save-dir", tmp_path) == digest("--class-counts", "dictionary") != digest()
+    assert digest("--save-dir", tmp_path, "--class-counts", "data") == digest()
 
 
 @pytest.mark.host

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from fairseq import tasks
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.data import data_utils
 
@@ -226,7 +227,16 @@ def test_the_flag_as_people_type_it():
         "a=-1": "not negative",
         "a=nan": "finite",
         "a=1e39": "finite",
+        "a=1e-46": "too small for fp32",
         "a=0,b=0": "nothing would be learned",
     }.items():
         with pytest.raises(ValueError, match=message):
             corpus_weights(text, ["a", "b"])
+
+
+def test_case_69_the_weights_are_a_fact_that_ranks_compare(pieces):
+    def facts(text):
+        cfg = configure(data_of(pieces, "translation"), "translation", "--corpus-weights", text)
+        return tasks.setup_task(cfg.task).build_criterion(cfg.criterion).checkpoint_facts
+
+    assert facts("train=2") == facts("train1=1, train=2.0") != facts("train1=2")

@@ -119,6 +119,7 @@ def test_a_task_that_draws_numbers_as_it_loads(pieces):
 
 
 def test_speech_reads_no_audio_and_samples_no_pieces(pieces, tmp_path, caplog):
+    caplog.set_level("INFO", "xentw")
     folder = shutil.copytree(pieces / "speech", tmp_path / "speech", ignore=shutil.ignore_patterns("*.npy"))
     for manifest in folder.glob("*.tsv"):
         manifest.write_text(manifest.read_text().replace(str(pieces), str(tmp_path)))
@@ -156,9 +157,9 @@ def test_the_command_writes_the_weights_of_training(pieces, name, tmp_path):
     assert np.load(tmp_path / "weights.npy").astype(np.float32).tolist() == expected.tolist()
 
 
-def test_the_command_counts_every_pair_of_a_folder_and_says_so(pieces, tmp_path, caplog):
+def test_the_command_counts_every_pair_of_a_folder_and_says_so(pieces, tmp_path, capsys):
     assert main(["weights", str(pieces / "pairs"), "--scheme", "inverse", "-o", str(tmp_path / "weights")]) == 0
-    assert "train.en-de.de, train.en-fr.fr, once each and without tags" in caplog.text
+    assert "counted once. For training's sampling and language tags, add its --task" in capsys.readouterr().out
     cfg = configure(pieces / "pairs", "sampled", *INVERSE, "--ignore-prefix-size", 1)
     task = tasks.setup_task(cfg.task)
     found = class_weights(Vocabulary.from_dictionary(task.target_dictionary), file=tmp_path / "weights")

@@ -1,6 +1,7 @@
 """Each weight here is a function of the target's text, so a batch shows by itself whether its weights are in place."""
 
 import functools
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 import xentw.plugin  # noqa: F401
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.ranks import start_ranks
 from tests.support.training import CRITERION, STOCK, binarise, train, train_arguments, write_corpus
 
 WEIGHTED = ("--task", "translation_w", "--data-weights")
@@ -30,8 +32,8 @@ def write_weights(text_file, folder, split):
     sentences = [line.split() for line in text_file.read_text().splitlines()]
     (folder / f"{split}.sentence").write_text("".join(f"{sentence_weight(words):.8f}\n" for words in sentences))
     lines = [" ".join(f"{token_weight(word):.4f}" for word in words) for words in sentences]
-    # Every other line spells out the weight of </s>.
-    (folder / f"{split}.token").write_text("".join(f"{line}{' 1' * (n % 2)}\n" for n, line in enumerate(lines)))
+    end = " 1" if split == "train1" else ""  # one file spells out the weight of </s>
+    (folder / f"{split}.token").write_text("".join(f"{line}{end}\n" for line in lines))
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +182,49 @@ def test_a_checkpoint_is_told_of_edited_validation_weights(shards, tmp_path):
         task.load_dataset("valid")
         facts.append(task.checkpoint_facts["weights of valid"])
     assert facts[0] == facts[1] != facts[2]
+
+
+def test_case_69_training_weights_are_a_fact_before_any_shard_is_loaded(shards, tmp_path):
+    copies = [shutil.copytree(shard, tmp_path / shard.name) for shard in shards]
+
+    def facts(folders):
+        return setup_task(":".join(map(str, folders)), "sentence").checkpoint_facts
+
+    seen = [facts(shards)]
+    assert facts(copies) == seen[0]
+    for file in ("first/train.sentence", "first/train1.sentence", "second/train.sentence"):
+        (tmp_path / file).write_text("2" + (tmp_path / file).read_text())
+        assert facts(copies) not in seen
+        seen.append(facts(copies))
+
+
+@pytest.mark.slow
+def test_case_69_ranks_with_different_weights_stop(data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "data")
+    for rank in range(2):
+        (copy / f"train.of{rank}").write_text(f"{rank + 1}\n" * 64)
+    own = [["--data-weights", f"of{rank}"] for rank in range(2)]
+    for process in start_ranks(copy, tmp_path, "--task", "translation_w", "--max-update", 1, own_flags=own):
+        result = process.finish(check=False)
+        assert result.returncode != 0
+        assert re.search("training data weights.* differ from those of rank 0", result.output)
+        assert not result.records("train_inner")
+
+
+def test_a_fault_in_a_later_shard_stops_the_first_epoch(shards, tmp_path):
+    second = shutil.copytree(shards[1], tmp_path / "second")
+    (second / "train.sentence").write_text("1\n")
+    with pytest.raises(ValueError, match=r"second/train\.sentence, line 2: .* each of 402 target sentences"):
+        setup_task(f"{shards[0]}:{second}", "sentence").load_dataset("train", epoch=1)
+
+
+@pytest.mark.parametrize("kind", ["sentence", "token"])
+def test_case_71_a_type_without_weights_stops_training_only(shards, kind):
+    task = setup_task(shards[0], kind, data_weights=None)
+    task.load_dataset("valid")
+    with pytest.raises(ValueError, match="--data-weights-type does nothing without --data-weights"):
+        task.load_dataset("train")
+    setup_task(shards[0], data_weights=None, data_weights_type=None).load_dataset("train")
 
 
 @pytest.mark.host

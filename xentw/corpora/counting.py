@@ -1,4 +1,18 @@
-"""Count a task's training targets over all its shards, and leave the task and the random state as they were."""
+"""Count a task's training targets over all its shards, and leave the task and the random state as they were.
+
+Targets count as the batches will hold them: with `</s>`, `<unk>` and tags, and after upsampling. By task:
+
+- `translation` and its subclasses: mBART's tag and `--prepend-bos` count.
+- `translation_multi_simple_epoch`: the tag counts where it is a target. Sampled pairs get their expected counts, over
+  as many epochs as there are shards.
+- `multilingual_translation`: small pairs are repeated until the largest ends.
+- `speech_to_text`: the manifests' text is tokenised, without sampling or augmentation, and no audio is read.
+- `language_modeling` and `denoising`: blocks, with the `<s>` and `</s>` that the task adds. Of a random crop, the
+  middle of the sentence counts.
+- `masked_lm`: every token counts `--mask-prob` times.
+
+Sentences over the task's limits on length do not count. Corpus weights and data weights do not change the counts.
+"""
 
 import collections
 import contextlib
@@ -7,11 +21,12 @@ import math
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from fairseq import utils
+from fairseq.data import Dictionary, FairseqDataset
+from fairseq.tasks import FairseqTask
 from fairseq.tasks.denoising import DenoisingTask
 from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.tasks.masked_lm import MaskedLMTask
@@ -22,6 +37,7 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 
 from xentw.corpora.epoch import Limits, UncountableError, count_epoch
 from xentw.corpora.rows import open_stored
+from xentw.corpora.settings import Flags, settings
 
 # With their subclasses. Loading any other task's data early might change it.
 _COUNTABLE = (
@@ -35,16 +51,12 @@ _COUNTABLE = (
 )
 
 
-def settings(task: Any) -> Any:
-    """The task's flags, which an older kind of task keeps in `args`."""
-    return getattr(task, "args", None) if getattr(task, "cfg", None) is None else task.cfg
-
-
-def target_dictionary(task: Any) -> Any:
+def target_dictionary(task: FairseqTask) -> Dictionary:
     """`multilingual_translation` names its first language's dictionary as the targets', even if that is a source."""
     if not isinstance(task, MultilingualTranslationTask):
         return task.target_dictionary
-    first, *others = (task.dicts[pair.split("-")[1]] for pair in task.lang_pairs)
+    target_languages = (pair.rpartition("-")[-1] for pair in task.lang_pairs)
+    first, *others = (task.dicts[language] for language in target_languages)
     if any(other.symbols != first.symbols for other in others):
         raise ValueError(
             "class weights, priors and frequency bands need one target dictionary, but the target languages have"
@@ -53,7 +65,7 @@ def target_dictionary(task: Any) -> Any:
     return task.target_dictionary if task.target_dictionary.symbols == first.symbols else first
 
 
-def count_targets(task: Any, split: str, skip: int = 0) -> np.ndarray:
+def count_targets(task: FairseqTask, split: str, skip: int = 0) -> np.ndarray:
     """How often each class is a target in one pass over the shards, as float64, after the first `skip` of each row."""
     if not isinstance(task, _COUNTABLE):
         raise UncountableError("xentw does not know where this task keeps its targets")
@@ -68,13 +80,14 @@ def count_targets(task: Any, split: str, skip: int = 0) -> np.ndarray:
     return counts
 
 
-def _shards(task: Any, split: str) -> Iterator[Any]:
+def _shards(task: FairseqTask, split: str) -> Iterator[FairseqDataset]:
     folders = getattr(settings(task), "data", None)
     if not isinstance(folders, str) or not all(Path(folder).is_dir() for folder in utils.split_paths(folders)[:1]):
         raise UncountableError(f"its data, {folders}, is not a folder on this machine")
-    task, shards = copy.copy(task), len(utils.split_paths(folders))
+    task = copy.copy(task)
+    shards = len(utils.split_paths(folders))
     # xentw's own tasks only add weights to their parent's data, and those take long to read.
-    loader: Any = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
+    loader: type[FairseqTask] = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
     if isinstance(task, TranslationMultiSimpleEpochTask):
         # Its manager sets the sampling ratios from the shards that it has seen, and a virtual epoch is part of a shard.
         manager = task.data_manager = copy.copy(task.data_manager)
@@ -101,11 +114,11 @@ def _shards(task: Any, split: str) -> Iterator[Any]:
         yield task.datasets[split]
 
 
-def _limits(flags: Any) -> Limits:
+def _limits(flags: Flags) -> Limits:
     """Not --max-tokens, though it drops longer rows too: a resume with another batch size must keep its weights."""
     source = getattr(flags, "max_source_positions", None)
     target = getattr(flags, "max_target_positions", None) or getattr(flags, "tokens_per_sample", None)
-    return source or math.inf, target or math.inf
+    return Limits(source=source or math.inf, target=target or math.inf)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
 """Count the targets in data folders, for `xentw weights`: by the files' names, or as a task loads them."""
 
 import itertools
-import logging
 import re
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from fairseq import options, tasks, utils
@@ -17,36 +16,49 @@ from xentw.corpora.epoch import UncountableError, count_rows
 from xentw.corpora.rows import open_stored
 from xentw.weights.vocabulary import Vocabulary
 
-logger = logging.getLogger("xentw")
-
 
 def count_folders(data: str, split: str, language: str | None, skip: int | None, flags: Sequence[str]) -> Vocabulary:
-    """`data` is one folder, or shards joined by colons. `flags` are fairseq's, for the task."""
+    """The classes of the targets, with their counts.
+
+    Args:
+        data: one folder, or shards joined by colons.
+        split: the split to count, or speech manifests joined by commas.
+        language: the language to count. None stands for the second of each pair in the files' names.
+        skip: how many targets to leave out at the start of each sentence. None stands for training's default.
+        flags: fairseq's, for the task. Without any, each sentence counts once, and binarised data gets no tags.
+    """
     folders = [Path(folder) for folder in utils.split_paths(data)]
     for folder in folders:
         if not folder.is_dir():
             raise FileNotFoundError(f"{folder}: no such folder")
-    is_speech = (folders[0] / f"{split.split(',')[0]}.tsv").exists()
-    if (folders[0] / "label" / "dict.txt").exists():
-        dictionary = _dictionary(folders[0] / "label" / "dict.txt")
-        return Vocabulary.from_labels(dictionary, count_files([folders[0] / "label"], split, "", dictionary))
-    if flags or is_speech:
-        flags = [data, "--train-subset", split, *(["--target-lang", language] if language else []), *flags]
-        return _count_task("speech_to_text" if is_speech else "translation", flags, split, skip)
+    first = folders[0]  # As in training, the first shard's dictionary serves them all.
+    if (first / "label" / "dict.txt").exists():
+        if language is not None or skip:
+            raise ValueError(f"{first} holds labels, so drop --target-lang and --ignore-prefix-size")
+        return _count_labels(first, split, flags)
 
-    # As in training, the first shard's dictionary serves them all.
-    sides = {"": "dict.txt"} if (folders[0] / "dict.txt").exists() else _target_sides(folders[0], split, language)
-    dictionary, *others = (_dictionary(folders[0] / name) for name in sides.values())
-    found = ", ".join(split + ending for ending in sides)
+    is_speech = (first / f"{split.split(',')[0]}.tsv").exists()
+    if flags or is_speech:
+        arguments = [data, "--train-subset", split, *flags]
+        if language is not None:
+            arguments += ["--target-lang", language]
+        return _count_task(_parse("speech_to_text" if is_speech else "translation", arguments), split, skip)
+
+    if not (first / "dict.txt").exists():
+        sides = _target_sides(first, split, language)
+    elif language is None:
+        sides = {"": "dict.txt"}
+    else:
+        raise ValueError(f"{first} holds text in one language, so drop --target-lang")
+    dictionary, *others = (_dictionary(first / name) for name in sides.values())
     if any(other.symbols != dictionary.symbols for other in others):
-        raise ValueError(f"{folders[0]}: {found} have different dictionaries; choose one with --target-lang")
-    if others:
-        logger.warning("counted %s, once each and without tags; to follow training, add its --task flags", found)
+        found = ", ".join(split + ending for ending in sides)
+        raise ValueError(f"{first}: {found} have different dictionaries; choose one with --target-lang")
     counts = np.sum([count_files(folders, split, ending, dictionary, skip or 0) for ending in sides], axis=0)
     return Vocabulary.from_dictionary(dictionary, counts.tolist())
 
 
-def count_files(folders: Sequence[Path], split: str, ending: str, dictionary: Any, skip: int = 0) -> list[float]:
+def count_files(folders: Sequence[Path], split: str, ending: str, dictionary: Dictionary, skip: int = 0) -> list[float]:
     """How often each index occurs in SPLIT, SPLIT1, SPLIT2, ... of each folder, whose names go on with `ending`."""
     counts = np.zeros(len(dictionary))
     for folder in folders:
@@ -61,10 +73,23 @@ def count_files(folders: Sequence[Path], split: str, ending: str, dictionary: An
     return counts.tolist()
 
 
-def _count_task(default_task: str, flags: list[str], split: str, skip: int | None) -> Vocabulary:
+def _parse(default_task: str, arguments: list[str]) -> Namespace:
     parser = options.get_parser("xentw weights", default_task)
     options.add_dataset_args(parser, train=True)
-    task = tasks.setup_task(convert_namespace_to_omegaconf(options.parse_args_and_arch(parser, flags)).task)
+    return options.parse_args_and_arch(parser, arguments)
+
+
+def _count_labels(folder: Path, split: str, flags: Sequence[str]) -> Vocabulary:
+    classes = None
+    if flags:
+        given = getattr(_parse("sentence_prediction", [str(folder), *flags]), "num_classes", 0)
+        classes = given if given > 0 else None
+    dictionary = _dictionary(folder / "label" / "dict.txt")
+    return Vocabulary.from_labels(dictionary, count_files([folder / "label"], split, "", dictionary), classes)
+
+
+def _count_task(flags: Namespace, split: str, skip: int | None) -> Vocabulary:
+    task = tasks.setup_task(convert_namespace_to_omegaconf(flags).task)
     if skip is None:  # fairseq makes speech with a tag in front train with --ignore-prefix-size 1
         skip = int(getattr(getattr(task, "data_cfg", None), "prepend_tgt_lang_tag", False))
     try:
@@ -74,7 +99,7 @@ def _count_task(default_task: str, flags: list[str], split: str, skip: int | Non
     return Vocabulary.from_dictionary(target_dictionary(task), counts.tolist())
 
 
-def _dictionary(path: Path) -> Any:
+def _dictionary(path: Path) -> Dictionary:
     try:
         return Dictionary.load(str(path))
     except (RuntimeError, ValueError) as error:
@@ -83,13 +108,14 @@ def _dictionary(path: Path) -> Any:
 
 def _target_sides(folder: Path, split: str, language: str | None) -> dict[str, str]:
     """What follows the split in the name of each file of targets, and the name of its dictionary."""
-    pattern = re.compile(rf"{re.escape(split)}(\.([^.]+)\.([^.]+))(\.idx)?")
-    sides = {match[1]: (match[2], match[3]) for file in folder.iterdir() if (match := pattern.fullmatch(file.name))}
-    targets = {
-        ending: f"dict.{side}.txt"
-        for ending, (pair, side) in sorted(sides.items())
-        if (side == language if language else pair.endswith(f"-{side}"))
-    }
+    pattern = re.compile(rf"{re.escape(split)}(?P<ending>\.(?P<pair>[^.]+)\.(?P<side>[^.]+))(\.idx)?")
+    matches = filter(None, (pattern.fullmatch(file.name) for file in sorted(folder.iterdir())))
+    sides = {match["ending"]: match for match in matches}
+    targets = {}
+    for ending, match in sides.items():
+        is_target = match["side"] == language if language else match["pair"].endswith(f"-{match['side']}")
+        if is_target:
+            targets[ending] = f"dict.{match['side']}.txt"
     if not targets:
         found = ", ".join(split + ending for ending in sorted(sides)) or "no binarised data"
         raise ValueError(f"{folder}: expected {split} targets, found {found}; see --target-lang and --train-subset")

@@ -4,24 +4,27 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fairseq import utils
-from fairseq.data import BaseWrapperDataset, indexed_dataset
+from fairseq.data import BaseWrapperDataset, FairseqDataset, indexed_dataset
+from fairseq.tasks import FairseqTask
 from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from xentw.corpora.counting import settings
 from xentw.corpora.epoch import find
 from xentw.corpora.rows import kind
+from xentw.corpora.settings import Flags, settings
+
+Collated = dict[str, Any]  # a batch, as a dataset's collater makes it
 
 
-def corpus_names(task: Any, split: str) -> list[str]:
+def corpus_names(task: FairseqTask, split: str) -> list[str]:
     """The corpora that make up a split, in the order in which the task joins them. Nothing is loaded."""
     if isinstance(task, MultilingualTranslationTask):
         return list(task.lang_pairs)
@@ -39,7 +42,7 @@ def corpus_names(task: Any, split: str) -> list[str]:
     )
 
 
-def mark_corpora(task: Any, names: Sequence[str]) -> None:
+def mark_corpora(task: FairseqTask, names: Sequence[str]) -> None:
     """From now on, each of the task's batches has `corpus`: an index into `names`, or their number for none.
 
     It holds one for each row or, where a row may span two corpora, one for each target.
@@ -52,10 +55,12 @@ def mark_corpora(task: Any, names: Sequence[str]) -> None:
 class _Loader:
     """Stands in for one task's `load_dataset`, since a criterion is built before any data is loaded."""
 
-    def __init__(self, task: Any, names: Sequence[str]) -> None:
-        self.task, self.load, self.names = task, task.load_dataset, list(names)
+    def __init__(self, task: FairseqTask, names: Sequence[str]) -> None:
+        self.task = task
+        self.load = task.load_dataset
+        self.names = list(names)
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *arguments: object, **options: object) -> object:
         result = self.load(*arguments, **options)
         self.mark_loaded()
         return result
@@ -71,11 +76,11 @@ class _Loader:
 class _Marked(BaseWrapperDataset):
     """`corpora` holds the index to report for each part of the dataset."""
 
-    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+    def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset)
         self.corpora = torch.tensor(corpora)
 
-    def __getattr__(self, name: str) -> Any:  # tasks read their own datasets' attributes
+    def __getattr__(self, name: str) -> object:  # tasks read their own datasets' attributes
         if name == "dataset" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)
@@ -87,7 +92,7 @@ class _Marked(BaseWrapperDataset):
 class _MarkedById(_Marked):
     """For train, train1, ..., where a row's id is its index in the whole."""
 
-    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+    def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset, corpora)
         pairs = find(dataset, "LanguagePairDataset")
         if pairs is None:
@@ -95,7 +100,7 @@ class _MarkedById(_Marked):
         joined = find(pairs.tgt, "ConcatDataset")
         self.ends = torch.tensor([len(pairs)] if joined is None else joined.cumulative_sizes)
 
-    def collater(self, samples: list[Any], **options: Any) -> Any:
+    def collater(self, samples: list[object], **options: object) -> Collated:
         if batch := self.dataset.collater(samples, **options):
             batch["corpus"] = self.corpora[torch.bucketize(batch["id"], self.ends, right=True)]
         return batch
@@ -104,7 +109,7 @@ class _MarkedById(_Marked):
 class _MarkedByToken(_Marked):
     """For a language model, whose blocks are cut from train, train1, ... laid end to end."""
 
-    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+    def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset, corpora)
         if kind(dataset) != "MonolingualDataset" or kind(dataset.dataset) != "TokenBlockDataset":
             raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
@@ -112,7 +117,7 @@ class _MarkedByToken(_Marked):
         sentences = [] if joined is None else joined.cumulative_sizes[:-1]
         self.starts = torch.tensor([int(sizes[:count].sum(dtype=np.int64)) for count in sentences], dtype=torch.int64)
 
-    def collater(self, samples: list[Any]) -> Any:
+    def collater(self, samples: list[object]) -> Collated:
         if batch := self.dataset.collater(samples):
             rows, width = batch["target"].shape
             first = np.zeros((rows, 1), dtype=np.int64)  # --pad-to-fixed-bsz adds rows
@@ -125,12 +130,12 @@ class _MarkedByToken(_Marked):
 class _MarkedByKey(_Marked):
     """For a round robin, whose batch holds one batch for each language pair."""
 
-    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+    def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset, corpora)
         if kind(dataset) != "RoundRobinZipDatasets" or len(dataset.datasets) != len(corpora):
             raise ValueError("--corpus-weights needs a task whose batches hold its --lang-pairs and nothing else")
 
-    def collater(self, samples: list[Any]) -> Any:
+    def collater(self, samples: list[object]) -> Collated:
         if batch := self.dataset.collater(samples):
             pairs = batch.values() if self.dataset.eval_key is None else [batch]
             for pair, corpus in zip(pairs, self.corpora.tolist(), strict=True):
@@ -138,36 +143,49 @@ class _MarkedByKey(_Marked):
         return batch
 
 
+class _ItemOfPart(NamedTuple):
+    part: int
+    item: object
+
+
 class _MarkedByItem(_Marked):
     """For parts that each number their own rows. The collater sorts the rows, so the part travels inside the id."""
 
-    def __init__(self, dataset: Any, corpora: list[int]) -> None:
+    def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset, corpora)
         if len(corpora) > 1 and len(getattr(dataset, "datasets", ())) != len(corpora):
             raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
 
-    def __getitem__(self, index: int) -> tuple[int, Any]:
+    def __getitem__(self, index: int) -> _ItemOfPart:
         item = self.dataset[index]
         if kind(self.dataset) == "SampledMultiDataset":
-            return item[0], item
-        return self.dataset._get_dataset_and_sample_index(index)[0] if len(self.corpora) > 1 else 0, item
+            part, _ = item
+        elif len(self.corpora) > 1:
+            part, _ = self.dataset._get_dataset_and_sample_index(index)
+        else:
+            part = 0
+        return _ItemOfPart(part, item)
 
-    def collater(self, samples: list[tuple[int, Any]], **options: Any) -> Any:
+    def collater(self, samples: list[_ItemOfPart], **options: object) -> Collated:
         parts = len(self.corpora)
-        if batch := self.dataset.collater([_with_part(item, part, parts) for part, item in samples], **options):
-            batch["corpus"], batch["id"] = self.corpora[batch["id"] % parts], batch["id"] // parts
+        items = [_with_part(sample.item, sample.part, parts) for sample in samples]
+        if batch := self.dataset.collater(items, **options):
+            batch["corpus"] = self.corpora[batch["id"] % parts]
+            batch["id"] = batch["id"] // parts
         return batch
 
 
-def _marker(task: Any) -> type[_Marked]:
+def _marker(task: FairseqTask) -> type[_Marked]:
     if isinstance(task, MultilingualTranslationTask):
         return _MarkedByKey
     if isinstance(task, LanguageModelingTask):
         return _MarkedByToken
-    return _MarkedById if isinstance(task, TranslationTask) else _MarkedByItem
+    if isinstance(task, TranslationTask):
+        return _MarkedById
+    return _MarkedByItem
 
 
-def _with_part(item: Any, part: int, parts: int) -> Any:
+def _with_part(item: Any, part: int, parts: int) -> object:
     if isinstance(item, tuple):  # beside its part's number, or beside other tasks' targets
         return tuple(_with_part(member, part, parts) for member in item)
     if isinstance(item, dict) and "id" in item:
@@ -177,7 +195,7 @@ def _with_part(item: Any, part: int, parts: int) -> Any:
     return item
 
 
-def _exists(flags: Any, split: str) -> bool:
+def _exists(flags: Flags, split: str) -> bool:
     names = [split]
     if source := getattr(flags, "source_lang", None):
         names = [f"{split}.{source}-{flags.target_lang}.{source}", f"{split}.{flags.target_lang}-{source}.{source}"]

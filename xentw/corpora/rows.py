@@ -1,16 +1,18 @@
 """Read the rows of a fairseq dataset of tokens many at a time, which is hundreds of times faster than one by one."""
 
 import struct
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from fairseq.data import data_utils
+from fairseq.data import ConcatDataset, Dictionary, FairseqDataset, TokenBlockDataset, data_utils
+from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 from fairseq.tokenizer import tokenize_line
+from numpy.typing import ArrayLike
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     tokens: np.ndarray  # of all the rows, end to end
     lengths: np.ndarray  # int64
 
@@ -33,12 +35,12 @@ class Rows(NamedTuple):
         return Rows(np.insert(tokens, self.lengths.cumsum() if last else self.starts, token), self.lengths + 1)
 
 
-def kind(dataset: Any) -> str:
+def kind(dataset: FairseqDataset) -> str:
     """The class that makes the dataset's items. A subclass that makes its own is not taken for its parent."""
     return next((cls.__name__ for cls in type(dataset).__mro__ if "__getitem__" in vars(cls)), type(dataset).__name__)
 
 
-def read_rows(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+def read_rows(dataset: FairseqDataset, start: int, stop: int, classes: int) -> Rows:
     """What `dataset[start]` to `dataset[stop - 1]` hold, short of padding. Stored indices must be below `classes`."""
     match kind(dataset):
         case "MMapIndexedDataset" | "IndexedDataset" | "IndexedCachedDataset":
@@ -46,8 +48,7 @@ def read_rows(dataset: Any, start: int, stop: int, classes: int) -> Rows:
         case "BaseWrapperDataset" | "LRUCacheDataset" | "BucketPadLengthDataset":
             return read_rows(dataset.dataset, start, stop, classes)
         case "ConcatDataset":
-            pieces = [read_rows(*piece, classes) for piece in _pieces(dataset, start, stop)]
-            return Rows(*map(np.concatenate, zip(*pieces, strict=True)))
+            return _concatenated(dataset, start, stop, classes)
         case "PrependTokenDataset" | "AppendTokenDataset" as name:
             rows = read_rows(dataset.dataset, start, stop, classes)
             return rows.with_token(dataset.token, last=name == "AppendTokenDataset")
@@ -74,7 +75,7 @@ def read_rows(dataset: Any, start: int, stop: int, classes: int) -> Rows:
             return _joined([dataset[index] for index in range(start, stop)])
 
 
-def open_stored(prefix: str, dictionary: Any) -> Any:
+def open_stored(prefix: str, dictionary: Dictionary | None) -> FairseqDataset | None:
     """The dataset in `prefix`.idx and .bin, or in the text file `prefix`. None if there is neither."""
     try:
         return data_utils.load_indexed_dataset(prefix, dictionary)
@@ -83,7 +84,7 @@ def open_stored(prefix: str, dictionary: Any) -> Any:
         raise ValueError(f"{files} is damaged or cut short ({error}); run fairseq-preprocess again") from None
 
 
-def _stored(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+def _stored(dataset: FairseqDataset, start: int, stop: int, classes: int) -> Rows:
     if kind(dataset) == "MMapIndexedDataset":
         path, dtype, base = Path(f"{dataset._path}.bin"), np.dtype(dataset._index.dtype), 0
         offset, last = dataset._index._pointers[[start, -1]]
@@ -105,27 +106,35 @@ def _stored(dataset: Any, start: int, stop: int, classes: int) -> Rows:
     return Rows(tokens, lengths)
 
 
-def _pieces(dataset: Any, start: int, stop: int) -> Iterator[tuple[Any, int, int]]:
+def _concatenated(dataset: ConcatDataset, start: int, stop: int, classes: int) -> Rows:
+    pieces = []
     while start < stop:
         part, first = dataset._get_dataset_and_sample_index(start)
         count = min(min(stop, dataset.cumulative_sizes[part]) - start, dataset.real_sizes[part] - first)
-        yield dataset.datasets[part], first, first + count
+        pieces.append(read_rows(dataset.datasets[part], first, first + count, classes))
         start += count
+    tokens = np.concatenate([piece.tokens for piece in pieces])
+    return Rows(tokens, np.concatenate([piece.lengths for piece in pieces]))
 
 
 def _stripped(rows: Rows, token: int) -> Rows:
-    starts, lengths = rows.starts, rows.lengths.copy()
-    for leading in (False, True):
-        live = np.flatnonzero(lengths)
-        while len(live):
-            live = live[rows.tokens[starts[live] + (0 if leading else lengths[live] - 1)] == token]
-            starts[live] += leading
-            lengths[live] -= 1
-            live = live[lengths[live] > 0]
-    return rows.spans(starts, lengths)
+    """Each row without the copies of `token` at either end."""
+    starts = rows.starts
+    stops = starts + rows.lengths
+    live = np.flatnonzero(starts < stops)
+    while len(live):
+        live = live[rows.tokens[stops[live] - 1] == token]
+        stops[live] -= 1
+        live = live[starts[live] < stops[live]]
+    live = np.flatnonzero(starts < stops)
+    while len(live):
+        live = live[rows.tokens[starts[live]] == token]
+        starts[live] += 1
+        live = live[starts[live] < stops[live]]
+    return rows.spans(starts, stops - starts)
 
 
-def _blocks(dataset: Any, start: int, stop: int, classes: int) -> Rows:
+def _blocks(dataset: TokenBlockDataset, start: int, stop: int, classes: int) -> Rows:
     first, offset, last = dataset.block_to_dataset_index[start:stop].astype(np.int64).T
     begin, end = dataset.slice_indices[start:stop].astype(np.int64).T
     rows = read_rows(dataset.dataset, int(first[0]), int(last[-1]) + 1, classes)
@@ -135,11 +144,12 @@ def _blocks(dataset: Any, start: int, stop: int, classes: int) -> Rows:
     return rows.spans(starts, np.minimum(end - begin, ends - starts))
 
 
-def _transcript(dataset: Any, index: int) -> list[int]:
+def _transcript(dataset: SpeechToTextDataset, index: int) -> list[int]:
     """The target of an utterance. Asking the dataset for the item would read its audio."""
     dictionary, cfg = dataset.tgt_dict, dataset.cfg
     tokens = [dictionary.index(piece) for piece in tokenize_line(dataset.get_tokenized_tgt_text(index))]
-    tokens += [dictionary.eos()] if dataset.append_eos else []
+    if dataset.append_eos:
+        tokens.append(dictionary.eos())
     if cfg.prepend_tgt_lang_tag:
         return [dataset.get_lang_tag_idx(dataset.tgt_langs[index], dictionary), *tokens]
     if cfg.prepend_bos_and_append_tgt_lang_tag:
@@ -147,6 +157,6 @@ def _transcript(dataset: Any, index: int) -> list[int]:
     return tokens
 
 
-def _joined(items: list[Any]) -> Rows:
+def _joined(items: list[ArrayLike]) -> Rows:
     arrays = [np.asarray(item).astype(np.int64) for item in items]
     return Rows(np.concatenate(arrays), np.array([len(array) for array in arrays], dtype=np.int64))

@@ -2,18 +2,22 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, open_dict
+from fairseq.tasks import FairseqTask
+from omegaconf import open_dict
 
-from xentw.corpora.counting import count_targets, settings, target_dictionary
+from xentw.checkpoints.resumed import resumed_run
+from xentw.corpora.counting import count_targets, target_dictionary
 from xentw.corpora.epoch import UncountableError
 from xentw.corpora.folders import count_files
+from xentw.corpora.settings import Flags, run_config, train_subset
 from xentw.weights import Vocabulary
+from xentw.weights.objections import OnObjection
 
 logger = logging.getLogger("xentw")
 
@@ -21,76 +25,91 @@ CLASS_COUNTS = ("data", "dictionary")
 _STATE_KEY = "xentw_counts"  # in the run's config: the name of its counts in the task's state
 
 
-def token_vocabulary(cfg: Any, task: Any, counted: bool) -> tuple[Vocabulary, str]:
-    """The target dictionary's classes, with counts if they are to be `counted`, and where those are from."""
+@dataclass(frozen=True)
+class Classes:
+    vocabulary: Vocabulary
+    origin: str = ""  # of the counts, for the log
+
+
+@dataclass(frozen=True)
+class _Counts:
+    values: list[float]
+    origin: str
+
+
+def uses_counts(flags: Mapping[str, object]) -> bool:
+    """Whether a criterion with these flags needs to know how often each class is a target."""
+    has_scheme = flags.get("class_weight_scheme") is not None
+    return has_scheme or flags.get("smoothing_prior") == "unigram" or bool(flags.get("report_frequency_bands"))
+
+
+def token_classes(cfg: Flags, task: FairseqTask, counted: bool, on_objection: OnObjection) -> Classes:
+    """The target dictionary's classes, with counts if they are to be `counted`. `cfg` is the criterion's config."""
     dictionary = target_dictionary(task)
     if not counted:
-        return Vocabulary.from_dictionary(dictionary, [0] * len(dictionary)), ""
-    if _predates_counting(cfg):
-        logger.warning("this config is from before --class-counts, so it uses the dictionary's counts, as it did then")
-    elif cfg.class_counts == "data":
+        return Classes(Vocabulary.from_dictionary(dictionary, [0] * len(dictionary)))
+    if _source_of_counts(cfg) == "data":
         skip = getattr(cfg, "ignore_prefix_size", 0)
         try:
-            counts, origin = _kept(cfg, task, lambda split: count_targets(task, split, skip))
-            return Vocabulary.from_dictionary(dictionary, counts), origin
+            counts = _counted_once(cfg, task, lambda split: count_targets(task, split, skip).tolist())
+            return Classes(Vocabulary.from_dictionary(dictionary, counts.values), counts.origin)
         except UncountableError as error:
-            logger.warning(
-                "cannot count the training targets of %s: %s. Using the dictionary's counts, which are wrong for a"
-                " joined or SentencePiece dictionary; --class-counts dictionary accepts that",
-                *(type(task).__name__, error),
+            on_objection(
+                f"cannot count the training targets of {type(task).__name__}: {error}. If the target dictionary was"
+                " made from those targets alone, pass --class-counts dictionary to use its counts. Those of a joined"
+                " or SentencePiece dictionary are wrong, so with one of those give the weights in a file"
             )
-    return Vocabulary.from_dictionary(dictionary), "the dictionary's counts"
+    return Classes(Vocabulary.from_dictionary(dictionary), "the dictionary's counts")
 
 
-def label_vocabulary(cfg: Any, task: Any, counted: bool) -> tuple[Vocabulary, str]:
-    """The same for a classifier. Labels are always counted in the data: their dictionary is often written by hand."""
+def label_classes(cfg: Flags, task: FairseqTask, counted: bool, on_objection: OnObjection) -> Classes:
+    """The same for a classifier. Labels are always counted in the data: their dictionary is often written by hand.
+
+    They are counted for a file too, if the data is there, so that a vector or counts in it can be recognised.
+    """
     if not hasattr(task, "label_dictionary"):
         raise ValueError(f"class weights need label names, which {type(task).__name__} does not have")
-    dictionary, folder = task.label_dictionary, Path(task.cfg.data) / "label"
-    counts, origin = [0.0] * len(dictionary), ""
-    if counted:
-        try:
-            counts, origin = _kept(cfg, task, lambda split: count_files([folder], split, "", dictionary))
-        except FileNotFoundError as error:
-            if not _predates_counting(cfg):
-                raise
-            logger.warning("%s. Using the label dictionary's counts, so `loss` may differ from training's", error)
-            counts = dictionary.count[: dictionary.nspecial + task.cfg.num_classes]
-            origin = "the label dictionary's counts"
-    return Vocabulary.from_labels(dictionary, counts, task.cfg.num_classes), origin
+    dictionary, classes = task.label_dictionary, task.cfg.num_classes
+    folder = Path(task.cfg.data) / "label"
+    try:
+        counts = _counted_once(cfg, task, lambda split: count_files([folder], split, "", dictionary))
+    except FileNotFoundError as error:
+        counts = _Counts([0.0] * len(dictionary), "")
+        if counted:
+            on_objection(str(error))
+            counts = _Counts(dictionary.count[: dictionary.nspecial + classes], "the label dictionary's counts")
+    return Classes(Vocabulary.from_labels(dictionary, counts.values, classes), counts.origin)
 
 
-def run_config(cfg: Any) -> Any:
-    """The whole config, which checkpoints save, from the criterion's part. None for a config built by hand."""
-    root = cfg._get_parent() if isinstance(cfg, DictConfig) else None
-    return root if isinstance(root, DictConfig) and "criterion" in root and "dataset" in root else None
-
-
-def train_subset(cfg: Any, task: Any) -> str:
+def _source_of_counts(cfg: Flags) -> str:
+    """--class-counts, or else what the resumed run used, or else the data. The choice goes into the run's config."""
     root = run_config(cfg)
-    names = (getattr(owner, "train_subset", None) for owner in (cfg, root and root.dataset, settings(task)))
-    return next((name for name in names if name and not name.startswith("${")), "train")
+    if cfg.class_counts is not None or root is None:
+        return cfg.class_counts or "data"
+
+    source = "data"
+    earlier = resumed_run(root)
+    if earlier is not None and uses_counts(earlier.criterion) and earlier.criterion.get("class_counts") == "dictionary":
+        logger.info("the resumed run took its counts from the dictionary, and goes on so; see --class-counts")
+        source = "dictionary"
+    with open_dict(root):
+        root.criterion.class_counts = source
+    return source
 
 
-def _predates_counting(cfg: Any) -> bool:
-    """Training fills in every key before it builds a criterion, so only an old checkpoint's config lacks this one."""
-    root = run_config(cfg)
-    return root is not None and isinstance(root.criterion, DictConfig) and "class_counts" not in root.criterion
-
-
-def _kept(cfg: Any, task: Any, count: Callable[[str], Any]) -> tuple[list[float], str]:
-    """Count once, so that `fairseq-validate` has training's weights whatever data it is given.
+def _counted_once(cfg: Flags, task: FairseqTask, count: Callable[[str], Sequence[float]]) -> _Counts:
+    """Keep the counts, so that `fairseq-validate` has training's weights whatever data it is given.
 
     fairseq saves a task's state, and restores it before it builds a criterion from a checkpoint. It also merges in the
     state of any other model that is loaded with this task, so the run's config says which entry is its own.
     """
     root, split = run_config(cfg), train_subset(cfg, task)
     if root is not None and _STATE_KEY in root and root[_STATE_KEY] in task.state.state_dict:
-        return task.state.state_dict[root[_STATE_KEY]].tolist(), "the counts in the checkpoint"
-    counts = np.asarray(count(split))
+        return _Counts(task.state.state_dict[root[_STATE_KEY]].tolist(), "the counts in the checkpoint")
+    counts = np.array(count(split), dtype=np.float64)
     if root is not None:
         name = f"{_STATE_KEY}_{hashlib.sha256(counts.tobytes()).hexdigest()[:16]}"
         task.state.merge_state_dict({name: torch.from_numpy(counts)})
         with open_dict(root):
             root[_STATE_KEY] = name
-    return counts.tolist(), f"the targets counted in {split}"
+    return _Counts(counts.tolist(), f"the targets counted in {split}")

@@ -1,18 +1,30 @@
 """The task `translation_w`: translation with a weight for each sentence or token."""
 
 import hashlib
+import itertools
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Optional
+from typing import Optional
 
+import numpy as np
 from fairseq import utils
-from fairseq.data import BucketPadLengthDataset, ConcatDataset
+from fairseq.criterions import FairseqCriterion
+from fairseq.data import BucketPadLengthDataset, ConcatDataset, Dictionary
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
+from omegaconf import open_dict
 
+from xentw.checkpoints.format import section
+from xentw.checkpoints.runs import Run
+from xentw.corpora.rows import open_stored
+from xentw.corpora.settings import Flags, run_config
+from xentw.criterions.objections import Objections
 from xentw.tasks.weighted_dataset import WeightedPairDataset
 from xentw.weights.data_file import KINDS, read_data_weights
+from xentw.weights.store import DataWeights
 
 logger = logging.getLogger(__name__)
 
@@ -23,23 +35,41 @@ class WeightedTranslationConfig(TranslationConfig):
         default=None,
         metadata={"help": "suffix of the weights files in the data folder: train.SUFFIX, and optionally valid.SUFFIX"},
     )
-    data_weights_type: str = field(
-        default="sentence",
-        metadata={"help": "what a line of those files holds: one weight (sentence), or one a target token (token)"},
+    data_weights_type: Optional[str] = field(  # noqa: UP045
+        default=None,
+        metadata={"help": "a line of those files holds one weight (sentence, the default), or one a target (token)"},
     )
 
 
 @register_task("translation_w", dataclass=WeightedTranslationConfig)
 class WeightedTranslationTask(TranslationTask):
-    """fairseq's translation task, with `sample["position_weight"]` read from a file beside each split."""
+    """fairseq's translation task, with `sample["position_weight"]` read from a file beside each split.
 
-    def __init__(self, cfg: WeightedTranslationConfig, src_dict: Any, tgt_dict: Any) -> None:
-        if cfg.data_weights_type not in KINDS:
-            raise ValueError(f"--data-weights-type must be {' or '.join(KINDS)}, got {cfg.data_weights_type!r}")
+    Weights stay with their tokens under shuffling, length filtering, upsampling, buckets and either padding side. The
+    training split needs its file in every shard, and all are checked when the first is loaded. Any other split is
+    weighted if it has a file, and generation needs none.
+    """
+
+    def __init__(self, cfg: WeightedTranslationConfig, src_dict: Dictionary, tgt_dict: Dictionary) -> None:
+        self.kind = cfg.data_weights_type or "sentence"
+        if self.kind not in KINDS:
+            raise ValueError(f"--data-weights-type must be {' or '.join(KINDS)}, got {self.kind!r}")
         super().__init__(cfg, src_dict, tgt_dict)
-        self.checkpoint_facts: dict[str, str] = {}
+        self._digests_of_splits: dict[str, str] = {}
+        self._has_checked_shards = False
+        root = run_config(cfg)
+        if cfg.data_weights and root is not None:
+            with open_dict(root):
+                root.task.data_weights_type = self.kind  # so that checkpoints compare what was used
 
-    def build_criterion(self, cfg: Any, *arguments: Any, **options: Any) -> Any:
+    @property
+    def checkpoint_facts(self) -> dict[str, str]:
+        """Digests of the weights files, which ranks compare with each other, and a resume with its checkpoint."""
+        if not self.cfg.data_weights:
+            return {}
+        return {"training data weights": self._training_digest, **self._digests_of_splits}
+
+    def build_criterion(self, cfg: Flags, *arguments: object, **options: object) -> FairseqCriterion:
         criterion = super().build_criterion(cfg, *arguments, **options)
         if self.cfg.data_weights and not getattr(criterion, "is_xentw", False):
             raise ValueError(
@@ -47,36 +77,90 @@ class WeightedTranslationTask(TranslationTask):
             )
         return criterion
 
-    def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any) -> None:
-        super().load_dataset(split, epoch, combine, **kwargs)
-        dataset = self.datasets[split]
-        if not self.cfg.data_weights or dataset.tgt is None:
-            return
+    def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **options: object) -> None:
+        objections = Objections(self.cfg)
+        # Only in training, since the configs in older checkpoints all have a type.
+        if split == self.cfg.train_subset and self.cfg.data_weights_type and not self.cfg.data_weights:
+            objections.add("--data-weights-type does nothing without --data-weights SUFFIX: add that, or drop the type")
+        super().load_dataset(split, epoch, combine, **options)
+        if self.cfg.data_weights and self.datasets[split].tgt is not None:
+            self._weigh(split, epoch, objections)
+        objections.settle(self._had_these_weights)
 
+    def _had_these_weights(self, earlier: Run) -> bool:
+        flags = section(earlier.cfg, "task")
+        if flags.get("data_weights") != self.cfg.data_weights or flags.get("data_weights_type") != self.kind:
+            return False
+        facts = self.checkpoint_facts  # An older checkpoint states only some of them.
+        return all(facts.get(name, digest) == digest for name, digest in earlier.record.facts.items())
+
+    def _weigh(self, split: str, epoch: int, objections: Objections) -> None:
         # Follow what was loaded: train, train1, ... are joined, and the first may be repeated.
+        dataset = self.datasets[split]
         targets = dataset.tgt.dataset if isinstance(dataset.tgt, BucketPadLengthDataset) else dataset.tgt
-        joined = isinstance(targets, ConcatDataset)
-        parts = targets.datasets if joined else [targets]
+        is_joined = isinstance(targets, ConcatDataset)
+        parts = targets.datasets if is_joined else [targets]
+
         is_training = split == self.cfg.train_subset
-        shards = utils.split_paths(self.cfg.data)[: None if is_training else 1]
-        files = [self._file(shards[(epoch - 1) % len(shards)], f"{split}{part or ''}") for part in range(len(parts))]
+        shards = utils.split_paths(self.cfg.data)
+        if not is_training:
+            shards = shards[:1]
+        shard = shards[(epoch - 1) % len(shards)]
+        files = list(itertools.islice(self._files(shard, split), len(parts)))
         if not is_training and not any(file.exists() for file in files):
             logger.info("the split %s is not weighted, since there is no %s", split, files[0])
             return
-        # Every shard, so that a missing file does not stop the run some epochs in.
-        for file in (*files, *(self._file(shard, split) for shard in shards)):
-            if not file.is_file():
-                raise FileNotFoundError(f"{file}: no such file, for --data-weights {self.cfg.data_weights}")
+        weights = [self._read(file, part.sizes, objections) for file, part in zip(files, parts, strict=True)]
+        if is_training and not self._has_checked_shards:
+            for other in shards:
+                if other != shard:
+                    self._check_shard(other, objections)
+            self._has_checked_shards = True
 
-        kind = self.cfg.data_weights_type
-        weights = [read_data_weights(file, kind, part.sizes) for file, part in zip(files, parts, strict=True)]
-        logger.info("%s weights for %s: %s", kind, split, ", ".join(map(str, files)))
+        logger.info("%s weights for %s: %s", self.kind, split, ", ".join(map(str, files)))
         if not is_training:  # They decide what the validation `loss` means, so a resume must notice an edit.
-            digest = hashlib.sha256(b"".join(map(Path.read_bytes, files)))
-            self.checkpoint_facts[f"weights of {split}"] = digest.hexdigest()
-        self.datasets[split] = WeightedPairDataset(
-            dataset, ConcatDataset(weights, targets.sample_ratios) if joined else weights[0], per_token=kind == "token"
-        )
+            self._digests_of_splits[f"weights of {split}"] = _digest(files)
+        joined = ConcatDataset(weights, targets.sample_ratios) if is_joined else weights[0]
+        self.datasets[split] = WeightedPairDataset(dataset, joined, per_token=self.kind == "token")
 
-    def _file(self, folder: str, split: str) -> Path:
-        return Path(folder) / f"{split}.{self.cfg.data_weights.removeprefix('.')}"
+    def _read(self, file: Path, lengths: np.ndarray, objections: Objections) -> DataWeights:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file}: no such file, for --data-weights {self.cfg.data_weights}")
+        return read_data_weights(file, self.kind, lengths, objections.add)
+
+    def _check_shard(self, folder: str, objections: Objections) -> None:
+        """Read the training weights of a later epoch now, so that a fault in them does not stop the run then."""
+        split, source, target = self.cfg.train_subset, self.cfg.source_lang, self.cfg.target_lang
+        for part, file in enumerate(self._files(folder, split)):
+            pairs = (f"{source}-{target}", f"{target}-{source}")
+            stored = (open_stored(f"{folder}/{split}{part or ''}.{pair}.{target}", self.tgt_dict) for pair in pairs)
+            targets = next((dataset for dataset in stored if dataset is not None), None)
+            if targets is None and part == 0:
+                raise FileNotFoundError(f"{folder}: this shard has no {split} targets for {file} to weigh")
+            if targets is None:
+                return
+            self._read(file, targets.sizes, objections)
+
+    @cached_property
+    def _training_digest(self) -> str:
+        """Of all shards, so that it is the same in every epoch, and is known before any of them is loaded."""
+        digests = [self.kind]
+        for shard in utils.split_paths(self.cfg.data):
+            for file in itertools.takewhile(Path.is_file, self._files(shard, self.cfg.train_subset)):
+                digests.append(_digest([file]))
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def _files(self, folder: str, split: str) -> Iterator[Path]:
+        """The weights files of SPLIT, SPLIT1, SPLIT2 and so on, without end."""
+        suffix = self.cfg.data_weights.removeprefix(".")
+        for part in itertools.count():
+            yield Path(folder) / f"{split}{part or ''}.{suffix}"
+
+
+def _digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,10 +1,11 @@
 """A translation dataset whose batches carry `position_weight`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from fairseq.data import BaseWrapperDataset, LanguagePairDataset
+
+from xentw.corpora.naming import Collated
+from xentw.weights.store import DataWeights
 
 
 class WeightedPairDataset(BaseWrapperDataset):
@@ -14,13 +15,13 @@ class WeightedPairDataset(BaseWrapperDataset):
     it returns. The weights are float64, the one floating type that --fp16 and --bf16 do not round.
     """
 
-    def __init__(self, dataset: LanguagePairDataset, weights: Any, per_token: bool) -> None:
+    def __init__(self, dataset: LanguagePairDataset, weights: DataWeights, per_token: bool) -> None:
         super().__init__(dataset)
         self.weights = weights
         self.per_token = per_token
         self.src, self.tgt = dataset.src, dataset.tgt  # fairseq-generate reads these for --replace-unk
 
-    def collater(self, samples: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+    def collater(self, samples: list[object], **options: object) -> Collated:
         batch = self.dataset.collater(samples, **options)
         if not batch:
             return batch
