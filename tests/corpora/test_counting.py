@@ -150,7 +150,7 @@ def test_a_tag_beyond_the_stored_type():
     ],
 )
 def test_the_command_writes_the_weights_of_training(pieces, name, tmp_path):
-    data, flags = data_of(pieces, name, shards=name != "speech"), TASKS[name][1].split()
+    data, flags = data_of(pieces, name, shards=name != "speech"), TASKS[name].task_flags.split()
     assert main(["weights", data, "--scheme", "inverse", "-o", str(tmp_path / "weights.npy"), *flags]) == 0
     cfg = configure(data, name, *INVERSE)
     expected = tasks.setup_task(cfg.task).build_criterion(cfg.criterion).class_weight

@@ -3,6 +3,7 @@
 import collections
 import logging
 import random
+from typing import NamedTuple
 
 import numpy as np
 import sentencepiece
@@ -24,24 +25,34 @@ _TINY = " ".join(TRANSFORMER[2:])
 _PAIRS = "--lang-pairs en-de,en-fr --decoder-langtok"
 _DENOISING = f"--arch bart_base {_TINY} --attention-dropout 0 --mask 0.3 --rotate 0"
 
-# For each task: the folder of its data, its own flags, and its model's.
+
+class Layout(NamedTuple):
+    folder: str
+    task_flags: str
+    model_flags: str
+
+
 TASKS = {
-    "translation": ("pairs", "--task translation -s en -t de", f"--arch transformer {_TINY}"),
-    "mbart": (
+    "translation": Layout("pairs", "--task translation -s en -t de", f"--arch transformer {_TINY}"),
+    "mbart": Layout(
         "pairs",
         "--task translation_from_pretrained_bart -s en -t de --langs en,de,fr --prepend-bos",
         f"--arch mbart_base {_TINY} --attention-dropout 0",
     ),
-    "round_robin": ("pairs", f"--task multilingual_translation {_PAIRS}", f"--arch multilingual_transformer {_TINY}"),
-    "sampled": ("pairs", f"--task translation_multi_simple_epoch {_PAIRS}", f"--arch transformer {_TINY}"),
-    "speech": (
+    "round_robin": Layout(
+        "pairs", f"--task multilingual_translation {_PAIRS}", f"--arch multilingual_transformer {_TINY}"
+    ),
+    "sampled": Layout("pairs", f"--task translation_multi_simple_epoch {_PAIRS}", f"--arch transformer {_TINY}"),
+    "speech": Layout(
         "speech",
         "--task speech_to_text --train-subset train_de,train_fr",
         f"--arch s2t_transformer {_TINY} --conv-channels 8 --ignore-prefix-size 1 --valid-subset valid_de",
     ),
-    "language_model": ("text", "--task language_modeling --tokens-per-sample 12", f"--arch transformer_lm {_DECODER}"),
-    "denoising": ("text", "--task denoising --tokens-per-sample 24 --replace-length 1", _DENOISING),
-    "masked_lm": (
+    "language_model": Layout(
+        "text", "--task language_modeling --tokens-per-sample 12", f"--arch transformer_lm {_DECODER}"
+    ),
+    "denoising": Layout("text", "--task denoising --tokens-per-sample 24 --replace-length 1", _DENOISING),
+    "masked_lm": Layout(
         "text",
         "--task masked_lm --tokens-per-sample 12",
         "--arch roberta --encoder-layers 1 --encoder-embed-dim 8 --encoder-ffn-embed-dim 8 --encoder-attention-heads 2",
@@ -112,13 +123,15 @@ def write_corpora(root, dictionary_kind):
 
 
 def data_of(root, name, shards=False):
-    folder = root / TASKS[name][0]
+    folder = root / TASKS[name].folder
     return f"{folder}:{folder}2" if shards else str(folder)
 
 
 def flags_of(name):
     """With no name, a model alone."""
-    return " ".join(TASKS[name][1:] if name else TASKS["masked_lm"][2:]).split()
+    if name is None:
+        return TASKS["masked_lm"].model_flags.split()
+    return f"{TASKS[name].task_flags} {TASKS[name].model_flags}".split()
 
 
 def configure(data, name, *flags, criterion=CRITERION):

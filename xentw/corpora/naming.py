@@ -76,6 +76,8 @@ class _Loader:
 class _Marked(BaseWrapperDataset):
     """`corpora` holds the index to report for each part of the dataset."""
 
+    dataset: FairseqDataset
+
     def __init__(self, dataset: FairseqDataset, corpora: list[int]) -> None:
         super().__init__(dataset)
         self.corpora = torch.tensor(corpora)

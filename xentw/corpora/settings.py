@@ -1,12 +1,13 @@
 """Reach the flags of a task, and of the whole run."""
 
 from argparse import Namespace
+from typing import TypeAlias
 
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask
 from omegaconf import DictConfig
 
-Flags = DictConfig | FairseqDataclass | Namespace
+Flags: TypeAlias = DictConfig | FairseqDataclass | Namespace
 
 
 def settings(task: FairseqTask) -> Flags:

@@ -14,6 +14,7 @@ from omegaconf import open_dict
 from torch import Tensor
 
 from xentw import weights
+from xentw.checkpoints.runs import Run
 from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora
 from xentw.corpora.settings import Flags, run_config, train_subset
@@ -82,7 +83,7 @@ class Weighting(ExactBuffers):
         objections = Objections(cfg)
         self._weigh_classes(cfg, task, labels, objections.add)
         self.digest = self._digest()
-        objections.settle(lambda earlier: earlier.record.weights_digest == self.digest)
+        objections.settle(self._had_these_weights)
 
     def check_model(self, model: torch.nn.Module) -> None:
         """A task may name one dictionary as its own, and train decoders with others."""
@@ -127,6 +128,10 @@ class Weighting(ExactBuffers):
             for name, nll, tokens in zip(names.split(","), totals[_NLL + names], totals[_TOKENS + names], strict=True):
                 if tokens:  # a corpus with no target has no score, which is not a score of 0
                     log_bits(f"nll_loss_{name}", nll, tokens)
+
+    def _had_these_weights(self, earlier: Run) -> bool:
+        has_new_bands = self.bands is not None and not uses_counts(earlier.criterion)  # The digest leaves them out.
+        return earlier.record.weights_digest == self.digest and not has_new_bands
 
     def _digest(self) -> str:
         """Checkpoints hold this, so it must stay the same for the same weights."""
