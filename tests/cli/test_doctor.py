@@ -57,15 +57,15 @@ def test_an_unknown_name_to_skip_is_a_failure(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("failing", ["fairseq", "torchaudio"])
-def test_a_torchaudio_that_does_not_match_torch_is_named(tmp_path, failing):
+@pytest.mark.parametrize(("failing", "status"), [("fairseq", 1), ("torchaudio", 0)])
+def test_a_torchaudio_that_does_not_match_torch_is_named(tmp_path, failing, status):
     (tmp_path / "torchaudio").mkdir()
     (tmp_path / "torchaudio/__init__.py").write_text("raise OSError('libtorchaudio.so: undefined symbol')")
     if failing == "fairseq":  # Only some versions of fairseq import it at once.
         (tmp_path / "fairseq.py").write_text("import torchaudio")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     result = run("xentw", "doctor", env={"PYTHONPATH": path}, fresh=True, check=False)
-    assert result.returncode == 1
+    assert result.returncode == status
     assert f"`import {failing}` fails with OSError: libtorchaudio.so" in result.output
     assert "install the torchaudio that was built for torch" in rows(result)["advice"]
 

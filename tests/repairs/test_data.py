@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from fairseq import options, tasks
 from fairseq.data import AddTargetDataset, Dictionary, FairseqDataset
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.models.wav2vec.wav2vec2_asr import TransformerDecoder, Wav2Vec2Seq2SeqConfig
+from fairseq.tasks.masked_lm import MaskedLMConfig, MaskedLMTask
 from omegaconf import OmegaConf
 
 from tests.support.comparing import assert_same_parameters, logged
@@ -20,28 +19,32 @@ ROBERTA += "--encoder-attention-heads 2".split()
 ANNOUNCEMENT = "XENTW_SKIP_REPAIRS=epoch_noise"
 
 
-def masked_rows(data, split, workers, batch_size, **epoch_options):
-    """For each of three epochs, every row's input and target, read in the order of the trainer's calls."""
-    args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *MASKED_LM, *ROBERTA])
-    task = tasks.setup_task(convert_namespace_to_omegaconf(args).task)
+def masked_task(data, split):
+    task = MaskedLMTask.setup_task(MaskedLMConfig(data=str(data), sample_break_mode="eos", mask_prob=0.5, seed=1))
     task.load_dataset(split)
+    return task
+
+
+def masked_rows(task, split, workers, **epoch_options):
+    """For each of three epochs, every row's input and target, read in the order of the trainer's calls."""
     epochs = []
     for _ in range(3):
-        batches = task.get_batch_iterator(task.dataset(split), max_sentences=batch_size, num_workers=workers)
+        batches = task.get_batch_iterator(task.dataset(split), max_sentences=8, num_workers=workers)
         assert batches.first_batch
         rows = {}
         for batch in batches.next_epoch_itr(**epoch_options):
             for row, source, target in zip(batch["id"], batch["net_input"]["src_tokens"], batch["target"], strict=True):
                 rows[row.item()] = (source.tolist(), target.tolist())
         epochs.append(rows)
+    batches.dataloader = None  # Left to the garbage collector, its workers would take seconds to end.
     return epochs
 
 
 def _read_in_every_way(data):
     return {
-        "workers": masked_rows(data, "train", workers=1, batch_size=8),
-        "none": masked_rows(data, "train", workers=0, batch_size=8),
-        "validation": masked_rows(data, "valid", workers=1, batch_size=8, set_dataset_epoch=False),
+        "workers": masked_rows(masked_task(data, "train"), "train", workers=1),
+        "none": masked_rows(masked_task(data, "train"), "train", workers=0),
+        "validation": masked_rows(masked_task(data, "valid"), "valid", workers=1, set_dataset_epoch=False),
     }
 
 
@@ -56,16 +59,13 @@ def test_each_epoch_has_new_masks_as_with_no_workers(monolingual_data):
 
 
 def test_no_row_is_served_from_an_earlier_epochs_cache(monolingual_data):
-    args = options.parse_args_and_arch(options.get_training_parser(), [str(monolingual_data), *MASKED_LM, *ROBERTA])
-    task = tasks.setup_task(convert_namespace_to_omegaconf(args).task)
-    task.load_dataset("train")
-    dataset = task.dataset("train")
-    batches = task.get_batch_iterator(dataset, max_sentences=1)
+    task = masked_task(monolingual_data, "train")
+    batches = task.get_batch_iterator(task.dataset("train"), max_sentences=1)
     list(batches.next_epoch_itr(shuffle=False))
     assert batches.first_batch  # The trainer reads this before each epoch, which leaves its row in the cache.
     served = next(batches.next_epoch_itr(shuffle=False))
 
-    task.load_dataset("train")
+    task = masked_task(monolingual_data, "train")
     fresh = task.get_batch_iterator(task.dataset("train"), max_sentences=1, epoch=2)
     assert served["target"].tolist() == next(fresh.next_epoch_itr(shuffle=False))["target"].tolist()
 

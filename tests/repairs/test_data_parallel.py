@@ -14,6 +14,7 @@ from tests.support.commands import Process, run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, load_checkpoint, logged
 from tests.support.ranks import call_on_ranks, free_port, start_ranks, train_on_two_ranks
 from tests.support.training import CRITERION, STOCK, train, train_arguments
+from xentw.checkpoints.progress import PATIENCE_KEY
 from xentw.utils import reduce_logging_outputs
 
 SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --batch-size-valid 5".split()
@@ -183,5 +184,8 @@ def test_torchrun_under_tpu_stops(data, tmp_path):
 def test_the_manuals_torchrun_command_trains_two_ranks(data, tmp_path):
     launcher = ["--nnodes", 1, "--node-rank", 0, "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     launcher += ["--master-port", free_port(), "-m", "fairseq_cli.train"]
-    result = run("torchrun", *launcher, *train_arguments(data, tmp_path, "--max-update", 2), fresh=True)
+    flags = ["--max-update", 2, "--patience", 3]
+    result = run("torchrun", *launcher, *train_arguments(data, tmp_path, *flags), fresh=True)
     assert result.series("bsz") == [16, 16]
+    # A repair of the command's own module stores this, although torchrun runs that module as `__main__`.
+    assert PATIENCE_KEY in load_checkpoint(tmp_path)["extra_state"]

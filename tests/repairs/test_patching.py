@@ -15,7 +15,7 @@ from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
 from tests.support.training import CRITERION, STOCK, train, train_arguments
 from xentw import repairs
-from xentw.repairs import guards
+from xentw.repairs import guards, patching
 from xentw.repairs.patching import Patch, Repair, State, around, swapped
 
 
@@ -90,6 +90,22 @@ def test_an_error_in_a_wrapper_is_raised_and_the_repair_stays_on(host, error, ca
         host.double(1)
     assert host.double(2) == "repaired"
     assert repair.state is State.ACTIVE
+
+
+def test_a_repair_waits_for_its_own_module_and_then_for_its_target(monkeypatch, host):
+    waiting = {}
+    monkeypatch.setattr(patching, "REPAIRS", {})
+    monkeypatch.setattr(patching, "_after_import", waiting.__setitem__)
+
+    @patching.repair("target")
+    def example(module):
+        yield Patch(module, "calls", 5)
+
+    assert list(waiting) == [__name__]
+    waiting[__name__](None)
+    assert host.calls == 0
+    waiting["target"](host)
+    assert host.calls == 5
 
 
 def test_a_change_is_logged_once_with_the_way_to_turn_it_off(caplog):

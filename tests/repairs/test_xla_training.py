@@ -116,8 +116,7 @@ def _criterion_alone():
     from fairseq.models import BaseFairseqModel
 
     from tests.support.xla_probe import totals
-    from xentw.criterions.config import LabelSmoothedXentWConfig
-    from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
+    from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion
 
     class Table(BaseFairseqModel):
         """Logits with no decoder, which would add a transfer of its own."""

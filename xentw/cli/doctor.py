@@ -22,7 +22,7 @@ _PACKAGES = "xentw torch numba numpy triton fairseq fairseq-fixed hydra-core ome
 
 
 def main(argv: list[str]) -> int:
-    """Print the report. Return 1 if fairseq is installed, but it, torchaudio, the plugin or a repair does not work."""
+    """Print the report. Return 1 if fairseq is installed, but it, the plugin or a repair does not work."""
     argparse.ArgumentParser("xentw doctor", description="List versions, backends and repairs.").parse_args(argv)
     versions = {name: _version(name) for name in _PACKAGES}
     _print_section("Versions", {"python": platform.python_version(), **versions})
@@ -37,7 +37,8 @@ def main(argv: list[str]) -> int:
     with _quietly():
         if not _report_plugin(Path(spec.origin).parent):
             return 1
-        verdicts = [_report_torchaudio(), _report_repairs(), _report_skipped_names()]
+        _report_torchaudio()
+        verdicts = [_report_repairs(), _report_skipped_names()]
     return 0 if all(verdicts) else 1
 
 
@@ -78,12 +79,11 @@ def _report_plugin(folder: Path) -> bool:
     return not failure
 
 
-def _report_torchaudio() -> bool:
-    """Some versions of fairseq import it only when they first read audio."""
+def _report_torchaudio() -> None:
+    """Some versions of fairseq import it only when they first read audio, and train on text without it."""
     failure = _import_failure("torchaudio") if util.find_spec("torchaudio") else {}
     if failure:
         _print_section("torchaudio, which fairseq's speech tasks need", failure)
-    return not failure
 
 
 def _report_repairs() -> bool:

@@ -1,15 +1,39 @@
-"""Repairs of starting several ranks."""
+"""Repairs of starting a command, and several ranks of it."""
 
+import importlib
 import os
+import sys
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
 
-from xentw.repairs.patching import Call, Patches, around, repair, swapped
+from xentw.repairs.patching import REPAIRS, Call, Patches, around, repair, swapped
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import DistributedTrainingConfig, FairseqConfig
+
+
+@repair("fairseq.options", is_feature=True)
+def command_module(options: ModuleType) -> Patches:
+    """Give `python -m fairseq_cli.train`, and so `torchrun -m`, the repairs of `fairseq-train`. Other commands too.
+
+    Run as `__main__`, a command's module passes no import hook. So the `main` of an imported copy takes over.
+    """
+
+    def use_the_imported_copy(call: Call) -> object:
+        script = vars(sys.modules["__main__"])
+        file = Path(script.get("__file__") or "")
+        name = f"{file.parent.name}.{file.stem}"
+        is_repaired = name.startswith("fairseq_cli.") and any(listed.target == name for listed in REPAIRS.values())
+        if is_repaired and "main" in script:
+            imported = importlib.import_module(name)
+            if imported.__file__ and file.samefile(imported.__file__):
+                script["main"] = imported.main
+        return call()
+
+    yield around(options, "parse_args_and_arch", use_the_imported_copy)
 
 
 def _launched_processes() -> int:

@@ -177,13 +177,19 @@ def apply(after_import: AfterImport) -> None:
 
 
 def _schedule(listed: Repair) -> None:
-    if _after_import is None:
+    after_import = _after_import
+    if after_import is None:
         return
     skipped = skipped_names()
     if listed.name in skipped or ("all" in skipped and not listed.is_feature):
         listed.state = State.SKIPPED
-    else:
-        _after_import(listed.target, listed.install)
+        return
+
+    def wait_for_the_target(_: ModuleType) -> None:
+        after_import(listed.target, listed.install)
+
+    # The generator may use names that its own module defines further down.
+    after_import(listed.patches.__module__, wait_for_the_target)
 
 
 def import_targets() -> None:
