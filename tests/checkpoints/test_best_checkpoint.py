@@ -9,15 +9,17 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from tests.support.training import CRITERION, STOCK
 from xentw.checkpoints import best_checkpoint
+from xentw.checkpoints.format import Record, upgrade
 from xentw.checkpoints.runs import Run
 
 
-def run(name=CRITERION, metric="loss", maximize=False, digest="", task=None, dataset=None, **options):
+def run(name=CRITERION, metric="loss", maximize=False, digest="", task=None, dataset=None, record=(), **options):
     criterion = dataclasses.asdict(CRITERION_DATACLASS_REGISTRY[name]()) | {"_name": name, "sentence_avg": False}
     assert options.keys() <= criterion.keys()
     checkpoint = {"best_checkpoint_metric": metric, "maximize_best_checkpoint_metric": maximize}
     cfg = {"criterion": criterion | options, "checkpoint": checkpoint, "task": task, "dataset": dataset}
-    return Run(CRITERION_REGISTRY[name].__name__, cfg, digest if "xent_w" in name else None, {})
+    stored = Record(weights_digest=digest if "xent_w" in name else None, **dict(record))
+    return Run(criterion_class=CRITERION_REGISTRY[name].__name__, cfg=cfg, record=stored)
 
 
 # A change, and the metrics whose meaning it changes.
@@ -34,14 +36,15 @@ CHANGES = [
     ({"task": {"data_weights": "weights"}}, "loss"),
     ({"name": f"{CRITERION}_with_distillation"}, "loss"),
     ({"name": f"{CRITERION}_with_rdrop", "rdrop_alpha": 1.0}, "loss"),
-    ({"loss_temperature": 2.0}, "loss nll_loss nll_rare"),
-    ({"loss_softcap": 30.0}, "loss nll_loss nll_rare"),
+    ({"loss_temperature": 2.0}, "loss"),
+    ({"loss_softcap": 30.0}, "loss"),
     ({"class_counts": "dictionary"}, "nll_rare"),
     ({"ignore_prefix_size": 1}, "loss nll_loss nll_rare accuracy"),
     ({"dataset": {"valid_subset": "valid1"}}, "loss nll_loss nll_rare accuracy bleu"),
     ({"maximize": True}, "loss nll_loss nll_rare accuracy bleu"),
     ({"dataset": {"valid_subset": "valid,test"}}, ""),
     ({"loss_backend": "reference", "fuse_projection": "off", "report_accuracy": True}, ""),
+    ({"recompute_logits": True, "gradient_samples": 16}, ""),
     ({"name": f"{CRITERION}_with_alignment"}, ""),
 ]
 
@@ -64,12 +67,38 @@ def test_losses_that_agree_with_stock_compare_with_it():
     assert best_checkpoint.changes(run(), run(metric="nll_loss")) == ["best_checkpoint_metric"]
 
 
-@pytest.mark.parametrize("metric", ["loss", "ppl", "accuracy"])
-@pytest.mark.parametrize("task", ["masked_lm", "translation"])
-def test_a_released_masked_lm_run_divided_its_losses_by_more(task, metric):
-    released, now = (run(metric=metric, task={"_name": task}) for _ in range(2))
-    del released.cfg["criterion"]["class_counts"]
-    assert bool(best_checkpoint.changes(released, now)) == (task == "masked_lm" and metric != "accuracy")
+@pytest.mark.parametrize(
+    ("version", "settings", "affected"),
+    [
+        (1, {"task": {"_name": "masked_lm"}}, "loss ppl nll_rare"),
+        (2, {"task": {"_name": "masked_lm"}}, ""),
+        (2, {"report_frequency_bands": True}, "nll_rare accuracy_rare"),
+        (2, {"z_loss": 0.1, "class_weights": "file"}, "loss"),
+        (2, {"z_loss": 0.1}, ""),
+    ],
+)
+def test_scores_that_a_release_computed_otherwise_do_not_compare(version, settings, affected):
+    for metric in ("loss", "ppl", "nll_rare", "accuracy", "accuracy_rare"):
+        released, now = (run(metric=metric, class_counts="data", **settings) for _ in range(2))
+        extra_state = {"xentw_weights_digest": ""} | ({"xentw_facts": {}} if version == 2 else {})
+        state = {"cfg": released.cfg, "extra_state": extra_state}
+        upgrade(state)
+        released = dataclasses.replace(released, record=Record.of(state))
+        assert bool(best_checkpoint.changes(released, now)) == (metric in affected.split()), metric
+
+
+def test_other_validation_data_is_a_change_but_a_moved_folder_is_not():
+    def on(folder, digest):
+        return run(metric="bleu", task={"data": folder}, record={"validation_data": digest})
+
+    assert best_checkpoint.changes(on("news", "1"), on("medical", "2")) == ["the validation data"]
+    assert best_checkpoint.changes(on("news", "1"), on("moved", "1")) == []
+    assert best_checkpoint.changes(on("news", None), on("moved", "1")) == []
+
+
+def test_a_fact_of_training_alone_leaves_the_validation_loss_alone():
+    before, now = (run(record={"facts": dict.fromkeys(["training data weights", "teacher"], each)}) for each in "ab")
+    assert best_checkpoint.changes(before, now) == ["teacher"]
 
 
 def test_a_moved_weights_file_is_no_change_but_an_edited_one_is():
@@ -78,32 +107,11 @@ def test_a_moved_weights_file_is_no_change_but_an_edited_one_is():
     assert best_checkpoint.changes(before, run(class_weights="a", digest="2")) == ["class weights or smoothing prior"]
 
 
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        ({}, None),
-        ({"class_weight_scheme": "inverse"}, "weighted"),
-        ({"corpus_weights": "train=2"}, "weighted"),
-        ({"task": {"data_weights": "weights"}}, "weighted"),
-        ({"class_weights": "file", "metric": "nll_loss"}, None),
-        ({"class_weights": "file", "dataset": {"disable_validation": True}}, None),
-        ({"metric": "balanced_accuracy"}, "LOWEST balanced_accuracy"),
-        ({"metric": "macro_f1"}, "LOWEST macro_f1"),
-        ({"metric": "macro_f1", "maximize": True}, None),
-        ({"metric": "ppl", "maximize": True}, "HIGHEST ppl"),
-    ],
-)
-def test_a_metric_that_would_keep_the_wrong_checkpoint_gets_a_warning(caplog, settings, warning):
-    best_checkpoint.check_metric(run(**settings))
-    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
-
-
 def test_setting_aside_twice_neither_repeats_nor_overwrites(tmp_path):
     options = SimpleNamespace(save_dir=str(tmp_path), no_save=False, best_checkpoint_metric="loss")
-    trainer = SimpleNamespace(cfg=SimpleNamespace(checkpoint=options), checkpoint_suffix="")
     for content in ("first", "first", "second"):
         (tmp_path / "checkpoint_best.pt").write_text(content)
-        best_checkpoint.set_aside(trainer, run(), ["z_loss"], is_resumed=True)
+        best_checkpoint.set_aside(options, "", 0)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
         "checkpoint_best.pt": "second",
         "checkpoint_best.until_0.pt": "first",

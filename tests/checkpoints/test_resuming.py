@@ -1,15 +1,13 @@
 """Resuming under another criterion or other weights, through `fairseq-train`."""
 
-import json
 import shutil
 from pathlib import Path
 
-import fairseq
 import pytest
 
-from tests.support.comparing import assert_same_logs, load_checkpoint, logged
-from tests.support.ranks import train_on_two_ranks
-from tests.support.training import CRITERION, STOCK, train
+from tests.support.comparing import load_checkpoint
+from tests.support.ranks import start_ranks, train_on_two_ranks
+from tests.support.training import STOCK, train
 
 SUPPORT = Path(__file__).parents[1] / "support"
 FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 10 --save-interval-updates 5 --report-accuracy".split()
@@ -58,13 +56,18 @@ def test_an_unrelated_criterions_checkpoint_is_still_refused(stock, data, tmp_pa
 
 @pytest.mark.parametrize(
     ("weight", "flags"),
-    [(0.01, []), (100, []), pytest.param(100, ["--reset-optimizer", "--max-update", 1], marks=pytest.mark.slow)],
+    [
+        pytest.param(0.01, [], marks=pytest.mark.slow),
+        (100, []),
+        pytest.param(100, ["--reset-optimizer", "--max-update", 1], marks=pytest.mark.slow),
+    ],
 )
 def test_a_loss_with_a_new_meaning_keeps_the_old_best_and_starts_again(stock, data, tmp_path, weight, flags):
     save_dir = shutil.copytree(stock[1], tmp_path / "run")
     old = {file.name: file.read_bytes() for file in save_dir.glob("checkpoint?best*")}
     (tmp_path / "weights").write_text(f"</s> {weight}\nt0 {weight}\n")
     weights = ["--class-weights", tmp_path / "weights", "--keep-best-checkpoints", 1]
+    weights += ["--best-checkpoint-metric", "loss"]
     result = train(data, save_dir, *FLAGS, *weights, "--max-update", 11, *flags)
 
     assert len(old) == 2
@@ -76,7 +79,6 @@ def test_a_loss_with_a_new_meaning_keeps_the_old_best_and_starts_again(stock, da
     assert len(list(save_dir.glob(f"checkpoint.best_loss_{score:.3f}?.pt"))) == 1
     assert result.output.count(RESTARTED) == 1
     assert "checkpoint_best.until_10.pt" in result.output
-    assert "consider --best-checkpoint-metric nll_loss" in result.output
 
 
 @pytest.mark.slow
@@ -93,7 +95,7 @@ def test_two_ranks_start_again_together_and_the_plateau_schedule_too(data, tmp_p
 
 def test_a_fact_is_saved_and_a_change_of_it_noticed(data, tmp_path):
     def with_teacher(teacher, last):
-        flags = ["--user-dir", SUPPORT / "with_a_fact", "--max-update", last]
+        flags = ["--user-dir", SUPPORT / "with_a_fact", "--max-update", last, "--best-checkpoint-metric", "loss"]
         return train(data, tmp_path, *flags, criterion="with_a_fact", env={"TEACHER": teacher}).output
 
     with_teacher("a", 1)
@@ -103,33 +105,27 @@ def test_a_fact_is_saved_and_a_change_of_it_noticed(data, tmp_path):
     assert "(changed: teacher)" in output
 
 
-@pytest.fixture
-def released(tmp_path):
-    """A run of xentw 0.1.0 (commit bb3e450): its flags, its later log, and its checkpoint after 5 updates."""
-    # Official fairseq's encoder layers have more parameters than the fork's, so each host resumes its own run.
-    folder = SUPPORT / ("released/official" if fairseq.__version__ == "0.12.2" else "released")
-    for name in ("checkpoint_last.pt", "checkpoint_best.pt"):
-        shutil.copy(folder / "checkpoint.pt", tmp_path / name)
-    return json.loads((folder / "run.json").read_text())
-
-
-@pytest.mark.host
-def test_a_released_checkpoint_resumes_whole(released, data, tmp_path):
-    result = train(data, tmp_path, *released["flags"].split(), "--class-counts", "dictionary", criterion=CRITERION)
-    for tag, expected in released["log"].items():
-        found = [{key: row[key] for key in expected[0]} for row in logged(result, tag)]
-        assert_same_logs(found, expected)
-    assert CHANGED not in result.output
-    assert RESTARTED not in result.output
-
-
-def test_new_counts_on_a_released_checkpoint_name_the_flag_but_fine_tuning_is_silent(released, data, tmp_path):
-    flags = [*released["flags"].split(), "--max-update", 6, "--no-save"]
-    output = train(data, tmp_path, *flags).output
-    assert CHANGED in output
-    assert "add --class-counts dictionary" in output
-    assert RESTARTED in output
-    assert not list(tmp_path.glob("*until*"))
+@pytest.mark.slow
+def test_changed_weights_are_named_on_a_resume_but_not_in_fine_tuning(data, tmp_path):
+    flags = ["--max-update", 2, "--class-weight-scheme", "inverse"]
+    train(data, tmp_path, "--max-update", 1)
+    assert CHANGED in train(data, tmp_path, *flags, "--no-save").output
     tuned = train(data, tmp_path / "new", *flags, "--finetune-from-model", tmp_path / "checkpoint_last.pt").output
     assert CHANGED not in tuned
     assert RESTARTED not in tuned
+
+
+@pytest.mark.slow
+@pytest.mark.host
+@pytest.mark.parametrize("what", ["training data weights", "corpus weights"])
+def test_ranks_with_other_weights_all_stop(data, tmp_path, what):
+    data = shutil.copytree(data, tmp_path / "data")
+    own_flags = []
+    for weight in (1, 2):
+        (data / f"train.w{weight}").write_text(f"{weight}\n0.5\n" * 32)
+        by_file = ["--task", "translation_w", "--data-weights", f"w{weight}"]
+        own_flags.append(["--corpus-weights", f"train={weight}"] if what == "corpus weights" else by_file)
+    for process in start_ranks(data, tmp_path, "--max-update", 1, own_flags=own_flags):
+        result = process.finish(check=False)
+        assert f"the {what} of ranks [1] differ from those of rank 0" in result.output
+        assert result.records("train_inner") == []

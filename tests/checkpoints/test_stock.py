@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import resource
 import shutil
+import signal
 from argparse import Namespace
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import fairseq
@@ -13,10 +16,13 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
+from tests.support.ranks import call_in_fork
+from tests.support.released_runs import released_checkpoint
 from tests.support.training import STOCK, train, train_arguments
+from xentw.checkpoints.stock import convert_file
 from xentw.cli.main import main
 
-RELEASED = Path(__file__).parents[1] / "support/released/checkpoint.pt"
+RELEASED = released_checkpoint("v1", "weighted")
 ALONE = """
 import json, sys
 sys.modules["xentw"] = None
@@ -44,8 +50,7 @@ def test_fairseq_alone_validates_and_resumes_the_copy(data, tmp_path, capsys):
     content = source.read_bytes()
     assert main(["to-stock", str(source), str(copy)]) == 0
     printed = capsys.readouterr().out
-    assert f"--task translation --criterion {STOCK}" in printed
-    assert "best score is dropped" in printed
+    assert f"--task translation --criterion {STOCK} --best-checkpoint-metric nll_loss" in printed
     assert source.read_bytes() == content
     before, after = load_checkpoint(tmp_path), load_checkpoint(copy.parent)
     torch.testing.assert_close(after["model"], before["model"], rtol=0, atol=0, equal_nan=True)
@@ -80,7 +85,7 @@ def test_every_criterion_has_a_stock_form(tmp_path, name):
     criterion = state["cfg"]["criterion"]
     stock = CRITERION_REGISTRY[criterion["_name"]]
     assert stock.__module__.startswith("fairseq.")
-    assert all((word in name) == (word in criterion["_name"]) for word in ("alignment", "sentence"))
+    assert all((word in name) == (word in criterion["_name"]) for word in ("alignment", "sentence", "ctc"))
     assert state["optimizer_history"][-1]["criterion_name"] == stock.__name__
     assert criterion.keys() == dataclasses.asdict(CRITERION_DATACLASS_REGISTRY[criterion["_name"]]()).keys()
     assert "${" not in repr(criterion)
@@ -95,6 +100,28 @@ def test_another_model_keeps_its_namespace_and_masked_lm_gets_its_criterion(tmp_
     assert cfg["criterion"] == {"_name": "masked_lm", "tpu": False}
     assert isinstance(cfg["model"], Namespace)
     assert "add_safe_globals" in capsys.readouterr().out
+
+
+def test_a_weighted_best_score_is_dropped(tmp_path, capsys):
+    assert converted(tmp_path, lambda state: None) == 0
+    assert "best score is dropped" in capsys.readouterr().out
+    assert "best" not in load_checkpoint(tmp_path)["extra_state"]
+
+
+def convert_within(size, destination, on_reaching_it):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGXFSZ, on_reaching_it)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    convert_file(RELEASED, destination)
+
+
+def test_a_full_disk_or_a_kill_leaves_no_stump_and_the_next_try_works(tmp_path):
+    destination = tmp_path / "stock.pt"
+    for on_reaching_it, error in ((signal.SIG_IGN, OSError), (signal.SIG_DFL, BrokenProcessPool)):
+        with pytest.raises(error):
+            call_in_fork(convert_within, 10_000, destination, on_reaching_it)
+        assert not destination.exists()
+    assert main(["to-stock", str(RELEASED), str(destination)]) == 0
 
 
 def test_a_score_that_still_compares_is_kept(tmp_path):

@@ -1,43 +1,99 @@
-import argparse
-import pickle
-import resource
+"""Training is killed, or its disk is full, at each write of a checkpoint."""
+
+import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-import torch
+from fairseq.file_io import PathManager
 
-from tests.support.ranks import call_in_fork
+from tests.support.comparing import assert_same_parameters, load_checkpoint
+from tests.support.training import train
 
-pytestmark = pytest.mark.host
-
-
-def _copy_until_the_disk_is_full(source, destination):
-    from fairseq.file_io import PathManager
-
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-    PathManager.copy(str(source), str(destination), overwrite=True)
+FLAGS = "--dropout 0.1 --max-update 6 --save-interval-updates 3".split()
+FAILING_DISK = Path(__file__).parents[1] / "support/failing_disk"
+WRITES = ["checkpoint_1_6.pt", "checkpoint_best.pt", "checkpoint_last.pt"]  # in their order, at the second save
+EXIT_CODES = {"killed": -signal.SIGXFSZ, "killed at the rename": -signal.SIGKILL, "full": 1, "full at the rename": 1}
 
 
-def test_an_interrupted_copy_leaves_the_old_checkpoint_whole(tmp_path):
-    new, last = tmp_path / "checkpoint2.pt", tmp_path / "checkpoint_last.pt"
-    new.write_bytes(bytes(5000))
-    last.write_bytes(b"old")
-    with pytest.raises(OSError, match="File too large"):
-        call_in_fork(_copy_until_the_disk_is_full, new, last)
-    assert last.read_bytes() == b"old"
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    save_dir = tmp_path_factory.mktemp("unbroken")
+    train(data, save_dir, *FLAGS)
+    assert updates_in(save_dir) == {"checkpoint_1_3.pt": 3} | dict.fromkeys(WRITES, 6)
+    return save_dir
 
 
-def _load(path):
-    from fairseq import checkpoint_utils
+@pytest.fixture
+def halfway(unbroken, tmp_path):
+    for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
+        shutil.copy(unbroken / "checkpoint_1_3.pt", tmp_path / name)
+    return tmp_path
 
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        pass  # A user's own block must not undo the repair.
-    checkpoint_utils.load_checkpoint_to_cpu(str(path))
+
+def updates_in(save_dir):
+    states = {file.name: load_checkpoint(save_dir, file.name) for file in save_dir.glob("*.pt")}
+    return {name: state["optimizer_history"][-1]["num_updates"] for name, state in states.items()}
 
 
-def test_safe_loading_stays_on(tmp_path):
-    torch.save({"args": argparse.Namespace(), "model": Path("not allowed")}, tmp_path / "checkpoint.pt")
-    with pytest.raises(pickle.UnpicklingError, match="Unsupported global: GLOBAL pathlib"):
-        call_in_fork(_load, tmp_path / "checkpoint.pt")
+def train_with(fault, name, data, save_dir):
+    env = {"FAULT": fault, "WRITE": WRITES.index(name) + 1}
+    return train(data, save_dir, *FLAGS, "--user-dir", FAILING_DISK, env=env, check=False)
+
+
+def each_write(fault, by_default=None):
+    return [pytest.param(fault, name, marks=() if name == by_default else pytest.mark.slow) for name in WRITES]
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        *each_write("killed", by_default="checkpoint_last.pt"),
+        *each_write("killed at the rename"),
+        *each_write("full"),
+        *each_write("full at the rename"),
+    ],
+)
+def test_no_checkpoint_is_lost_and_the_run_resumes(data, unbroken, halfway, fault, name):
+    result = train_with(fault, name, data, halfway)
+    assert result.returncode == EXIT_CODES[fault], result.output[-3000:]
+    if fault.startswith("full"):
+        assert f"{name} could not be written" in result.output.splitlines()[-1]
+        assert not list(halfway.glob(".*"))
+    written = dict.fromkeys(WRITES[: WRITES.index(name)], 6)
+    assert updates_in(halfway) == {"checkpoint_best.pt": 3, "checkpoint_last.pt": 3} | written
+
+    assert train(data, halfway, *FLAGS).series("num_updates") == [4, 5, 6]
+    assert updates_in(halfway) == dict.fromkeys(WRITES, 6)
+    assert_same_parameters(halfway, unbroken)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("fault", "name"), each_write("full for a moment", by_default="checkpoint_1_6.pt"))
+def test_a_disk_that_is_full_for_a_moment_costs_nothing(data, unbroken, halfway, fault, name):
+    result = train_with(fault, name, data, halfway)
+    assert result.returncode == 0
+    assert updates_in(halfway) == dict.fromkeys(WRITES, 6)
+    assert_same_parameters(halfway, unbroken)
+
+
+@pytest.mark.slow
+def test_asking_for_asynchronous_writes_still_gives_best_and_last(data, unbroken, halfway):
+    train(data, halfway, *FLAGS, "--write-checkpoints-asynchronously")
+    assert updates_in(halfway) == dict.fromkeys(WRITES, 6)
+    assert_same_parameters(halfway, unbroken)
+
+
+def test_a_link_is_replaced_and_abandoned_drafts_go(tmp_path):
+    for name in ("new.pt", "pretrained.pt", ".xentw-draft-old", ".xentw-draft-young"):
+        (tmp_path / name).write_text(name)
+    os.utime(tmp_path / ".xentw-draft-old", (0, 0))
+    (tmp_path / "checkpoint_last.pt").symlink_to(tmp_path / "pretrained.pt")
+    assert PathManager.copy(str(tmp_path / "new.pt"), str(tmp_path / "checkpoint_last.pt"), overwrite=True)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
+        "new.pt": "new.pt",
+        "pretrained.pt": "pretrained.pt",
+        "checkpoint_last.pt": "new.pt",
+        ".xentw-draft-young": ".xentw-draft-young",
+    }

@@ -1,0 +1,134 @@
+"""Checkpoints that xentw 0.1.0 (v1) and 0.2.0 (v2) wrote, on each fairseq."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from fairseq import checkpoint_utils, tasks
+from fairseq.dataclass.initialize import add_defaults
+from omegaconf import OmegaConf
+
+from tests.support.commands import run
+from tests.support.comparing import assert_same_logs, load_checkpoint
+from tests.support.released_runs import (
+    HOST,
+    NAMES,
+    OTHER_HOST,
+    RELEASED,
+    later_log,
+    lay_out,
+    released_checkpoint,
+    released_run,
+)
+from xentw.checkpoints import format
+from xentw.checkpoints.dictionaries import dictionary_digests
+from xentw.checkpoints.format import Record
+from xentw.checkpoints.loading import read_checkpoint, read_plain
+
+pytestmark = pytest.mark.host
+
+RUNS = [(version, name) for version, names in NAMES.items() for name in names]
+RESTARTED = "the search for the best checkpoint starts again"
+
+
+@pytest.fixture(scope="module")
+def layout(tmp_path_factory):
+    return lay_out(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture
+def folder(layout, tmp_path):
+    return shutil.copytree(layout, tmp_path / "copy")
+
+
+def resume(folder, version, name, *flags, host=HOST):
+    (folder / "run").mkdir()
+    for file in ("run/checkpoint_last.pt", "run/checkpoint_best.pt"):
+        shutil.copy(released_checkpoint(version, name, host), folder / file)
+    shutil.copy(released_checkpoint(version, "plain", host), folder / "teacher.pt")
+    return run("fairseq-train", *released_run(version, name, host)["arguments"], *flags, cwd=folder)
+
+
+def assert_has_the_releases_losses(result, version, name, host=HOST):
+    for tag, expected in released_run(version, name, host)["log"].items():
+        assert_same_logs(later_log(result)[tag], expected)
+
+
+@pytest.mark.parametrize("host", [HOST, OTHER_HOST])
+@pytest.mark.parametrize(("version", "name"), RUNS)
+def test_it_opens_whole(layout, monkeypatch, version, name, host):
+    monkeypatch.chdir(layout)
+    path = released_checkpoint(version, name, host)
+    upgraded, stored = read_plain(path), torch.load(path, weights_only=True)
+    assert upgraded["extra_state"]["xentw"]["version"] == format.VERSION
+    assert Record.of(upgraded).weights_digest == stored["extra_state"]["xentw_weights_digest"]
+    assert Record.of(upgraded).facts == stored["extra_state"].get("xentw_facts", {})
+    (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(path)])
+    for key, parameter in model.named_parameters():
+        is_a_copy = key.endswith(("proj_weight", "proj_bias", "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias"))
+        assert is_a_copy or torch.equal(parameter, stored["model"][key])
+    if name != "distilled":
+        assert task.build_criterion(cfg.criterion).weights_digest == Record.of(upgraded).weights_digest
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        pytest.param(*each, marks=() if each in [("v1", "weighted"), ("v2", "plain")] else pytest.mark.slow)
+        for each in RUNS
+    ],
+)
+def test_its_own_command_resumes_it_to_that_releases_losses(folder, monkeypatch, version, name):
+    result = resume(folder, version, name)
+    assert_has_the_releases_losses(result, version, name)
+    assert "WARNING | xentw" not in result.output
+    # A weighted `loss` no longer picks the best checkpoint, unless it is named.
+    is_weighted = name in ("weighted", "classifier")
+    assert (RESTARTED in result.output) == is_weighted
+    assert (folder / "run/checkpoint_best.until_5.pt").exists() == is_weighted
+
+    monkeypatch.chdir(folder)
+    state = read_checkpoint("run/checkpoint_last.pt")
+    assert Record.of(state).dictionaries == dictionary_digests(tasks.setup_task(state["cfg"].task)) != {}
+
+
+@pytest.mark.slow
+def test_naming_the_weighted_loss_keeps_the_best_score(folder):
+    result = resume(folder, "v2", "weighted", "--best-checkpoint-metric", "loss")
+    assert RESTARTED not in result.output
+    assert "valid_best_loss" in result.records("valid")[0]
+
+
+def test_the_other_fairseqs_transformer_resumes_with_its_optimizer(folder):
+    result = resume(folder, "v2", "plain", "--dropout", 0.1, host=OTHER_HOST)
+    assert_has_the_releases_losses(result, "v2", "plain", OTHER_HOST)
+    moments = load_checkpoint(folder / "run")["last_optimizer_state"]["state"]
+    assert {each["step"] for each in moments.values()} == {10}
+
+
+@pytest.mark.slow
+def test_the_other_fairseqs_transformer_is_fine_tuned_generates_and_teaches(folder):
+    other = released_checkpoint("v2", "plain", OTHER_HOST)
+    arguments = [*released_run("v2", "plain")["arguments"], "--max-update", 1, "--no-save"]
+    tuned = run("fairseq-train", *arguments, "--lr", 0, "--finetune-from-model", other, cwd=folder)
+    stored = read_plain(other)["extra_state"]["val_loss"]
+    assert tuned.series("valid_loss", "valid") == pytest.approx([stored], abs=0.0011)
+
+    flags = ["--cpu", "--beam", 1, "--max-len-b", 3, "--num-workers", 0]
+    assert run("fairseq-generate", "data", "--path", other, *flags, cwd=folder).output.count("\nH-") == 20
+
+    teaching = ["--criterion", "label_smoothed_xent_w_with_distillation", "--teacher", other, "--teacher-data", "data"]
+    assert run("fairseq-train", *arguments, *teaching, cwd=folder).series("num_updates") == [1]
+
+
+def test_a_stored_hydra_config_may_list_retired_flags():
+    stored = read_plain(released_checkpoint("v2", "classifier"))["cfg"]["criterion"]
+    cfg = OmegaConf.create({"criterion": {**stored, "class_counts": "data", "corpus_weights": None}})
+    add_defaults(cfg)
+    assert cfg.criterion.class_weight_scheme == "inverse"
+
+
+def test_the_fixtures_name_no_absolute_path():
+    for path in RELEASED.glob("*/checkpoints/*/*.pt"):
+        assert '"/' not in json.dumps(read_plain(path)["cfg"], default=vars), path
