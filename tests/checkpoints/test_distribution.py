@@ -39,13 +39,13 @@ def translator(data, tmp_path_factory):
 
 
 @pytest.mark.host
-def test_a_loaded_model_applies_it_once(translator):
+def test_a_loaded_model_applies_it_once(translator, data):
     _, path = translator
     tokens = torch.tensor([[4, 5, 6, 2]])
     batch = {"src_tokens": tokens, "src_lengths": torch.tensor([4]), "prev_output_tokens": tokens}
     raw = load(path, **PLAIN)
     logits, features = (raw(**batch, features_only=only)[0] for only in (False, True))
-    hub_model, _ = hub_utils.from_pretrained(str(path.parent), f"{path.name}:{path.name}")["models"]
+    hub_model, _ = hub_utils.from_pretrained(str(path.parent), f"{path.name}:{path.name}", str(data))["models"]
     for model in (load(path), copy.deepcopy(load(path)), hub_model.eval()):
         assert has_trained_distribution(model)
         torch.testing.assert_close(model(**batch)[0], trained_logits(logits))

@@ -1,6 +1,7 @@
 """Checkpoints that xentw 0.1.0 (v1) and 0.2.0 (v2) wrote, on each fairseq."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -50,11 +51,6 @@ def resume(folder, version, name, *flags, host=HOST):
     return run("fairseq-train", *released_run(version, name, host)["arguments"], *flags, cwd=folder)
 
 
-def assert_has_the_releases_losses(result, version, name, host=HOST):
-    for tag, expected in released_run(version, name, host)["log"].items():
-        assert_same_logs(later_log(result)[tag], expected)
-
-
 @pytest.mark.parametrize("host", [HOST, OTHER_HOST])
 @pytest.mark.parametrize(("version", "name"), RUNS)
 def test_it_opens_whole(layout, monkeypatch, version, name, host):
@@ -81,7 +77,8 @@ def test_it_opens_whole(layout, monkeypatch, version, name, host):
 )
 def test_its_own_command_resumes_it_to_that_releases_losses(folder, monkeypatch, version, name):
     result = resume(folder, version, name)
-    assert_has_the_releases_losses(result, version, name)
+    for tag, expected in released_run(version, name)["log"].items():
+        assert_same_logs(later_log(result)[tag], expected)
     assert "WARNING | xentw" not in result.output
     # A weighted `loss` no longer picks the best checkpoint, unless it is named.
     is_weighted = name in ("weighted", "classifier")
@@ -101,10 +98,16 @@ def test_naming_the_weighted_loss_keeps_the_best_score(folder):
 
 
 def test_the_other_fairseqs_transformer_resumes_with_its_optimizer(folder):
-    result = resume(folder, "v2", "plain", "--dropout", 0.1, host=OTHER_HOST)
-    assert_has_the_releases_losses(result, "v2", "plain", OTHER_HOST)
-    moments = load_checkpoint(folder / "run")["last_optimizer_state"]["state"]
-    assert {each["step"] for each in moments.values()} == {10}
+    """The two order their batches differently, so this run stands still, and must end as the checkpoint was."""
+    frozen = {"lr": 0.0, "betas": (1 - 1e-12, 1 - 1e-12)}
+    result = resume(folder, "v2", "plain", "--optimizer-overrides", frozen, "--max-update", 6, host=OTHER_HOST)
+    before, after = read_plain(released_checkpoint("v2", "plain", OTHER_HOST)), load_checkpoint(folder / "run")
+    assert result.series("valid_loss", "valid") == pytest.approx([before["extra_state"]["val_loss"]], abs=0.0011)
+
+    old, new = (state["last_optimizer_state"]["state"] for state in (before, after))
+    assert old.keys() != new.keys()
+    for old_key, new_key in zip(sorted(old), sorted(new), strict=True):
+        torch.testing.assert_close(new[new_key], old[old_key] | {"step": 6}, rtol=1e-5, atol=1e-10)
 
 
 @pytest.mark.slow
@@ -131,4 +134,5 @@ def test_a_stored_hydra_config_may_list_retired_flags():
 
 def test_the_fixtures_name_no_absolute_path():
     for path in RELEASED.glob("*/checkpoints/*/*.pt"):
-        assert '"/' not in json.dumps(read_plain(path)["cfg"], default=vars), path
+        config = json.dumps(read_plain(path)["cfg"], default=vars)
+        assert set(re.findall(r'"(/[^"]*)', config)) == {"/tmp/plasma"}, path  # fairseq's default of --plasma-path

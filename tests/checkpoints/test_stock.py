@@ -39,6 +39,7 @@ TransformerEncoderLayerBase.can_use_fastpath = property(lambda layer: False, lam
 """
 
 
+@pytest.mark.slow
 @pytest.mark.host
 def test_fairseq_alone_validates_and_resumes_the_copy(data, tmp_path, capsys):
     data = shutil.copytree(data, tmp_path / "data")
