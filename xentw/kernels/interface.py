@@ -12,29 +12,33 @@ A pair of rows with softmaxes `s` and `t` adds `forward * KL(t, s) + reverse * K
 Every backend keeps these rules:
 
 - An ignored position has results and gradient 0, whatever its scores and its position weight hold.
-- A target outside the classes, or a NaN among the scores, makes the loss, `nll` and the gradient NaN.
+- A target outside the classes, a negative weight, or a NaN among the scores makes the loss and the gradient NaN.
 - A class with no mass adds nothing, even at -inf, and a weight of 0 cancels an infinite loss.
+
+A *checked target* is the target if that is one of the `C` classes, `C` if it is ignored, and `C + 1` otherwise.
 """
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from xentw.kernels.tables import (
+    ExtraGradientTable,
+    LossTable,
+    PairTable,
+    RowTable,
+    ShardPairTable,
+    ShardTable,
+    SoftmaxTable,
+)
+
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
 
-# The lines of a table, each one number a position. The log of the normaliser is MAXIMUM * scale + LOG_SUM, kept apart
-# for precision.
-LOSS, WEIGHT, NLL, MAXIMUM, LOG_SUM, A, B, K = range(LINES := 8)
-# A partial table has instead the target's distance below the maximum (0 if it is elsewhere), the sum of mass times
-# distance, and the sum of mass.
-DISTANCE, SPREAD, MASS = NLL, B, K
-# A pair's table has LOSS (the whole), the first row's MAXIMUM and LOG_SUM at the pair's scale, and these. In a partial
-# one, FORWARD is the mean under `t` of the first's distance less the second's, and REVERSE the opposite under `s`.
-DIVERGENCE, FORWARD, REVERSE, SECOND_MAXIMUM, SECOND_LOG_SUM = 1, 2, 5, 6, 7
 
-
-class Rule(NamedTuple):
+@dataclass(kw_only=True, slots=True)
+class RowFormula:
     """How a position's `a`, `b` and `mass` follow from its target. Tensors are contiguous, one number a class."""
 
     class_weight: Tensor | None  # a = confidence * class_weight[y] * position weight
@@ -46,65 +50,146 @@ class Rule(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     normalize: bool  # False: `scores` is `lp` itself, `scale` is 1, and the gradient has no `k` term
-    relative: bool  # `b` is divided by the sum of `prior`
-    weighted: bool  # `b` has `class_weight[y]` beside the position weight
-    partial: bool = False  # the scores are one shard of the classes: stop before the loss
+    divides_by_mass: bool  # `b` is divided by the sum of `prior`
+    weighs_smoothing: bool  # `b` has `class_weight[y]` beside the position weight
 
 
-class Pair(NamedTuple):
-    """loss = gain * (the rows' own losses) + alpha * weight * (forward * KL(t, s) + reverse * KL(s, t))"""
+@dataclass(kw_only=True, slots=True)
+class PairFormula:
+    """loss = own_share * (the rows' own losses) + alpha * weight * (forward * KL(t, s) + reverse * KL(s, t))"""
 
     scale: float
     forward: float
     reverse: float
-    gain: float
+    own_share: float
     alpha: float
-    both: bool  # the second row is treated as the first is: capped, with a loss of its own and a gradient
+    symmetric: bool  # the second row is treated as the first is: capped, with a loss of its own and a gradient
 
 
-class Measures(NamedTuple):
-    """What the forward pass learns, and all that the backward pass needs beside the scores. Positions come last."""
-
-    table: Tensor
-    slot: Tensor  # the target; the class count if it is ignored, and one more if it is not among the classes
-    best: Tensor | None = None  # the first class with the highest score
-    second_table: Tensor | None = None
-    pair_table: Tensor | None = None
-
-    @property
-    def whole_table(self) -> Tensor:
-        """The one whose LOSS is the whole loss."""
-        return self.table if self.pair_table is None else self.pair_table
+@dataclass(kw_only=True, slots=True)
+class RowStatistics:
+    table: RowTable
+    checked_target: Tensor
+    prediction: Tensor | None = None  # the first class with the highest score
 
 
-class Upstream(NamedTuple):
+@dataclass(kw_only=True, slots=True)
+class ShardStatistics:
+    table: ShardTable
+    checked_target: Tensor  # among the shard's own classes
+    prediction: Tensor | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Pair:
+    """Two tensors of scores of one shape, each with its classes side by side. Their dtypes may differ."""
+
+    first: Tensor
+    second: Tensor
+    formula: PairFormula
+
+
+@dataclass(kw_only=True, slots=True)
+class Gradients:
+    first: Tensor
+    second: Tensor | None = None  # of a symmetric pair
+
+
+@dataclass(kw_only=True, slots=True)
+class GradOutput:
     """The gradient is multiplied by both. None stands for 1."""
 
-    each: Tensor | None  # one contiguous number, or one a position
-    factor: Tensor | float | None  # one number, as that backend's `mean` gives it or in a tensor
+    values: Tensor | None = None  # contiguous: one number, or one a position
+    factor: Tensor | float | None = None  # one number, as that backend's `mean` gives it or in a tensor
+
+
+@dataclass(kw_only=True, slots=True)
+class Mean:
+    value: Tensor
+    reciprocal: Tensor | float  # of the divisor
 
 
 class Backend(Protocol):
-    """Scores are [groups x] positions x classes, with any strides. Vectors are contiguous, one number a position."""
+    """Scores are [groups x] positions x classes, with any strides. Vectors are contiguous, one number a position.
 
-    def statistics(
-        self, scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool
-    ) -> Measures: ...
+    With `overwrite`, the scores are the engine's own buffer: positions x classes, with the classes side by side, and
+    each row padded to a multiple of 16 bytes. Their memory may be used for the result, and so may the padding.
+    """
 
-    def gradient(self, scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
-        """With `overwrite`, `scores` is one group that is not planar, and its memory may be used for the result."""
+    def row_statistics(
+        self, scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, *, predict: bool
+    ) -> RowStatistics: ...
 
-    def pair_statistics(self, first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair) -> Tensor:
-        """The pair's table. The scores of a pair have their classes side by side."""
+    def shard_statistics(self, scores: Tensor, target: Tensor, formula: RowFormula, *, predict: bool) -> ShardStatistics:
+        """What can be known of rows from some of their classes."""
+
+    def row_gradient(
+        self, scores: Tensor, rows: RowStatistics, formula: RowFormula, grad_output: GradOutput, *, overwrite: bool
+    ) -> Tensor:
+        """The scores may be some of the classes. A checked target of `C + 1` then stands for one among the others."""
+
+    def pair_statistics(
+        self, pair: Pair, rows: RowStatistics, second_rows: RowTable | None, formula: RowFormula
+    ) -> PairTable:
+        """`second_rows` is given if the pair is symmetric."""
+
+    def shard_pair_statistics(self, pair: Pair, checked_target: Tensor, formula: RowFormula) -> ShardPairTable: ...
 
     def pair_gradients(
-        self, first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream,
+        self,
+        pair: Pair,
+        rows: RowStatistics,
+        second_rows: RowTable | None,
+        table: PairTable,
+        formula: RowFormula,
+        grad_output: GradOutput,
+        *,
         overwrite: bool,
-    ) -> list[Tensor]:  # fmt: skip
-        """The whole gradient of the first and, with `pair.both`, of the second."""
+    ) -> Gradients:
+        """Of the pair's whole loss. Only a symmetric pair's second scores are ever overwritten."""
 
-    def mean(self, measures: Measures, denominator: Tensor | None) -> tuple[Tensor, Tensor | float]:
-        """The losses' sum over the weights' sum or `denominator`, and one over that. Over 0, both are 0, or NaN."""
+    def softmax_statistics(
+        self, scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float
+    ) -> SoftmaxTable:
+        """A softmax apart from the loss's, and its entropy. The scores are positions x classes, side by side."""
+
+    def extended_gradient(
+        self,
+        scores: Tensor,
+        rows: RowStatistics,
+        formula: RowFormula,
+        extra: ExtraGradientTable,
+        *,
+        extra_scale: float,
+        overwrite: bool,
+    ) -> Tensor:
+        """`row_gradient` plus the extra part, in one pass. The tables already hold the upstream gradient.
+
+        The scores are positions x classes, side by side. Where `lq` is above 0 the result may be anything.
+        """
+
+    def draw(
+        self,
+        scores: Tensor,
+        softmax: SoftmaxTable,
+        checked_target: Tensor,
+        uniform: Tensor,
+        *,
+        softcap: float,
+        scale: float,
+        count: int,
+    ) -> Tensor:
+        """A systematic sample of each row's classes other than its target: int64, positions x `count`.
+
+        Class `c` has the chance `min(1, count * q[c])`, and is drawn where the running sum of the chances, starting
+        from the row's `uniform` in [0, 1), passes a whole number. So a class is drawn at most once, and always if its
+        chance is 1. Places that are left over hold `C`, in any order, and so does all of an ignored row. A row with
+        a NaN or without a softmax may hold any numbers from 0 to `C`. `softmax.entropy` is not read. The scores are
+        the engine's own buffer, and stay as they are.
+        """
+
+    def mean(self, losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
+        """The losses' sum over the weights' sum or `denominator`. Over 0, both results are 0, or NaN."""
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
