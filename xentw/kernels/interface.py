@@ -120,7 +120,9 @@ class Backend(Protocol):
         self, scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, *, predict: bool
     ) -> RowStatistics: ...
 
-    def shard_statistics(self, scores: Tensor, target: Tensor, formula: RowFormula, *, predict: bool) -> ShardStatistics:
+    def shard_statistics(
+        self, scores: Tensor, target: Tensor, formula: RowFormula, *, predict: bool
+    ) -> ShardStatistics:
         """What can be known of rows from some of their classes."""
 
     def row_gradient(

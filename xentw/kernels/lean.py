@@ -7,25 +7,28 @@ import torch
 from torch import Tensor
 
 from xentw.kernels import arithmetic
-from xentw.kernels.arithmetic import capped, class_mass, finish, finish_pair, poison, slots
+from xentw.kernels.arithmetic import cap_slope, capped, check_targets, class_mass, finish, finish_pair, poison
 from xentw.kernels.interface import (
-    FORWARD,
-    LOG_SUM,
-    LOSS,
-    MAXIMUM,
-    REVERSE,
-    SECOND_LOG_SUM,
-    SECOND_MAXIMUM,
-    WEIGHT,
-    A,
-    B,
-    K,
-    Measures,
+    Gradients,
+    GradOutput,
+    Mean,
     Pair,
-    Rule,
-    Upstream,
+    RowFormula,
+    RowStatistics,
+    ShardStatistics,
     arithmetic_dtype,
 )
+from xentw.kernels.tables import (
+    ExtraGradientTable,
+    LossTable,
+    PairTable,
+    RowTable,
+    ShardPairTable,
+    ShardTable,
+    SoftmaxTable,
+)
+
+_DRAW_ELEMENTS = 1 << 21  # the chances that are in memory at a time, at 12 bytes each
 
 
 def is_compiled(scores: Tensor) -> bool:
@@ -33,95 +36,182 @@ def is_compiled(scores: Tensor) -> bool:
     return scores.device.type == "xla"
 
 
-def statistics(scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool) -> Measures:
+def row_statistics(
+    scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, *, predict: bool
+) -> RowStatistics:
+    whole = shard_statistics(scores, target, formula, predict=predict)
+    table = finish(whole.table, whole.checked_target, position_weight, scores.shape[-1], formula)
+    return RowStatistics(table=table, checked_target=whole.checked_target, prediction=whole.prediction)
+
+
+def shard_statistics(scores: Tensor, target: Tensor, formula: RowFormula, *, predict: bool) -> ShardStatistics:
     classes = scores.shape[-1]
-    slot = slots(target, classes, rule.ignore_index)
-    maximum, shifted = _below_maximum(scores, rule.softcap, rule.scale)
-    mass = class_mass(rule, classes, shifted)
-    if is_compiled(scores):
-        picked = shifted.masked_fill(~_is_target(scores, slot), 0).sum(-1).flatten()
-    else:
-        picked = shifted.gather(-1, _column(slot.clamp(max=classes - 1), scores)).flatten()
-        picked = picked.masked_fill(slot >= classes, 0)
-    zeros = torch.zeros_like(picked)
-    if not rule.share:
-        spread = zeros
-    elif is_compiled(scores) or rule.prior is not None:
-        spread = shifted.masked_fill(mass == 0, 0).mul_(mass).sum(-1).flatten()
-    else:
-        parts = [shifted[..., : rule.pad], shifted[..., rule.pad + 1 :]] if rule.pad >= 0 else [shifted]
-        spread = sum((part.sum(-1).flatten() for part in parts), zeros) * rule.share
-    log_sum = shifted.exp_().sum(-1).log().flatten()
-    table = torch.stack([zeros, zeros, -picked, maximum, log_sum, zeros, -spread, zeros + mass.sum()])
-    if not rule.partial:
-        table = finish(table, slot, position_weight, classes, rule)
-    return Measures(table, slot, scores.argmax(-1).flatten().masked_fill(slot == classes, 0) if predict else None)
+    checked_target = check_targets(target, classes, formula.ignore_index)
+    maximum, shifted = _below_maximum(scores, formula.softcap, formula.scale)
+    mass = class_mass(formula, classes, shifted)
+    at_target = _at_target(shifted, checked_target)
+    zeros = torch.zeros_like(at_target)
+    by_mass = _sum_by_mass(shifted, mass, formula, zeros)
+    table = ShardTable.of(
+        target_distance=-at_target,
+        maximum=maximum,
+        log_sum=shifted.exp_().sum(-1).log().flatten(),
+        mass_distance=-by_mass,
+        mass=zeros + mass.sum(),
+    )
+    prediction = scores.argmax(-1).flatten().masked_fill(checked_target == classes, 0) if predict else None
+    return ShardStatistics(table=table, checked_target=checked_target, prediction=prediction)
 
 
-def gradient(scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
-    factor = _factor(measures, upstream)
-    result = _own_gradient(scores, measures.table, measures.slot, rule, factor)
-    return _to_scores(result, scores, measures.slot, rule.softcap)
+def row_gradient(
+    scores: Tensor, rows: RowStatistics, formula: RowFormula, grad_output: GradOutput, *, overwrite: bool
+) -> Tensor:
+    gradient = _own_gradient(scores, rows.table, rows.checked_target, formula, _factor(rows, grad_output))
+    return _to_scores(gradient, scores, rows.checked_target, formula.softcap)
 
 
-def pair_statistics(first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair) -> Tensor:
-    first_maximum, u = _below_maximum(first, rule.softcap, pair.scale)
-    second_maximum, v = _below_maximum(second, rule.softcap if pair.both else 0, pair.scale)
-    gap = v - u
-    s, t = u.exp_(), v.exp_()
+def pair_statistics(pair: Pair, rows: RowStatistics, second_rows: RowTable | None, formula: RowFormula) -> PairTable:
+    whole = shard_pair_statistics(pair, rows.checked_target, formula)
+    ignored = rows.checked_target == pair.first.shape[-1]
+    return finish_pair(whole, rows.table, second_rows, ignored, pair.formula)
+
+
+def shard_pair_statistics(pair: Pair, checked_target: Tensor, formula: RowFormula) -> ShardPairTable:
+    second_softcap = formula.softcap if pair.formula.symmetric else 0
+    first_maximum, first_shifted = _below_maximum(pair.first, formula.softcap, pair.formula.scale)
+    second_maximum, second_shifted = _below_maximum(pair.second, second_softcap, pair.formula.scale)
+    gap = second_shifted - first_shifted
+    s, t = first_shifted.exp_(), second_shifted.exp_()
     s_sum, t_sum = s.sum(-1).flatten(), t.sum(-1).flatten()
-    forward = zeros = reverse = torch.zeros_like(s_sum)
-    if pair.forward:
-        forward = gap.masked_fill(t == 0, 0).mul_(t).sum(-1).flatten() / t_sum.masked_fill(t_sum == 0, 1)
-    if pair.reverse:
-        reverse = -gap.masked_fill(s == 0, 0).mul_(s).sum(-1).flatten() / s_sum.masked_fill(s_sum == 0, 1)
-    table = torch.stack([zeros, zeros, forward, first_maximum, s_sum.log(), reverse, second_maximum, t_sum.log()])
-    return table if rule.partial else finish_pair(table, measures, measures.slot == first.shape[-1], pair)
+    zeros = torch.zeros_like(s_sum)
+    return ShardPairTable.of(
+        forward_gap=_mean_under(t, t_sum, gap) if pair.formula.forward else zeros,
+        reverse_gap=-_mean_under(s, s_sum, gap) if pair.formula.reverse else zeros,
+        first_maximum=first_maximum,
+        first_log_sum=s_sum.log(),
+        second_maximum=second_maximum,
+        second_log_sum=t_sum.log(),
+    )
 
 
 def pair_gradients(
-    first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream, overwrite: bool
-) -> list[Tensor]:
-    table, slot = measures.pair_table, measures.slot
-    assert table is not None
-    factor = _factor(measures, upstream) * poison(table[LOSS] != table[LOSS], table.dtype)
-    share = _column(factor * measures.table[WEIGHT] * (pair.alpha * pair.scale), first)
-    log_s = _shifted(first, table[MAXIMUM], rule.softcap, pair.scale) - _column(table[LOG_SUM], first)
-    log_t = _shifted(second, table[SECOND_MAXIMUM], rule.softcap if pair.both else 0, pair.scale)
-    log_t = log_t - _column(table[SECOND_LOG_SUM], first)
-    sides = [
-        (first, measures.table, log_s, log_t, pair.forward, pair.reverse, table[REVERSE]),
-        (second, measures.second_table, log_t, log_s, pair.reverse, pair.forward, table[FORWARD]),
-    ]
-    results = []
-    for scores, own, log_p, log_q, towards, away, divergence in sides[: 1 + pair.both]:
-        assert own is not None
+    pair: Pair,
+    rows: RowStatistics,
+    second_rows: RowTable | None,
+    table: PairTable,
+    formula: RowFormula,
+    grad_output: GradOutput,
+    *,
+    overwrite: bool,
+) -> Gradients:
+    forward, reverse, scale = pair.formula.forward, pair.formula.reverse, pair.formula.scale
+    factor = _factor(rows, grad_output) * poison(table.loss != table.loss, table.buffer.dtype)
+    share = _column(factor * rows.table.weight * (pair.formula.alpha * scale), pair.first)
+    second_softcap = formula.softcap if pair.formula.symmetric else 0
+    log_s = _log_softmax(pair.first, table.first_maximum, table.first_log_sum, formula.softcap, scale)
+    log_t = _log_softmax(pair.second, table.second_maximum, table.second_log_sum, second_softcap, scale)
+
+    def gradient_of(
+        scores: Tensor, own: RowTable, log_p: Tensor, log_q: Tensor, *, towards: float, away: float, away_kl: Tensor
+    ) -> Tensor:
+        """Of the row's own loss and `towards * KL(q, p) + away * KL(p, q)`, for the scores of `p`."""
         p = log_p.exp()
-        result = _own_gradient(scores, own, slot, rule, factor * pair.gain)
+        gradient = _own_gradient(scores, own, rows.checked_target, formula, factor * pair.formula.own_share)
         if towards:
-            result += (p - log_q.exp()) * (share * towards)
+            gradient += (p - log_q.exp()) * (share * towards)
         if away:
             p = p * (share * away)
-            result += p * (log_p - log_q - _column(divergence, first)).masked_fill(p == 0, 0)
-        results.append(_to_scores(result, scores, slot, rule.softcap))
-    return results
+            gradient += p * (log_p - log_q - _column(away_kl, scores)).masked_fill(p == 0, 0)
+        return _to_scores(gradient, scores, rows.checked_target, formula.softcap)
+
+    first = gradient_of(pair.first, rows.table, log_s, log_t, towards=forward, away=reverse, away_kl=table.reverse_kl)
+    if second_rows is None:
+        return Gradients(first=first)
+    second = gradient_of(
+        pair.second, second_rows, log_t, log_s, towards=reverse, away=forward, away_kl=table.forward_kl
+    )
+    return Gradients(first=first, second=second)
 
 
-def mean(measures: Measures, denominator: Tensor | None) -> tuple[Tensor, Tensor]:
-    return arithmetic.mean(measures.whole_table[LOSS], measures.table[WEIGHT] if denominator is None else denominator)
+def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
+    maximum, shifted = _below_maximum(scores, softcap, scale)
+    powers = shifted.exp()
+    total = powers.sum(-1)
+    mean_shifted = shifted.masked_fill_(powers == 0, 0).mul_(powers).sum(-1) / total
+    log_sum = total.log()
+    entropy = (log_sum - mean_shifted).masked_fill(total == 0, 0)
+    table = SoftmaxTable.of(maximum=maximum, log_sum=log_sum, entropy=entropy)
+    return SoftmaxTable(table.buffer.masked_fill(checked_target == scores.shape[-1], 0))
+
+
+def extended_gradient(
+    scores: Tensor,
+    rows: RowStatistics,
+    formula: RowFormula,
+    extra: ExtraGradientTable,
+    *,
+    extra_scale: float,
+    overwrite: bool,
+) -> Tensor:
+    log_q = _log_softmax(scores, extra.maximum, extra.log_sum, formula.softcap, extra_scale)
+    q = log_q.exp()
+    extra_part = log_q.mul_(_column(extra.tilt, scores)).add_(_column(extra.k, scores)).mul_(q).masked_fill_(q == 0, 0)
+    del q  # before the next tensor of its size is made
+    gradient = _own_gradient(scores, rows.table, rows.checked_target, formula, _factor(rows, GradOutput()))
+    return _to_scores(gradient.add_(extra_part), scores, rows.checked_target, formula.softcap)
+
+
+def draw(
+    scores: Tensor,
+    softmax: SoftmaxTable,
+    checked_target: Tensor,
+    uniform: Tensor,
+    *,
+    softcap: float,
+    scale: float,
+    count: int,
+) -> Tensor:
+    """The chances are summed as integers, in which a small one counts the same wherever it stands."""
+    positions, classes = scores.shape
+    unit = 2 ** min(48, 62 - count.bit_length())  # what stands for a chance of 1
+    whole_numbers = torch.arange(1, count + 1, device=scores.device) * unit
+    drawn = torch.empty(positions, count, dtype=torch.int64, device=scores.device)
+    step = max(1, _DRAW_ELEMENTS // classes)
+    for start in range(0, positions, step):
+        part = slice(start, start + step)
+        log_q = _log_softmax(scores[part], softmax.maximum[part], softmax.log_sum[part], softcap, scale)
+        chances = log_q.exp_().mul_(count).clamp_(max=1).nan_to_num_(0).mul_(unit).long()
+        target = checked_target[part, None]
+        place = target.clamp(max=classes - 1)
+        chances.scatter_(1, place, chances.gather(1, place).masked_fill(target < classes, 0))
+        thresholds = whole_numbers - (uniform[part, None] * unit).long()
+        drawn[part] = torch.searchsorted(chances.cumsum_(1), thresholds)
+    return drawn.masked_fill_(checked_target[:, None] == classes, classes)
+
+
+def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
+    return arithmetic.mean(losses.loss, rows.weight if denominator is None else denominator)
 
 
 def _column(vector: Tensor, scores: Tensor) -> Tensor:
     return vector.reshape(*scores.shape[:-1], 1)
 
 
-def _is_target(scores: Tensor, slot: Tensor) -> Tensor:
-    return torch.arange(scores.shape[-1], dtype=torch.int32, device=scores.device) == _column(slot.int(), scores)
+def _is_target(scores: Tensor, checked_target: Tensor) -> Tensor:
+    class_numbers = torch.arange(scores.shape[-1], dtype=torch.int32, device=scores.device)
+    return class_numbers == _column(checked_target.int(), scores)
 
 
 def _shifted(scores: Tensor, maximum: Tensor, softcap: float, scale: float) -> Tensor:
-    shifted = (capped(scores.to(maximum.dtype), softcap) if softcap else scores) - _column(maximum, scores)
+    """`(capped scores - maximum) * scale`, in a new tensor."""
+    if softcap:
+        scores = capped(scores.to(maximum.dtype), softcap)
+    shifted = scores - _column(maximum, scores)
     return shifted if scale == 1 else shifted.mul_(scale)
+
+
+def _log_softmax(scores: Tensor, maximum: Tensor, log_sum: Tensor, softcap: float, scale: float) -> Tensor:
+    return _shifted(scores, maximum, softcap, scale).sub_(_column(log_sum, scores))
 
 
 def _below_maximum(scores: Tensor, softcap: float, scale: float) -> tuple[Tensor, Tensor]:
@@ -131,39 +221,69 @@ def _below_maximum(scores: Tensor, softcap: float, scale: float) -> tuple[Tensor
     return maximum, _shifted(scores, maximum, softcap, scale)
 
 
-def _factor(measures: Measures, upstream: Upstream) -> Tensor:
-    factor = measures.table.new_ones(measures.slot.shape)
-    for part in upstream:
-        factor = factor if part is None else factor * part
+def _at_target(shifted: Tensor, checked_target: Tensor) -> Tensor:
+    """0 where the target is not among the classes."""
+    if is_compiled(shifted):
+        return shifted.masked_fill(~_is_target(shifted, checked_target), 0).sum(-1).flatten()
+    classes = shifted.shape[-1]
+    picked = shifted.gather(-1, _column(checked_target.clamp(max=classes - 1), shifted)).flatten()
+    return picked.masked_fill(checked_target >= classes, 0)
+
+
+def _sum_by_mass(shifted: Tensor, mass: Tensor, formula: RowFormula, zeros: Tensor) -> Tensor:
+    if not formula.share:
+        return zeros
+    if is_compiled(shifted) or formula.prior is not None:
+        return shifted.masked_fill(mass == 0, 0).mul_(mass).sum(-1).flatten()
+    parts = [shifted[..., : formula.pad], shifted[..., formula.pad + 1 :]] if formula.pad >= 0 else [shifted]
+    return sum((part.sum(-1).flatten() for part in parts), zeros) * formula.share
+
+
+def _mean_under(powers: Tensor, total: Tensor, values: Tensor) -> Tensor:
+    """The mean of `values` under the distribution `powers / total`. It is 0 if there is none."""
+    return values.masked_fill(powers == 0, 0).mul_(powers).sum(-1).flatten() / total.masked_fill(total == 0, 1)
+
+
+def _factor(rows: RowStatistics, grad_output: GradOutput) -> Tensor:
+    factor = rows.table.buffer.new_ones(rows.checked_target.shape)
+    if grad_output.values is not None:
+        factor = factor * grad_output.values
+    if grad_output.factor is not None:
+        factor = factor * grad_output.factor
     return factor
 
 
-def _own_gradient(scores: Tensor, table: Tensor, slot: Tensor, rule: Rule, factor: Tensor) -> Tensor:
+def _own_gradient(
+    scores: Tensor, table: RowTable, checked_target: Tensor, formula: RowFormula, factor: Tensor
+) -> Tensor:
+    """The gradient of the rows' own losses times `factor`, with respect to the capped scores."""
     classes = scores.shape[-1]
-    a, b, k = (_column(table[line] * factor * rule.scale, scores) for line in (A, B, K))
-    log_sum = _column(table[LOG_SUM], scores)
-    if not rule.normalize:
-        result = scores.new_zeros(scores.shape, dtype=table.dtype)
+    a, b, k = (_column(line * factor * formula.scale, scores) for line in (table.a, table.b, table.k))
+    log_sum = _column(table.log_sum, scores)
+    if not formula.normalize:
+        result = scores.new_zeros(scores.shape, dtype=a.dtype)
     elif is_compiled(scores):  # with the forward pass's own exponential, the compiler would keep that in memory
-        result = (_shifted(scores, table[MAXIMUM], rule.softcap, rule.scale) - log_sum).exp()
+        result = (_shifted(scores, table.maximum, formula.softcap, formula.scale) - log_sum).exp()
     else:
-        result, k = _shifted(scores, table[MAXIMUM], rule.softcap, rule.scale).exp_(), k * (-log_sum).exp()
+        result = _shifted(scores, table.maximum, formula.softcap, formula.scale).exp_()
+        k = k * (-log_sum).exp()
+
     if is_compiled(scores):
-        result = result * k - b * class_mass(rule, classes, table) if rule.share else result * k
-        return torch.where(_is_target(scores, slot), result - a, result)
-    if rule.prior is not None:
-        result.mul_(k).addcmul_(b, class_mass(rule, classes, table), value=-1)
+        result = result * k - b * class_mass(formula, classes, a) if formula.share else result * k
+        return torch.where(_is_target(scores, checked_target), result - a, result)
+    if formula.prior is not None:
+        result.mul_(k).addcmul_(b, class_mass(formula, classes, a), value=-1)
     else:
-        at_pad = result[..., rule.pad] * k[..., 0] if rule.pad >= 0 else None
-        torch.addcmul(b * -rule.share, result, k, out=result)
+        at_pad = result[..., formula.pad] * k[..., 0] if formula.pad >= 0 else None
+        torch.addcmul(b * -formula.share, result, k, out=result)
         if at_pad is not None:
-            result[..., rule.pad] = at_pad
-    slot = _column(slot, scores)
-    return result.scatter_add_(-1, slot.clamp(max=classes - 1), -a.masked_fill(slot >= classes, 0))
+            result[..., formula.pad] = at_pad
+    target = _column(checked_target, scores)
+    return result.scatter_add_(-1, target.clamp(max=classes - 1), -a.masked_fill(target >= classes, 0))
 
 
-def _to_scores(result: Tensor, scores: Tensor, slot: Tensor, softcap: float) -> Tensor:
+def _to_scores(gradient: Tensor, scores: Tensor, checked_target: Tensor, softcap: float) -> Tensor:
     """Carry a gradient through the cap, round it, and clear the ignored rows."""
     if softcap:
-        result *= 1 - (scores.to(result.dtype) / softcap).tanh().square()
-    return result.to(scores.dtype).masked_fill_(_column(slot == scores.shape[-1], scores), 0)
+        gradient *= cap_slope(scores.to(gradient.dtype), softcap)
+    return gradient.to(scores.dtype).masked_fill_(_column(checked_target == scores.shape[-1], scores), 0)

@@ -7,9 +7,11 @@ import sys
 import torch
 from torch import Tensor
 
-from xentw.kernels.interface import LINES, Measures, gradient_strides
+from xentw.kernels.interface import gradient_strides
+from xentw.kernels.tables import RowTable
 
 _LARGE_BYTES = 4 << 20
+_MANY_POSITIONS = _LARGE_BYTES // (RowTable.height * torch.float32.itemsize)
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
@@ -28,12 +30,20 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
 
 
-def empty_measures(target: Tensor, predict: bool) -> Measures:
-    table = on_huge_pages(torch.empty(LINES, target.shape[0], dtype=torch.float32, device=target.device))
-    return Measures(table, on_huge_pages(torch.empty_like(target)), torch.empty_like(target) if predict else None)
+def empty_statistics(target: Tensor, predict: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Room for a table of rows or of a shard, for the checked targets and, if asked, for the predictions."""
+    positions = target.numel()
+    buffer = target.new_empty(RowTable.height, positions, dtype=torch.float32)
+    checked_target = torch.empty_like(target)
+    if positions >= _MANY_POSITIONS:
+        on_huge_pages(buffer)
+        on_huge_pages(checked_target)
+    return buffer, checked_target, torch.empty_like(target) if predict else None
 
 
 def empty_gradient(scores: Tensor, planar: bool) -> Tensor:
+    if not planar and scores.is_contiguous():  # the same layout, in half the time
+        return on_huge_pages(torch.empty_like(scores, memory_format=torch.contiguous_format))
     return on_huge_pages(scores.new_empty_strided(scores.shape, gradient_strides(scores.shape, planar)))
 
 

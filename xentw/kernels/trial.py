@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xentw.kernels import lean
-from xentw.kernels.interface import LOSS, NLL, WEIGHT, Backend, Pair, Rule, Upstream
+from xentw.kernels.interface import Backend, GradOutput, Pair, PairFormula, RowFormula
 
 _failures: dict[tuple[Backend, torch.device, torch.dtype, bool], str | None] = {}
 
@@ -32,21 +32,36 @@ def _results(backend: Backend, device: torch.device, dtype: torch.dtype, pairs: 
     # Not random numbers: the trial must leave the generators of a seeded run alone.
     ramp = torch.arange(5 * 4504, device=device, dtype=torch.float32)
     target = torch.tensor([0, 17, 1, 2048, 4499], device=device)
-    upstream = Upstream(ramp[1:6], ramp[2])
+    grad_output = GradOutput(values=ramp[1:6], factor=ramp[2])
     # Several blocks of classes, the last one partial. 4504 takes the widest loads, as a fairseq dictionary does.
     for classes, even, planar in [(4504, True, False), (4504, False, False), (4501, True, False), (19, True, True)]:
         scores, other = ((4 * wave[: 5 * classes]).view(1, 5, classes).to(dtype) for wave in (ramp.sin(), ramp.cos()))
         weight = ramp[:classes] % 3
-        prior, softcap = (None, 0.0) if even else (weight, 3.0)
-        rule = Rule(weight + 1, prior, 1, 1, 0.9, 0.1 / classes, 0.5, softcap, True, False, True)
+        formula = RowFormula(
+            class_weight=weight + 1,
+            prior=None if even else weight,
+            ignore_index=1,
+            pad=1,
+            confidence=0.9,
+            share=0.1 / classes,
+            scale=0.5,
+            softcap=0.0 if even else 3.0,
+            normalize=True,
+            divides_by_mass=False,
+            weighs_smoothing=True,
+        )
         if planar:
             scores = scores.mT.contiguous().mT
-        measures = backend.statistics(scores, target % classes, None if even else ramp[:5] + 1, rule, even)
-        yield from (measures.table[[LOSS, WEIGHT, NLL]], measures.slot if measures.best is None else measures.best)
-        yield from (torch.as_tensor(value).float() for value in backend.mean(measures, None))
-        yield backend.gradient(scores, measures, rule, upstream, False)
+        rows = backend.row_statistics(scores, target % classes, None if even else ramp[:5] + 1, formula, predict=even)
+        yield from (rows.table.loss, rows.table.weight, rows.table.nll, rows.checked_target)
+        yield backend.mean(rows.table, rows.table, None).value
+        yield backend.row_gradient(scores, rows, formula, grad_output, overwrite=False)
         if pairs and not planar:
-            pair = Pair(0.5, 0.5, 0.5, 0.7, 0.3, both=even)
-            measures = measures._replace(second_table=measures.table if even else None)
-            measures = measures._replace(pair_table=backend.pair_statistics(scores, other, measures, rule, pair))
-            yield from backend.pair_gradients(scores, other, measures, rule, pair, upstream, False)
+            shares = PairFormula(scale=0.5, forward=0.5, reverse=0.5, own_share=0.7, alpha=0.3, symmetric=even)
+            pair = Pair(first=scores, second=other, formula=shares)
+            second_rows = rows.table if even else None
+            table = backend.pair_statistics(pair, rows, second_rows, formula)
+            gradients = backend.pair_gradients(pair, rows, second_rows, table, formula, grad_output, overwrite=False)
+            yield gradients.first
+            if gradients.second is not None:
+                yield gradients.second

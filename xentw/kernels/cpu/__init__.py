@@ -1,26 +1,35 @@
-"""The CPU backend: Numba kernels, on a pool of our own threads.
-
-They take the fields of `Layout`, `Scores` and the rest as plain tuples, which Numba unpacks seven times as fast.
-"""
+"""The CPU backend: Numba kernels, on a pool of our own threads."""
 
 import platform
-from typing import Any
 
 import llvmlite.binding
 import numba
-import numpy as np
 import torch
 from torch import Tensor
 
-from xentw.kernels.cpu import compiling, pairs, pieces, planes, rows
-from xentw.kernels.cpu.lanes import LANES, LARGEST_INDEX
+from xentw.kernels.cpu import compiling, pieces, planes, row_pairs
+from xentw.kernels.cpu import rows as row_kernels
+from xentw.kernels.cpu.arguments import (
+    address_of,
+    pack_factors,
+    pack_formula,
+    pack_layout,
+    pack_pair_shares,
+    pack_positions,
+    pack_scores,
+)
 from xentw.kernels.cpu.threads import run_shared
-from xentw.kernels.interface import Measures, Pair, Rule, Upstream, is_planar
-from xentw.kernels.memory import empty_gradient, empty_measures
-
-# Numba has no 16-bit floats, so they travel as integers, whose sign tells `lanes.load` which kind they are.
-_CARRIERS = {torch.float32: (np.float32(0), 4), torch.bfloat16: (np.uint16(0), 2), torch.float16: (np.int16(0), 2)}
-_TASK_ELEMENTS = 1 << 15
+from xentw.kernels.interface import (
+    Gradients,
+    GradOutput,
+    Mean,
+    Pair,
+    RowFormula,
+    RowStatistics,
+    ShardStatistics,
+)
+from xentw.kernels.memory import empty_gradient, empty_statistics
+from xentw.kernels.tables import LossTable, PairTable, RowTable, ShardPairTable, ShardTable
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -33,49 +42,76 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return compiling.obstacle()
 
 
-def statistics(scores: Tensor, target: Tensor, position_weight: Tensor | None, rule: Rule, predict: bool) -> Measures:
-    measures = table, slot, best, _, _ = empty_measures(target, predict)
-    scores, planar, layout, described = _describe(scores, table)
-    positions = (target.data_ptr(), _address(position_weight), slot.data_ptr(), _address(best))
-    run_shared(
-        planes.statistics if planar else rows.statistics, layout, (*described, 0, 0), positions, _addressed(rule)
-    )
-    return measures
+def row_statistics(
+    scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, *, predict: bool
+) -> RowStatistics:
+    buffer, checked_target, prediction = _statistics(scores, target, position_weight, formula, predict, finishes=True)
+    return RowStatistics(table=RowTable(buffer), checked_target=checked_target, prediction=prediction)
 
 
-def gradient(scores: Tensor, measures: Measures, rule: Rule, upstream: Upstream, overwrite: bool) -> Tensor:
-    scores, planar, layout, described = _describe(scores, measures.table)
+def shard_statistics(scores: Tensor, target: Tensor, formula: RowFormula, *, predict: bool) -> ShardStatistics:
+    buffer, checked_target, prediction = _statistics(scores, target, None, formula, predict, finishes=False)
+    return ShardStatistics(table=ShardTable(buffer), checked_target=checked_target, prediction=prediction)
+
+
+def row_gradient(
+    scores: Tensor, rows: RowStatistics, formula: RowFormula, grad_output: GradOutput, *, overwrite: bool
+) -> Tensor:
+    scores, planar = _readable(scores)
     out = scores if overwrite else empty_gradient(scores, planar)
-    described += (out.data_ptr(), out.stride(-1 if planar else -2))
     run_shared(
-        planes.gradient if planar else rows.gradient, layout, described, _factors(measures, upstream), _addressed(rule)
+        planes.gradient if planar else row_kernels.gradient,
+        pack_layout(scores, planar),
+        pack_scores(scores, planar, rows.table.buffer, out),
+        pack_factors(rows.checked_target, grad_output),
+        pack_formula(formula),
     )
     return out
 
 
-def pair_statistics(first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair) -> Tensor:
-    table = torch.empty_like(measures.table)
-    (*_, layout, u), (*_, v) = _describe(first, measures.table), _describe(second, measures.second_table)
-    others = measures.slot.data_ptr(), table.data_ptr(), _addressed(rule), tuple(pair)
-    run_shared(pairs.statistics, layout, (*u, 0, 0), (*v, 0, 0), *others)
-    return table
+def pair_statistics(pair: Pair, rows: RowStatistics, second_rows: RowTable | None, formula: RowFormula) -> PairTable:
+    return PairTable(_pair_statistics(pair, rows.checked_target, rows.table, second_rows, formula))
+
+
+def shard_pair_statistics(pair: Pair, checked_target: Tensor, formula: RowFormula) -> ShardPairTable:
+    return ShardPairTable(_pair_statistics(pair, checked_target, None, None, formula))
 
 
 def pair_gradients(
-    first: Tensor, second: Tensor, measures: Measures, rule: Rule, pair: Pair, upstream: Upstream, overwrite: bool
-) -> list[Tensor]:
-    outs = [scores if overwrite else empty_gradient(scores, False) for scores in (first, second)[: 1 + pair.both]]
-    (*_, layout, u), (*_, v) = _describe(first, measures.table), _describe(second, measures.second_table)
-    u, v = (*u, outs[0].data_ptr(), outs[0].stride(-2)), (*v, outs[-1].data_ptr(), outs[-1].stride(-2))
-    others = _factors(measures, upstream), _address(measures.pair_table), _addressed(rule), tuple(pair)
-    run_shared(pairs.gradients, layout, u, v, *others)
-    return outs
+    pair: Pair,
+    rows: RowStatistics,
+    second_rows: RowTable | None,
+    table: PairTable,
+    formula: RowFormula,
+    grad_output: GradOutput,
+    *,
+    overwrite: bool,
+) -> Gradients:
+    out = pair.first if overwrite else empty_gradient(pair.first, False)
+    second_out = None
+    if pair.formula.symmetric:
+        second_out = pair.second if overwrite else empty_gradient(pair.second, False)
+    run_shared(
+        row_pairs.gradients,
+        pack_layout(pair.first, False),
+        pack_scores(pair.first, False, rows.table.buffer, out),
+        pack_scores(pair.second, False, _buffer_of(second_rows), second_out),
+        pack_factors(rows.checked_target, grad_output),
+        table.buffer.data_ptr(),
+        pack_formula(formula),
+        pack_pair_shares(pair.formula),
+    )
+    return Gradients(first=out, second=second_out)
 
 
-def mean(measures: Measures, denominator: Tensor | None) -> tuple[Tensor, float]:
-    table = measures.table
-    result, tables = table.new_empty(()), (measures.whole_table.data_ptr(), table.data_ptr())
-    return result, pieces.mean(*tables, table.shape[1], _address(denominator), result.data_ptr())
+def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
+    buffer = rows.buffer
+    value = buffer.new_empty(())
+    positions = buffer.numel() // RowTable.height
+    reciprocal = pieces.mean(
+        losses.buffer.data_ptr(), buffer.data_ptr(), positions, address_of(denominator), value.data_ptr()
+    )
+    return Mean(value=value, reciprocal=reciprocal)
 
 
 def are_sound(*vectors: Tensor | None) -> bool:
@@ -86,31 +122,50 @@ def are_sound(*vectors: Tensor | None) -> bool:
     return True
 
 
-def _describe(scores: Tensor, table: Tensor | None) -> tuple[Tensor, bool, tuple[int, ...], tuple[Any, ...]]:
-    """Scores that the kernels can read, whether they are planar, their `Layout`, and their `Scores` less `out`."""
-    groups, positions, classes = (1, *scores.shape)[-3:]
-    group_stride, row_stride, class_stride = (0, *scores.stride())[-3:]
-    planar = class_stride != 1 and is_planar(scores)
-    if not planar and class_stride != 1:
-        return _describe(scores.clone(memory_format=torch.contiguous_format), table)
-    if classes + 1 >= LARGEST_INDEX:
-        raise ValueError(f"the CPU kernels take under {LARGEST_INDEX - 1} classes, not {classes}: use backend='lean'")
-    # A task of planes is small enough for its second pass to find it in the cache.
-    span = max(4, _TASK_ELEMENTS // classes // LANES) * LANES if planar else max(1, 4 * _TASK_ELEMENTS // classes)
-    place = (scores.data_ptr(), group_stride, class_stride if planar else row_stride, _address(table))
-    return scores, planar, (groups, positions, classes, span), _CARRIERS[scores.dtype] + place
+def _statistics(
+    scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, predict: bool, finishes: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    buffer, checked_target, prediction = empty_statistics(target, predict)
+    scores, planar = _readable(scores)
+    run_shared(
+        planes.statistics if planar else row_kernels.statistics,
+        pack_layout(scores, planar),
+        pack_scores(scores, planar, buffer, None),
+        pack_positions(target, position_weight, checked_target, prediction),
+        pack_formula(formula),
+        finishes,
+    )
+    return buffer, checked_target, prediction
 
 
-def _factors(measures: Measures, upstream: Upstream) -> tuple[int, int, float]:
-    each, common = upstream.each, 1.0 if upstream.factor is None else float(upstream.factor)
-    if each is not None and each.numel() == 1:
-        return measures.slot.data_ptr(), 0, common * each.item()
-    return measures.slot.data_ptr(), _address(each), common
+def _pair_statistics(
+    pair: Pair, checked_target: Tensor, rows: RowTable | None, second_rows: RowTable | None, formula: RowFormula
+) -> Tensor:
+    """Without `rows`, the table is a shard's."""
+    buffer = checked_target.new_empty(PairTable.height, checked_target.numel(), dtype=torch.float32)
+    run_shared(
+        row_pairs.statistics,
+        pack_layout(pair.first, False),
+        pack_scores(pair.first, False, _buffer_of(rows), None),
+        pack_scores(pair.second, False, _buffer_of(second_rows), None),
+        checked_target.data_ptr(),
+        buffer.data_ptr(),
+        pack_formula(formula),
+        pack_pair_shares(pair.formula),
+        rows is not None,
+    )
+    return buffer
 
 
-def _addressed(rule: Rule) -> tuple[Any, ...]:
-    return (_address(rule.class_weight), _address(rule.prior), *rule[2:])
+def _readable(scores: Tensor) -> tuple[Tensor, bool]:
+    """Scores with either their classes or their positions side by side, and whether it is their positions."""
+    strides = scores.stride()
+    if strides[-1] == 1:
+        return scores, False
+    if strides[-2] == 1:
+        return scores, True
+    return scores.clone(memory_format=torch.contiguous_format), False
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _buffer_of(table: RowTable | None) -> Tensor | None:
+    return None if table is None else table.buffer

@@ -1,11 +1,13 @@
-"""What the CPU kernels share: their arguments, and the formulas on lanes. Tensors come as addresses, 0 for None."""
+"""What the CPU kernels share: the formulas on lanes, and the work on one number a position."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 
+from xentw.kernels.cpu import lines
+from xentw.kernels.cpu.arguments import Factors, Formula, Layout, Positions
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import (
     LANES,
@@ -21,8 +23,6 @@ from xentw.kernels.cpu.lanes import (
     store,
     sum_of,
 )
-from xentw.kernels.cpu.threads import Layout
-from xentw.kernels.interface import DISTANCE, LOG_SUM, LOSS, MASS, MAXIMUM, NLL, SPREAD, WEIGHT, A, B, K
 
 LOG2_E = math.log2(math.e)
 LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that blocks of -inf give no inf - inf
@@ -30,33 +30,7 @@ BLOCK = 1024  # classes that are summed in float32, and that stay in the first-l
 AHEAD = 3 * BLOCK  # how far ahead of the arithmetic scores are fetched
 
 Lanes = Any
-Fields = Any  # of one of the named tuples, as a plain one
-Addressed = Any  # a `Rule` with addresses in place of its tensors
 inlined = register_jitable(forceinline=True, _nrt=False, error_model="numpy")
-
-
-class Scores(NamedTuple):
-    kind: Any  # a number of the type that carries them
-    size: int  # its bytes
-    address: int
-    group_stride: int
-    stride: int  # between rows, or between planes
-    table: int
-    out: int
-    out_stride: int
-
-
-class Positions(NamedTuple):
-    target: int
-    weight: int
-    slot: int
-    best: int
-
-
-class Factors(NamedTuple):
-    slot: int
-    each: int  # the upstream gradient of each position
-    common: float
 
 
 @inlined
@@ -96,67 +70,73 @@ def capped(x: Lanes, softcap: float) -> tuple[Lanes, Lanes]:
 
 
 @inlined
-def mass_from(c: int, classes: int, rule: Addressed) -> Lanes:
+def mass_from(c: int, classes: int, formula: Formula) -> Lanes:
     """The mass of the classes from `c` on."""
-    mass = broadcast(rule.share)
-    if rule.prior:
-        mass = mass * load(floats(rule.prior), c, classes - c, 0)
+    mass = broadcast(formula.share)
+    if formula.prior:
+        mass = mass * load(floats(formula.prior), c, classes - c, 0)
     elif classes - c < LANES:
         mass = if_greater(classes, lane_numbers_from(c), mass, 0)
-    if np.uint64(rule.pad - c) < np.uint64(LANES):
-        mass = if_equal(lane_numbers_from(c), rule.pad, 0, mass)
+    if np.uint64(formula.pad - c) < np.uint64(LANES):
+        mass = if_equal(lane_numbers_from(c), formula.pad, 0, mass)
     return mass
 
 
 @inlined
-def mass_of(c: int, rule: Addressed) -> np.float32:
-    return np.float32(0.0 if c == rule.pad else rule.share * (floats(rule.prior)[c] if rule.prior else 1.0))
+def mass_of(c: int, formula: Formula) -> np.float32:
+    return np.float32(0.0 if c == formula.pad else formula.share * (floats(formula.prior)[c] if formula.prior else 1.0))
 
 
 @inlined
 def factor_of(index: int, factors: Factors) -> float:
-    return factors.common * (floats(factors.each)[index] if factors.each else 1.0)
+    return factors.common * (floats(factors.values)[index] if factors.values else 1.0)
 
 
 @inlined
-def look_up(first: int, last: int, table: int, layout: Layout, positions: Positions, rule: Addressed) -> None:
-    """Write each position's slot, and leave its class weight in the line WEIGHT."""
-    target, slot, weight = integers(positions.target), integers(positions.slot), line(table, WEIGHT, layout)
+def look_up(first: int, last: int, table: int, layout: Layout, positions: Positions, formula: Formula) -> None:
+    """Write each position's checked_target, and leave its class weight in the line WEIGHT."""
+    target, checked_target, weight = (
+        integers(positions.target),
+        integers(positions.checked_target),
+        line(table, lines.WEIGHT, layout),
+    )
     for index in range(first, last):
         y = target[index]
         known = 0 <= y < layout.classes
-        slot[index] = layout.classes if y == rule.ignore_index else y if known else layout.classes + 1
-        weight[index] = (floats(rule.class_weight)[y] if rule.class_weight else 1.0) if known else 0.0
+        checked_target[index] = layout.classes if y == formula.ignore_index else y if known else layout.classes + 1
+        weight[index] = (floats(formula.class_weight)[y] if formula.class_weight else 1.0) if known else 0.0
 
 
 @inlined
-def finish(first: int, last: int, table: int, layout: Layout, positions: Positions, rule: Addressed) -> None:
+def finish(first: int, last: int, table: int, layout: Layout, positions: Positions, formula: Formula) -> None:
     """Turn a partial table into the whole one."""
     for index in range(first, last, LANES):
         count = last - index
-        y = load(integers(positions.slot), index, count, 0)
-        maximum = load(line(table, MAXIMUM, layout), index, count, 0)
-        log_sum = load(line(table, LOG_SUM, layout), index, count, 0)
-        mass = load(line(table, MASS, layout), index, count, 0)
-        if not rule.normalize:
+        y = load(integers(positions.checked_target), index, count, 0)
+        maximum = load(line(table, lines.MAXIMUM, layout), index, count, 0)
+        log_sum = load(line(table, lines.LOG_SUM, layout), index, count, 0)
+        mass = load(line(table, lines.MASS, layout), index, count, 0)
+        if not formula.normalize:
             log_sum = if_equal(log_sum, log_sum, 0 - maximum, log_sum)
-        log_sum = if_greater(y, layout.classes, math.nan, log_sum)
-        nll = load(line(table, DISTANCE, layout), index, count, 0) + log_sum
-        smooth = multiply_add(log_sum, mass, load(line(table, SPREAD, layout), index, count, 0))
         position_weight = load(floats(positions.weight), index, count, 0) if positions.weight else broadcast(1)
-        weight = position_weight * load(line(table, WEIGHT, layout), index, count, 0)
-        a, b = weight * rule.confidence, weight if rule.weighted else position_weight
-        if rule.relative:
-            b = b * rule.share / if_equal(mass, 0, 1, mass)
+        class_weight = load(line(table, lines.WEIGHT, layout), index, count, 0)
+        log_sum = if_greater(y, layout.classes, math.nan, log_sum)
+        log_sum = if_greater(0, position_weight, math.nan, if_greater(0, class_weight, math.nan, log_sum))
+        nll = load(line(table, lines.TARGET_DISTANCE, layout), index, count, 0) + log_sum
+        smooth = multiply_add(log_sum, mass, load(line(table, lines.MASS_DISTANCE, layout), index, count, 0))
+        weight = position_weight * class_weight
+        a, b = weight * formula.confidence, weight if formula.weighs_smoothing else position_weight
+        if formula.divides_by_mass:
+            b = b * formula.share / if_equal(mass, 0, 1, mass)
         loss, k = weigh(a, nll) + weigh(b, smooth), if_equal(nll, nll, multiply_add(b, mass, a), nll)
-        store(line(table, LOSS, layout), index, count, if_equal(y, layout.classes, 0, loss))
-        store(line(table, WEIGHT, layout), index, count, if_equal(y, layout.classes, 0, weight))
-        store(line(table, NLL, layout), index, count, if_equal(y, layout.classes, 0, nll))
-        store(line(table, MAXIMUM, layout), index, count, if_equal(y, layout.classes, 0, maximum))
-        store(line(table, LOG_SUM, layout), index, count, if_equal(y, layout.classes, 0, log_sum))
-        store(line(table, A, layout), index, count, if_equal(y, layout.classes, 0, a))
-        store(line(table, B, layout), index, count, if_equal(y, layout.classes, 0, b))
-        store(line(table, K, layout), index, count, if_equal(y, layout.classes, 0, k))
+        store(line(table, lines.LOSS, layout), index, count, if_equal(y, layout.classes, 0, loss))
+        store(line(table, lines.WEIGHT, layout), index, count, if_equal(y, layout.classes, 0, weight))
+        store(line(table, lines.NLL, layout), index, count, if_equal(y, layout.classes, 0, nll))
+        store(line(table, lines.MAXIMUM, layout), index, count, if_equal(y, layout.classes, 0, maximum))
+        store(line(table, lines.LOG_SUM, layout), index, count, if_equal(y, layout.classes, 0, log_sum))
+        store(line(table, lines.A, layout), index, count, if_equal(y, layout.classes, 0, a))
+        store(line(table, lines.B, layout), index, count, if_equal(y, layout.classes, 0, b))
+        store(line(table, lines.K, layout), index, count, if_equal(y, layout.classes, 0, k))
 
 
 @inlined
@@ -172,8 +152,8 @@ def _total(address: int, length: int) -> float:
 
 @compiled
 def mean(whole_table: int, table: int, count: int, denominator: int, result: int) -> float:
-    total = _total(whole_table + 4 * LOSS * count, count)
-    divisor = np.float64(floats(denominator)[0]) if denominator else _total(table + 4 * WEIGHT * count, count)
+    total = _total(whole_table + 4 * lines.LOSS * count, count)
+    divisor = np.float64(floats(denominator)[0]) if denominator else _total(table + 4 * lines.WEIGHT * count, count)
     floats(result)[0] = total / divisor if divisor or total != total else 0.0
     return 1 / divisor if divisor else 0.0
 

@@ -2,15 +2,13 @@
 
 import math
 
+from xentw.kernels.cpu import lines
+from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, Positions, Scores
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, larger, load, log, multiply_add, pointer, store
 from xentw.kernels.cpu.pieces import (
     LOG2_E,
     LOWEST,
-    Factors,
-    Fields,
-    Positions,
-    Scores,
     capped,
     finish,
     floats,
@@ -19,27 +17,33 @@ from xentw.kernels.cpu.pieces import (
     look_up,
     mass_of,
 )
-from xentw.kernels.cpu.threads import Layout, Worker, claim_task
-from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K, Rule
+from xentw.kernels.cpu.threads import Worker, claim_task
 
 _STREAMS = 4  # planes read from memory at once; with many more, the hardware stops prefetching
 _BLOCK = 64  # classes summed apart, which keeps float32 sums over many classes accurate
 
 
 @compiled
-def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_rule: Fields) -> None:
-    layout, scores, positions, rule = Layout(*of_layout), Scores(*of_scores), Positions(*of_positions), Rule(*of_rule)
+def statistics(
+    worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_formula: Fields, finishes: bool
+) -> None:
+    layout, scores, positions, formula = (
+        Layout(*of_layout),
+        Scores(*of_scores),
+        Positions(*of_positions),
+        Formula(*of_formula),
+    )
     classes, table, values = layout.classes, scores.table, pointer(scores.address, scores.kind)
-    maximum = line(table, MAXIMUM, layout)
+    maximum = line(table, lines.MAXIMUM, layout)
     mass_sum = 0.0
     for c in range(classes):
-        mass_sum += float(mass_of(c, rule))
+        mass_sum += float(mass_of(c, formula))
     while True:
         group, first, last = claim_task(worker, layout)
         if first == last:
             return
         start, before = group * scores.group_stride, group * layout.positions
-        look_up(before + first, before + last, table, layout, positions, rule)
+        look_up(before + first, before + last, table, layout, positions, formula)
 
         for block in range(0, classes, _STREAMS):
             for p in range(first, last, LANES):
@@ -50,36 +54,41 @@ def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_position
 
         for p in range(first, last, LANES):
             index, count = before + p, last - p
-            peak, y = load(maximum, index, count, 0), load(integers(positions.slot), index, count, 0)
-            top = capped(peak, rule.softcap)[0]
+            peak, y = load(maximum, index, count, 0), load(integers(positions.checked_target), index, count, 0)
+            top = capped(peak, formula.softcap)[0]
             exp_sum = spread = picked = broadcast(0)
             for block in range(0, classes, _BLOCK):
                 exps = distances = broadcast(0)
                 for c in range(block, min(classes, block + _BLOCK)):
-                    distance = top - capped(load(values, start + c * scores.stride + p, count, 0), rule.softcap)[0]
-                    exps = exps + exp2(distance * (-rule.scale * LOG2_E))
+                    distance = top - capped(load(values, start + c * scores.stride + p, count, 0), formula.softcap)[0]
+                    exps = exps + exp2(distance * (-formula.scale * LOG2_E))
                     picked = if_equal(y, c, distance, picked)
-                    mass = mass_of(c, rule)
+                    mass = mass_of(c, formula)
                     if mass:
                         distances = multiply_add(mass, distance, distances)
                 exp_sum, spread = exp_sum + exps, spread + distances
             store(maximum, index, count, top)
-            store(line(table, LOG_SUM, layout), index, count, log(exp_sum))
-            store(line(table, DISTANCE, layout), index, count, picked * rule.scale)
-            store(line(table, SPREAD, layout), index, count, spread * rule.scale)
-            store(line(table, MASS, layout), index, count, broadcast(mass_sum))
-            if positions.best:
+            store(line(table, lines.LOG_SUM, layout), index, count, log(exp_sum))
+            store(line(table, lines.TARGET_DISTANCE, layout), index, count, picked * formula.scale)
+            store(line(table, lines.MASS_DISTANCE, layout), index, count, spread * formula.scale)
+            store(line(table, lines.MASS, layout), index, count, broadcast(mass_sum))
+            if positions.prediction:
                 winner = broadcast(0)
                 for c in range(classes - 1, -1, -1):
                     winner = if_equal(load(values, start + c * scores.stride + p, count, -math.inf), peak, c, winner)
-                store(integers(positions.best), index, count, if_equal(y, classes, 0, winner))
-        if not rule.partial:
-            finish(before + first, before + last, table, layout, positions, rule)
+                store(integers(positions.prediction), index, count, if_equal(y, classes, 0, winner))
+        if finishes:
+            finish(before + first, before + last, table, layout, positions, formula)
 
 
 @compiled
-def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_rule: Fields) -> None:
-    layout, scores, factors, rule = Layout(*of_layout), Scores(*of_scores), Factors(*of_factors), Rule(*of_rule)
+def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_formula: Fields) -> None:
+    layout, scores, factors, formula = (
+        Layout(*of_layout),
+        Scores(*of_scores),
+        Factors(*of_factors),
+        Formula(*of_formula),
+    )
     classes, table = layout.classes, scores.table
     values, out = pointer(scores.address, scores.kind), pointer(scores.out, scores.kind)
     while True:
@@ -90,20 +99,20 @@ def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: F
         for block in range(0, classes, _STREAMS):
             for p in range(first, last, LANES):
                 index, count = group * layout.positions + p, last - p
-                y = load(integers(factors.slot), index, count, 0)
-                factor = broadcast(factors.common * rule.scale)
-                if factors.each:
-                    factor = factor * load(floats(factors.each), index, count, 0)
-                top = load(line(table, MAXIMUM, layout), index, count, 0)
-                shift = load(line(table, LOG_SUM, layout), index, count, 0) * -LOG2_E
-                a = load(line(table, A, layout), index, count, 0) * factor
-                b = load(line(table, B, layout), index, count, 0) * factor
-                k = load(line(table, K, layout), index, count, 0) * factor
+                y = load(integers(factors.checked_target), index, count, 0)
+                factor = broadcast(factors.common * formula.scale)
+                if factors.values:
+                    factor = factor * load(floats(factors.values), index, count, 0)
+                top = load(line(table, lines.MAXIMUM, layout), index, count, 0)
+                shift = load(line(table, lines.LOG_SUM, layout), index, count, 0) * -LOG2_E
+                a = load(line(table, lines.A, layout), index, count, 0) * factor
+                b = load(line(table, lines.B, layout), index, count, 0) * factor
+                k = load(line(table, lines.K, layout), index, count, 0) * factor
                 for c in range(block, min(classes, block + _STREAMS)):
                     softmax, slope = broadcast(0), broadcast(1)
-                    if rule.normalize:
-                        x, slope = capped(load(values, start + c * scores.stride + p, count, 0), rule.softcap)
-                        softmax = exp2(multiply_add(x - top, rule.scale * LOG2_E, shift))
-                    value = multiply_add(k, softmax, b * -mass_of(c, rule)) - if_equal(y, c, a, 0)
+                    if formula.normalize:
+                        x, slope = capped(load(values, start + c * scores.stride + p, count, 0), formula.softcap)
+                        softmax = exp2(multiply_add(x - top, formula.scale * LOG2_E, shift))
+                    value = multiply_add(k, softmax, b * -mass_of(c, formula)) - if_equal(y, c, a, 0)
                     place = (group * classes + c) * scores.out_stride + p
                     store(out, place, count, if_equal(y, classes, 0, value * slope))

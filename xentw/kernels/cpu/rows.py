@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from xentw.kernels.cpu import lines
+from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, Positions, Scores
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import (
     LANES,
@@ -27,12 +29,7 @@ from xentw.kernels.cpu.pieces import (
     BLOCK,
     LOG2_E,
     LOWEST,
-    Addressed,
-    Factors,
-    Fields,
     Lanes,
-    Positions,
-    Scores,
     capped,
     factor_of,
     finish,
@@ -42,8 +39,7 @@ from xentw.kernels.cpu.pieces import (
     look_up,
     mass_from,
 )
-from xentw.kernels.cpu.threads import Layout, Worker, claim_task
-from xentw.kernels.interface import DISTANCE, LOG_SUM, MASS, MAXIMUM, SPREAD, A, B, K, Rule
+from xentw.kernels.cpu.threads import Worker, claim_task
 
 
 @inlined
@@ -82,45 +78,52 @@ def clear(out: Any, classes: int) -> None:
 
 
 @inlined
-def is_plain(start: int, end: int, rule: Addressed) -> bool:
+def is_plain(start: int, end: int, formula: Formula) -> bool:
     """Whether a block is whole, uncapped and of even mass, as most of a long row is. Its loop then has no branch."""
-    return not (rule.prior or rule.softcap or start <= rule.pad < end or end - start < BLOCK)
+    return not (formula.prior or formula.softcap or start <= formula.pad < end or end - start < BLOCK)
 
 
 @inlined
-def _block_sums(row: Any, start: int, end: int, top: float, rule: Addressed) -> tuple[Any, Any, Any]:
+def _block_sums(row: Any, start: int, end: int, top: float, formula: Formula) -> tuple[Any, Any, Any]:
     """The sums of exp(-distance * scale), of mass * distance and of mass, where distance is `top` less a score."""
     exps = distances = masses = broadcast(0)
-    decay = broadcast(-rule.scale * LOG2_E)
-    if is_plain(start, end, rule):
+    decay = broadcast(-formula.scale * LOG2_E)
+    if is_plain(start, end, formula):
         for c in range(start, start + BLOCK, LANES):
             prefetch(row, c + AHEAD)
             distance = top - load(row, c, LANES, 0)
-            exps, distances = add_power(exps, distance, decay), multiply_add(rule.share, distance, distances)
-        return sum_of(exps), sum_of(distances) if rule.share else np.float32(0), np.float32(rule.share * BLOCK)
+            exps, distances = add_power(exps, distance, decay), multiply_add(formula.share, distance, distances)
+        return sum_of(exps), sum_of(distances) if formula.share else np.float32(0), np.float32(formula.share * BLOCK)
     for c in range(start, end, LANES):
         prefetch(row, c + AHEAD)
-        distance = top - capped(load(row, c, end - c, -math.inf), rule.softcap)[0]
+        distance = top - capped(load(row, c, end - c, -math.inf), formula.softcap)[0]
         exps = add_power(exps, distance, decay)
-        if rule.share:
-            mass = mass_from(c, end, rule)
+        if formula.share:
+            mass = mass_from(c, end, formula)
             distances, masses = multiply_add(mass, if_equal(mass, 0, 0, distance), distances), masses + mass
     return sum_of(exps), sum_of(distances), sum_of(masses)
 
 
 @compiled
-def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_rule: Fields) -> None:
-    layout, scores, positions, rule = Layout(*of_layout), Scores(*of_scores), Positions(*of_positions), Rule(*of_rule)
+def statistics(
+    worker: Worker, of_layout: Fields, of_scores: Fields, of_positions: Fields, of_formula: Fields, finishes: bool
+) -> None:
+    layout, scores, positions, formula = (
+        Layout(*of_layout),
+        Scores(*of_scores),
+        Positions(*of_positions),
+        Formula(*of_formula),
+    )
     classes, table = layout.classes, scores.table
     while True:
         group, first, last = claim_task(worker, layout)
         if first == last:
             return
         before = group * layout.positions
-        look_up(before + first, before + last, table, layout, positions, rule)
+        look_up(before + first, before + last, table, layout, positions, formula)
         for position in range(first, last):
             index, row = before + position, row_of(scores, group, position)
-            y = integers(positions.slot)[index]
+            y = integers(positions.checked_target)[index]
             # Sums are float64 across blocks, relative to the maximum so far. They show a NaN, which `larger` drops.
             peak = top = LOWEST
             peak_block = 0
@@ -129,47 +132,53 @@ def statistics(worker: Worker, of_layout: Fields, of_scores: Fields, of_position
                 end = min(classes, block + BLOCK)
                 new_peak = peak_of(row, block, end, peak)
                 if new_peak > peak or not block:
-                    new_top = capped_number(new_peak, rule.softcap)
+                    new_top = capped_number(new_peak, formula.softcap)
                     if block:
-                        exp_sum *= math.exp((top - new_top) * rule.scale)
+                        exp_sum *= math.exp((top - new_top) * formula.scale)
                         spread += (new_top - top) * mass
                     peak, top, peak_block = new_peak, new_top, block
-                sums = _block_sums(row, block, end, top, rule)
+                sums = _block_sums(row, block, end, top, formula)
                 exp_sum, spread, mass = exp_sum + sums[0], spread + sums[1], mass + sums[2]
 
-            picked = capped_number(np.float64(sum_of(load(row, y, 1, 0))), rule.softcap) if y < classes else top
-            line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] = top, math.log(exp_sum)
-            line(table, DISTANCE, layout)[index] = (top - picked) * rule.scale
-            line(table, SPREAD, layout)[index], line(table, MASS, layout)[index] = spread * rule.scale, mass
-            if positions.best:
+            picked = capped_number(np.float64(sum_of(load(row, y, 1, 0))), formula.softcap) if y < classes else top
+            line(table, lines.MAXIMUM, layout)[index], line(table, lines.LOG_SUM, layout)[index] = (
+                top,
+                math.log(exp_sum),
+            )
+            line(table, lines.TARGET_DISTANCE, layout)[index] = (top - picked) * formula.scale
+            line(table, lines.MASS_DISTANCE, layout)[index], line(table, lines.MASS, layout)[index] = (
+                spread * formula.scale,
+                mass,
+            )
+            if positions.prediction:
                 nearest = broadcast(-math.inf)  # indices are negated, so that the largest is the first
                 for c in range(peak_block, 0 if y == classes else min(classes, peak_block + BLOCK), LANES):
                     x = load(row, c, classes - c, -math.inf)
                     nearest = larger(if_equal(x, peak, 0 - lane_numbers_from(c), nearest), nearest)
-                integers(positions.best)[index] = -largest_of(nearest) if largest_of(nearest) > -classes else 0
-        if not rule.partial:
-            finish(before + first, before + last, table, layout, positions, rule)
+                integers(positions.prediction)[index] = -largest_of(nearest) if largest_of(nearest) > -classes else 0
+        if finishes:
+            finish(before + first, before + last, table, layout, positions, formula)
 
 
 @inlined
-def slopes_of(table: int, index: int, factor: float, layout: Layout, rule: Addressed) -> tuple[Lanes, ...]:
+def slopes_of(table: int, index: int, factor: float, layout: Layout, formula: Formula) -> tuple[Lanes, ...]:
     """What `own_gradient` needs of one row."""
-    factor *= rule.scale
+    factor *= formula.scale
     return (
-        broadcast(line(table, MAXIMUM, layout)[index]),
-        broadcast(line(table, LOG_SUM, layout)[index] * -LOG2_E),
-        broadcast(line(table, A, layout)[index] * -factor),
-        broadcast(line(table, B, layout)[index] * -factor),
-        broadcast(line(table, K, layout)[index] * factor),
+        broadcast(line(table, lines.MAXIMUM, layout)[index]),
+        broadcast(line(table, lines.LOG_SUM, layout)[index] * -LOG2_E),
+        broadcast(line(table, lines.A, layout)[index] * -factor),
+        broadcast(line(table, lines.B, layout)[index] * -factor),
+        broadcast(line(table, lines.K, layout)[index] * factor),
     )
 
 
 @inlined
-def own_gradient(x: Lanes, c: int, y: int, slopes: tuple[Lanes, ...], classes: int, rule: Addressed) -> Lanes:
+def own_gradient(x: Lanes, c: int, y: int, slopes: tuple[Lanes, ...], classes: int, formula: Formula) -> Lanes:
     """The gradient of a row's own loss, with respect to its capped scores from class `c` on."""
     top, shift, minus_a, minus_b, k = slopes
-    value = minus_b * mass_from(c, classes, rule)
-    softmax = exp2(multiply_add(x - top, rule.scale * LOG2_E, shift)) if rule.normalize else broadcast(0)
+    value = minus_b * mass_from(c, classes, formula)
+    softmax = exp2(multiply_add(x - top, formula.scale * LOG2_E, shift)) if formula.normalize else broadcast(0)
     value = multiply_add(k, softmax, value)
     if np.uint64(y - c) < np.uint64(LANES):
         value = if_equal(lane_numbers_from(c), y, value + minus_a, value)
@@ -177,8 +186,13 @@ def own_gradient(x: Lanes, c: int, y: int, slopes: tuple[Lanes, ...], classes: i
 
 
 @compiled
-def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_rule: Fields) -> None:
-    layout, scores, factors, rule = Layout(*of_layout), Scores(*of_scores), Factors(*of_factors), Rule(*of_rule)
+def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_formula: Fields) -> None:
+    layout, scores, factors, formula = (
+        Layout(*of_layout),
+        Scores(*of_scores),
+        Factors(*of_factors),
+        Formula(*of_formula),
+    )
     classes = layout.classes
     while True:
         group, first, last = claim_task(worker, layout)
@@ -186,16 +200,20 @@ def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: F
             return
         for position in range(first, last):
             index = group * layout.positions + position
-            row, out, y = row_of(scores, group, position), out_row_of(scores, index), integers(factors.slot)[index]
+            row, out, y = (
+                row_of(scores, group, position),
+                out_row_of(scores, index),
+                integers(factors.checked_target)[index],
+            )
             if y == classes:
                 clear(out, classes)
                 continue
-            slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, rule)
+            slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, formula)
             for block in range(0, classes, BLOCK):
                 end = min(classes, block + BLOCK)
-                if is_plain(block, end, rule) and rule.normalize and not block <= y < end:
+                if is_plain(block, end, formula) and formula.normalize and not block <= y < end:
                     top, shift, _, minus_b, k = slopes
-                    base, scale = minus_b * rule.share, broadcast(rule.scale * LOG2_E)
+                    base, scale = minus_b * formula.share, broadcast(formula.scale * LOG2_E)
                     for c in range(block, block + BLOCK, LANES):
                         prefetch(row, c + AHEAD)
                         softmax = exp2(multiply_add(load(row, c, LANES, 0) - top, scale, shift))
@@ -203,7 +221,7 @@ def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: F
                     continue
                 for c in range(block, end, LANES):
                     x = slope = broadcast(1)
-                    if rule.normalize:
+                    if formula.normalize:
                         prefetch(row, c + AHEAD)
-                        x, slope = capped(load(row, c, classes - c, -math.inf), rule.softcap)
-                    store(out, c, classes - c, own_gradient(x, c, y, slopes, classes, rule) * slope)
+                        x, slope = capped(load(row, c, classes - c, -math.inf), formula.softcap)
+                    store(out, c, classes - c, own_gradient(x, c, y, slopes, classes, formula) * slope)

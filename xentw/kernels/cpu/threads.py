@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -15,16 +15,11 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
+from xentw.kernels.cpu.arguments import Layout
+
 _ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
 
 Worker = tuple[np.ndarray, int]  # how many tasks of each thread's stretch are taken, and which thread this is
-
-
-class Layout(NamedTuple):
-    groups: int
-    positions: int
-    classes: int
-    span: int  # the positions in a task
 
 
 @intrinsic
@@ -66,7 +61,8 @@ if hasattr(os, "register_at_fork"):
 
 def run_shared(kernel: Callable[..., None], layout: tuple[int, ...], *others: Any) -> None:
     """Call `kernel(worker, layout, *others)` on up to `torch.get_num_threads()` threads, this one among them."""
-    useful = layout[0] * layout[1] * layout[2] // _ELEMENTS_PER_THREAD
+    groups, positions, classes, _ = layout
+    useful = groups * positions * classes // _ELEMENTS_PER_THREAD
     if useful < 2:
         return kernel((np.zeros(1, np.int64), 0), layout, *others)
     threads = torch.get_num_threads()

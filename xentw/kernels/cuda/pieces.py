@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from xentw.kernels import interface
+from xentw.kernels.cuda.lines import LOG_SUM, MAXIMUM, A, B, K
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite first maximum: blocks of -inf give no inf - inf
-LOSS, WEIGHT, NLL, MAXIMUM, LOG_SUM, A, B, K = map(tl.constexpr, range(interface.LINES))
 
 
 @triton.jit
@@ -130,11 +129,11 @@ def classes_by_thread(
 
 @triton.jit
 def upstream_of(
-    index: tl.tensor, inside: tl.tensor, each: tl.tensor, each_stride: tl.tensor, factor: tl.tensor
+    index: tl.tensor, inside: tl.tensor, grad_values: tl.tensor, grad_values_stride: tl.tensor, factor: tl.tensor
 ) -> tl.tensor:
     result = tl.full(index.shape, 1.0, tl.float32)
-    if each is not None:
-        result = tl.load(each + index * each_stride, mask=inside, other=0.0)
+    if grad_values is not None:
+        result = tl.load(grad_values + index * grad_values_stride, mask=inside, other=0.0)
     if factor is not None:
         result *= tl.load(factor)
     return result

@@ -3,17 +3,10 @@
 import triton
 import triton.language as tl
 
+from xentw.kernels.cuda.lines import LOG_SUM, LOSS, MASS, MASS_DISTANCE, MAXIMUM, NLL, TARGET_DISTANCE, WEIGHT, A, B, K
 from xentw.kernels.cuda.pieces import (
     LOG2_E,
-    LOG_SUM,
-    LOSS,
     LOWEST,
-    MAXIMUM,
-    NLL,
-    WEIGHT,
-    A,
-    B,
-    K,
     by_thread,
     capped,
     classes_by_thread,
@@ -28,10 +21,10 @@ from xentw.kernels.cuda.pieces import (
     weigh,
 )
 
-SIZES = ["count", "positions", "group_stride", "stride", "pad"]
+SIZES = ["count", "positions", "group_stride", "stride"]
 
 
-@triton.jit(do_not_specialize=[*SIZES, "target", "position_weight", "ignore_index"])
+@triton.jit(do_not_specialize=[*SIZES, "pad", "target", "position_weight", "ignore_index"])
 def statistics(
     scores: tl.tensor,
     group_stride: tl.tensor,
@@ -39,7 +32,7 @@ def statistics(
     count: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
-    slot: tl.tensor,
+    checked_target: tl.tensor,
     prior: tl.tensor,
     share: tl.tensor,
     pad: tl.tensor,
@@ -47,14 +40,14 @@ def statistics(
     softcap: tl.tensor,
     target: tl.tensor,
     position_weight: tl.tensor,
-    best: tl.tensor,
+    prediction: tl.tensor,
     class_weight: tl.tensor,
     ignore_index: tl.tensor,
     confidence: tl.tensor,
     SMOOTH: tl.constexpr,
-    RELATIVE: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    PARTIAL: tl.constexpr,
+    DIVIDES_BY_MASS: tl.constexpr,
+    WEIGHS_SMOOTHING: tl.constexpr,
+    FINISHES: tl.constexpr,
     THREADS: tl.constexpr,
     NORMALIZE: tl.constexpr,
     CLASSES: tl.constexpr,
@@ -81,7 +74,7 @@ def statistics(
         x = tl.load(scores + at, mask=wanted[:, None] & (c < CLASSES), other=0.0).to(tl.float32)
         x = by_thread(tl.where(c < CLASSES, x, -float("inf")), THREADS, VECTOR)
         new_peaks = tl.maximum(peaks, tl.max(tl.max(x, 3), 1))
-        if best is not None:
+        if prediction is not None:
             is_peak = x == new_peaks[:, None, :, None]
             firsts = tl.min(tl.min(tl.where(is_peak, by_thread(c, THREADS, VECTOR), CLASSES), 3), 1)
             winners = tl.where(new_peaks > peaks, firsts, winners)
@@ -107,37 +100,48 @@ def statistics(
     y = tl.load(target + index, mask=inside, other=0)
     known = kept & (y >= 0) & (y < CLASSES)
     picked = tl.load(scores + place(group, position, y, group_stride, stride, VECTOR, PLANAR), mask=known, other=0.0)
-    nll = tl.where(known, (top - capped(picked.to(tl.float32), softcap)) * scale, 0.0)
-    tl.store(slot + index, tl.where(known, y, tl.where(kept, CLASSES + 1, CLASSES)), mask=inside)
-    if best is not None:
+    target_distance = tl.where(known, (top - capped(picked.to(tl.float32), softcap)) * scale, 0.0)
+    tl.store(checked_target + index, tl.where(known, y, tl.where(kept, CLASSES + 1, CLASSES)), mask=inside)
+    if prediction is not None:
         winner = tl.min(tl.where(peaks == peak[:, None], winners, CLASSES), 1)
-        tl.store(best + index, tl.where(kept & (winner < CLASSES), winner, 0).to(tl.int64), mask=inside)
+        tl.store(prediction + index, tl.where(kept & (winner < CLASSES), winner, 0).to(tl.int64), mask=inside)
 
-    entry, b, k = table + index, spread, mass_sum
-    if not PARTIAL:
+    entry = table + index
+    if FINISHES:
         if not NORMALIZE:
             log_sum = tl.where(log_sum == log_sum, -top, log_sum)
-        log_sum = tl.where(known, log_sum, float("nan"))
-        nll += log_sum
         factor = upstream_of(index, inside, position_weight, 1, None)
+        is_sound = known & ~(factor < 0)
         weight = tl.where(known, factor, 0.0)
         if class_weight is not None:
-            weight *= tl.load(class_weight + y, mask=known, other=0.0)
-        a, b = weight * confidence, weight if WEIGHTED else factor
-        if RELATIVE:
+            target_weight = tl.load(class_weight + y, mask=known, other=0.0)
+            is_sound = is_sound & ~(target_weight < 0)
+            weight *= target_weight
+        log_sum = tl.where(is_sound, log_sum, float("nan"))
+        nll = target_distance + log_sum
+        a = weight * confidence
+        b = weight if WEIGHS_SMOOTHING else factor
+        if DIVIDES_BY_MASS:
             b = b * share / tl.where(mass_sum == 0, 1.0, mass_sum)
-        loss, k = weigh(a, nll) + weigh(b, spread + log_sum * mass_sum), tl.where(nll == nll, a + b * mass_sum, nll)
+        loss = weigh(a, nll) + weigh(b, spread + log_sum * mass_sum)
+        k = tl.where(nll == nll, a + b * mass_sum, nll)
         tl.store(line(entry, LOSS, count), tl.where(kept, loss, 0.0), mask=inside)
         tl.store(line(entry, WEIGHT, count), tl.where(kept, weight, 0.0), mask=inside)
+        tl.store(line(entry, NLL, count), tl.where(kept, nll, 0.0), mask=inside)
         tl.store(line(entry, A, count), tl.where(kept, a, 0.0), mask=inside)
-    tl.store(line(entry, NLL, count), tl.where(kept, nll, 0.0), mask=inside)
+        tl.store(line(entry, B, count), tl.where(kept, b, 0.0), mask=inside)
+        tl.store(line(entry, K, count), tl.where(kept, k, 0.0), mask=inside)
+    else:
+        tl.store(line(entry, TARGET_DISTANCE, count), tl.where(kept, target_distance, 0.0), mask=inside)
+        tl.store(line(entry, MASS_DISTANCE, count), tl.where(kept, spread, 0.0), mask=inside)
+        tl.store(line(entry, MASS, count), tl.where(kept, mass_sum, 0.0), mask=inside)
     tl.store(line(entry, MAXIMUM, count), tl.where(kept, top, 0.0), mask=inside)
     tl.store(line(entry, LOG_SUM, count), tl.where(kept, log_sum, 0.0), mask=inside)
-    tl.store(line(entry, B, count), tl.where(kept, b, 0.0), mask=inside)
-    tl.store(line(entry, K, count), tl.where(kept, k, 0.0), mask=inside)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "table", "slot", "each", "each_stride", "out_stride"])
+@triton.jit(
+    do_not_specialize=[*SIZES, "pad", "table", "checked_target", "grad_values", "grad_values_stride", "out_stride"]
+)
 def gradient(
     scores: tl.tensor,
     group_stride: tl.tensor,
@@ -145,14 +149,14 @@ def gradient(
     count: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
-    slot: tl.tensor,
+    checked_target: tl.tensor,
     prior: tl.tensor,
     share: tl.tensor,
     pad: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
-    each: tl.tensor,
-    each_stride: tl.tensor,
+    grad_values: tl.tensor,
+    grad_values_stride: tl.tensor,
     factor: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -166,7 +170,7 @@ def gradient(
     blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
     index, inside = group * positions + position, position < positions
-    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
+    y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
     stored = inside[:, None] & (c < CLASSES)
@@ -177,7 +181,7 @@ def gradient(
         at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
         x = capped(tl.load(scores + at, mask=wanted, other=0.0).to(tl.float32), softcap)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
-    upstream = upstream_of(index, inside, each, each_stride, factor)[:, None]
+    upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
     value = own_gradient(x, c == y, mass, table + index, count, inside, upstream, scale, NORMALIZE)
     value = tl.where(y == CLASSES, 0.0, through_cap(value, x, softcap))
     at = place(group, position, c, positions.to(tl.int64) * CLASSES, out_stride, VECTOR, PLANAR)

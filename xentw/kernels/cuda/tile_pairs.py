@@ -3,14 +3,20 @@
 import triton
 import triton.language as tl
 
-from xentw.kernels import interface
+from xentw.kernels.cuda.lines import (
+    DIVERGENCE,
+    FIRST_LOG_SUM,
+    FIRST_MAXIMUM,
+    FORWARD,
+    LOSS,
+    REVERSE,
+    SECOND_LOG_SUM,
+    SECOND_MAXIMUM,
+    WEIGHT,
+)
 from xentw.kernels.cuda.pieces import (
     LOG2_E,
-    LOG_SUM,
-    LOSS,
     LOWEST,
-    MAXIMUM,
-    WEIGHT,
     by_thread,
     capped,
     column,
@@ -26,9 +32,7 @@ from xentw.kernels.cuda.pieces import (
 )
 from xentw.kernels.cuda.tiles import SIZES
 
-DIVERGENCE, FORWARD, REVERSE = map(tl.constexpr, (interface.DIVERGENCE, interface.FORWARD, interface.REVERSE))
-SECOND_MAXIMUM, SECOND_LOG_SUM = map(tl.constexpr, (interface.SECOND_MAXIMUM, interface.SECOND_LOG_SUM))
-_VARYING = [*SIZES, "second_group_stride", "second_stride", "table", "second_table", "pair_table", "slot"]
+_VARYING = [*SIZES, "second_group_stride", "second_stride", "table", "second_table", "pair_table", "checked_target"]
 
 
 @triton.jit
@@ -54,11 +58,7 @@ def statistics(
     count: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
-    slot: tl.tensor,
-    prior: tl.tensor,
-    share: tl.tensor,
-    pad: tl.tensor,
-    scale: tl.tensor,
+    checked_target: tl.tensor,
     softcap: tl.tensor,
     second: tl.tensor,
     second_group_stride: tl.tensor,
@@ -69,11 +69,10 @@ def statistics(
     pair_scale: tl.tensor,
     forward_share: tl.tensor,
     reverse_share: tl.tensor,
-    gain: tl.tensor,
+    own_share: tl.tensor,
     alpha: tl.tensor,
-    PARTIAL: tl.constexpr,
+    FINISHES: tl.constexpr,
     THREADS: tl.constexpr,
-    NORMALIZE: tl.constexpr,
     CLASSES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -82,7 +81,7 @@ def statistics(
 ) -> None:
     group, position = locate(tl.program_id(0), positions, ROWS)
     index, inside = group * positions + position, position < positions
-    kept = tl.load(slot + index, mask=inside, other=CLASSES) != CLASSES
+    kept = tl.load(checked_target + index, mask=inside, other=CLASSES) != CLASSES
 
     u_tops, v_tops = tl.full((ROWS, THREADS), LOWEST, tl.float32), tl.full((ROWS, THREADS), LOWEST, tl.float32)
     ss, ts = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
@@ -110,7 +109,7 @@ def statistics(
     forward = tl.sum(forwards, 1) * pair_scale / tl.where(t_sum == 0, 1.0, t_sum)
     reverse = tl.sum(reverses, 1) * pair_scale / tl.where(s_sum == 0, 1.0, s_sum)
     entry = pair_table + index
-    if not PARTIAL:
+    if FINISHES:
         gap = tl.where(s_sum * t_sum == 0, float("nan"), tl.log(s_sum) - tl.log(t_sum))
         forward, reverse = forward + gap, reverse - gap
         own = tl.load(line(table + index, LOSS, count), mask=inside, other=0.0)
@@ -119,13 +118,13 @@ def statistics(
         weight = tl.load(line(table + index, WEIGHT, count), mask=inside, other=0.0)
         ones = tl.full((ROWS,), 1.0, tl.float32)
         divergence = weigh(weight, weigh(ones * forward_share, forward) + weigh(ones * reverse_share, reverse))
-        loss = weigh(ones * gain, own) + weigh(ones * alpha, divergence)
+        loss = weigh(ones * own_share, own) + weigh(ones * alpha, divergence)
         tl.store(line(entry, DIVERGENCE, count), tl.where(kept, divergence, 0.0), mask=inside)
         tl.store(line(entry, LOSS, count), tl.where(kept, loss, 0.0), mask=inside)
     tl.store(line(entry, FORWARD, count), tl.where(kept, forward, 0.0), mask=inside)
     tl.store(line(entry, REVERSE, count), tl.where(kept, reverse, 0.0), mask=inside)
-    tl.store(line(entry, MAXIMUM, count), tl.where(kept, u_top, 0.0), mask=inside)
-    tl.store(line(entry, LOG_SUM, count), tl.where(kept, tl.log(s_sum), 0.0), mask=inside)
+    tl.store(line(entry, FIRST_MAXIMUM, count), tl.where(kept, u_top, 0.0), mask=inside)
+    tl.store(line(entry, FIRST_LOG_SUM, count), tl.where(kept, tl.log(s_sum), 0.0), mask=inside)
     tl.store(line(entry, SECOND_MAXIMUM, count), tl.where(kept, v_top, 0.0), mask=inside)
     tl.store(line(entry, SECOND_LOG_SUM, count), tl.where(kept, tl.log(t_sum), 0.0), mask=inside)
 
@@ -138,7 +137,9 @@ def _pull(
     return (p - q) * towards + p * away * tl.where(p * away == 0, 0.0, log_ratio - divergence)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "each", "each_stride", "out_stride", "second_out_stride"])
+@triton.jit(
+    do_not_specialize=[*_VARYING, "pad", "grad_values", "grad_values_stride", "out_stride", "second_out_stride"]
+)
 def gradients(
     scores: tl.tensor,
     group_stride: tl.tensor,
@@ -146,7 +147,7 @@ def gradients(
     count: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
-    slot: tl.tensor,
+    checked_target: tl.tensor,
     prior: tl.tensor,
     share: tl.tensor,
     pad: tl.tensor,
@@ -161,10 +162,10 @@ def gradients(
     pair_scale: tl.tensor,
     forward_share: tl.tensor,
     reverse_share: tl.tensor,
-    gain: tl.tensor,
+    own_share: tl.tensor,
     alpha: tl.tensor,
-    each: tl.tensor,
-    each_stride: tl.tensor,
+    grad_values: tl.tensor,
+    grad_values_stride: tl.tensor,
     factor: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -180,7 +181,7 @@ def gradients(
     blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
     index, inside = group * positions + position, position < positions
-    y = tl.load(slot + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
+    y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
     stored = inside[:, None] & (c < CLASSES)
@@ -189,25 +190,29 @@ def gradients(
     u = _load(scores + place(group, position, c, group_stride, stride, VECTOR, PLANAR), kept, c < CLASSES, softcap)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
     v = _load(second + v_at, kept, c < CLASSES, second_softcap)
-    log_s = (u - column(line(entry, MAXIMUM, count), inside)) * pair_scale
-    log_s -= column(line(entry, LOG_SUM, count), inside)
+    log_s = (u - column(line(entry, FIRST_MAXIMUM, count), inside)) * pair_scale
+    log_s -= column(line(entry, FIRST_LOG_SUM, count), inside)
     log_t = (v - column(line(entry, SECOND_MAXIMUM, count), inside)) * pair_scale
     log_t -= column(line(entry, SECOND_LOG_SUM, count), inside)
     s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
 
     loss = column(line(entry, LOSS, count), inside)
-    upstream = tl.where(loss == loss, upstream_of(index, inside, each, each_stride, factor)[:, None], loss)
+    upstream = tl.where(
+        loss == loss, upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None], loss
+    )
     weight = upstream * alpha * pair_scale * column(line(table + index, WEIGHT, count), inside)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
     divergence = column(line(entry, REVERSE, count), inside)
     value = _pull(s, t, log_s - log_t, weight * forward_share, weight * reverse_share, divergence)
-    value += own_gradient(u, c == y, mass, table + index, count, inside, upstream * gain, scale, NORMALIZE)
+    value += own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
     value = tl.where(kept, through_cap(value, u, softcap), 0.0).to(out.dtype.element_ty)
     tl.store(out + place(group, position, c, dense, out_stride, VECTOR, PLANAR), value, mask=stored)
     if second_table is not None:
         divergence = column(line(entry, FORWARD, count), inside)
         other = _pull(t, s, log_t - log_s, weight * reverse_share, weight * forward_share, divergence)
-        other += own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * gain, scale, NORMALIZE)
+        other += own_gradient(
+            v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE
+        )
         other = tl.where(kept, through_cap(other, v, softcap), 0.0).to(second_out.dtype.element_ty)
         at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
         tl.store(second_out + at, other, mask=stored)

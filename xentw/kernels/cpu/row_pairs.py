@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from xentw.kernels.cpu import lines
+from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, PairShares, Scores
 from xentw.kernels.cpu.compiling import compiled
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, load, multiply_add, prefetch, store, sum_of
 from xentw.kernels.cpu.pieces import (
@@ -10,10 +12,7 @@ from xentw.kernels.cpu.pieces import (
     BLOCK,
     LOG2_E,
     LOWEST,
-    Factors,
-    Fields,
     Lanes,
-    Scores,
     capped,
     factor_of,
     inlined,
@@ -21,21 +20,7 @@ from xentw.kernels.cpu.pieces import (
     line,
 )
 from xentw.kernels.cpu.rows import capped_number, clear, is_plain, out_row_of, own_gradient, peak_of, row_of, slopes_of
-from xentw.kernels.cpu.threads import Layout, Worker, claim_task
-from xentw.kernels.interface import (
-    DIVERGENCE,
-    FORWARD,
-    LINES,
-    LOG_SUM,
-    LOSS,
-    MAXIMUM,
-    REVERSE,
-    SECOND_LOG_SUM,
-    SECOND_MAXIMUM,
-    WEIGHT,
-    Pair,
-    Rule,
-)
+from xentw.kernels.cpu.threads import Worker, claim_task
 
 
 @inlined
@@ -45,7 +30,15 @@ def _weigh(weight: float, loss: float) -> float:
 
 @inlined
 def _block_sums(
-    u_row: Any, v_row: Any, start: int, length: int, u_top: float, v_top: float, u_cap: float, v_cap: float, pair: Pair
+    u_row: Any,
+    v_row: Any,
+    start: int,
+    length: int,
+    u_top: float,
+    v_top: float,
+    u_cap: float,
+    v_cap: float,
+    pair: PairShares,
 ) -> tuple[Lanes, ...]:
     """Each row's exponentials, and those times the gap between the rows."""
     ss = ts = forwards = reverses = broadcast(0)
@@ -64,65 +57,77 @@ def _block_sums(
 
 @compiled
 def statistics(
-    worker: Worker, of_layout: Fields, u_side: Fields, v_side: Fields, slot: int, table: int, of_rule: Fields,
+    worker: Worker,
+    of_layout: Fields,
+    of_first: Fields,
+    of_second: Fields,
+    checked_target: int,
+    table: int,
+    of_formula: Fields,
     of_pair: Fields,
-) -> None:  # fmt: skip
-    layout, first, second, rule, pair = (
+    finishes: bool,
+) -> None:
+    layout, first, second, formula, pair = (
         Layout(*of_layout),
-        Scores(*u_side),
-        Scores(*v_side),
-        Rule(*of_rule),
-        Pair(*of_pair),
+        Scores(*of_first),
+        Scores(*of_second),
+        Formula(*of_formula),
+        PairShares(*of_pair),
     )
-    classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
+    classes, second_cap = layout.classes, formula.softcap if pair.symmetric else 0.0
     while True:
         group, start, stop = claim_task(worker, layout)
         if start == stop:
             return
         for position in range(start, stop):
             index = group * layout.positions + position
-            for number in range(LINES):
+            for number in range(lines.PAIR_HEIGHT):
                 line(table, number, layout)[index] = 0
-            if integers(slot)[index] == classes:
+            if integers(checked_target)[index] == classes:
                 continue
             u_row, v_row = row_of(first, group, position), row_of(second, group, position)
             u_peak = v_peak = LOWEST
-            u_top, v_top = capped_number(LOWEST, rule.softcap), capped_number(LOWEST, second_cap)
+            u_top, v_top = capped_number(LOWEST, formula.softcap), capped_number(LOWEST, second_cap)
             s_sum = t_sum = forward = reverse = 0.0
             for block in range(0, classes, BLOCK):
                 end = min(classes, block + BLOCK)
                 u_peak, v_peak = peak_of(u_row, block, end, u_peak), peak_of(v_row, block, end, v_peak)
-                u_new, v_new = capped_number(u_peak, rule.softcap), capped_number(v_peak, second_cap)
+                u_new, v_new = capped_number(u_peak, formula.softcap), capped_number(v_peak, second_cap)
                 if u_new != u_top or v_new != v_top:
                     u_rise, v_rise = u_new - u_top, v_new - v_top
                     u_decay, v_decay = math.exp(-u_rise * pair.scale), math.exp(-v_rise * pair.scale)
                     forward = _weigh(v_decay, forward + t_sum * (u_rise - v_rise))
                     reverse = _weigh(u_decay, reverse + s_sum * (v_rise - u_rise))
                     s_sum, t_sum, u_top, v_top = s_sum * u_decay, t_sum * v_decay, u_new, v_new
-                if end - block == BLOCK and not rule.softcap:  # as constants, these leave the loop no branch
+                if end - block == BLOCK and not formula.softcap:  # as constants, these leave the loop no branch
                     ss, ts, forwards, reverses = _block_sums(u_row, v_row, block, BLOCK, u_top, v_top, 0.0, 0.0, pair)
                 else:
-                    sums = _block_sums(u_row, v_row, block, end - block, u_top, v_top, rule.softcap, second_cap, pair)
+                    sums = _block_sums(
+                        u_row, v_row, block, end - block, u_top, v_top, formula.softcap, second_cap, pair
+                    )
                     ss, ts, forwards, reverses = sums
                 s_sum, t_sum = s_sum + sum_of(ss), t_sum + sum_of(ts)
                 forward, reverse = forward + sum_of(forwards), reverse - sum_of(reverses)
 
             forward = forward * pair.scale / (t_sum if t_sum else 1.0)
             reverse = reverse * pair.scale / (s_sum if s_sum else 1.0)
-            if not rule.partial:
+            if finishes:
                 gap = math.log(s_sum / t_sum) if s_sum and t_sum else math.nan
                 forward, reverse = forward + gap, reverse - gap
-                own = line(first.table, LOSS, layout)[index]
-                if pair.both:
-                    own += line(second.table, LOSS, layout)[index]
+                own = line(first.table, lines.LOSS, layout)[index]
+                if pair.symmetric:
+                    own += line(second.table, lines.LOSS, layout)[index]
                 divergence = _weigh(pair.forward, forward) + _weigh(pair.reverse, reverse)
-                divergence = _weigh(line(first.table, WEIGHT, layout)[index], divergence)
-                line(table, DIVERGENCE, layout)[index] = divergence
-                line(table, LOSS, layout)[index] = _weigh(pair.gain, own) + _weigh(pair.alpha, divergence)
-            line(table, FORWARD, layout)[index], line(table, REVERSE, layout)[index] = forward, reverse
-            line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] = u_top, math.log(s_sum)
-            line(table, SECOND_MAXIMUM, layout)[index] = v_top
-            line(table, SECOND_LOG_SUM, layout)[index] = math.log(t_sum)
+                divergence = _weigh(line(first.table, lines.WEIGHT, layout)[index], divergence)
+                line(table, lines.DIVERGENCE, layout)[index] = divergence
+                line(table, lines.LOSS, layout)[index] = _weigh(pair.own_share, own) + _weigh(pair.alpha, divergence)
+            line(table, lines.FORWARD, layout)[index], line(table, lines.REVERSE, layout)[index] = forward, reverse
+            line(table, lines.FIRST_MAXIMUM, layout)[index], line(table, lines.FIRST_LOG_SUM, layout)[index] = (
+                u_top,
+                math.log(s_sum),
+            )
+            line(table, lines.SECOND_MAXIMUM, layout)[index] = v_top
+            line(table, lines.SECOND_LOG_SUM, layout)[index] = math.log(t_sum)
 
 
 @inlined
@@ -134,39 +139,59 @@ def _pull(p: Lanes, q: Lanes, log_ratio: Lanes, towards: Lanes, away: Lanes, div
 
 @compiled
 def gradients(
-    worker: Worker, of_layout: Fields, u_side: Fields, v_side: Fields, of_factors: Fields, table: int, of_rule: Fields,
+    worker: Worker,
+    of_layout: Fields,
+    of_first: Fields,
+    of_second: Fields,
+    of_factors: Fields,
+    table: int,
+    of_formula: Fields,
     of_pair: Fields,
-) -> None:  # fmt: skip
-    layout, first, second = Layout(*of_layout), Scores(*u_side), Scores(*v_side)
-    factors, rule, pair = Factors(*of_factors), Rule(*of_rule), Pair(*of_pair)
-    classes, second_cap = layout.classes, rule.softcap if pair.both else 0.0
+) -> None:
+    layout, first, second = Layout(*of_layout), Scores(*of_first), Scores(*of_second)
+    factors, formula, pair = Factors(*of_factors), Formula(*of_formula), PairShares(*of_pair)
+    classes, second_cap = layout.classes, formula.softcap if pair.symmetric else 0.0
     while True:
         group, start, stop = claim_task(worker, layout)
         if start == stop:
             return
         for position in range(start, stop):
             index = group * layout.positions + position
-            y, u_out, v_out = integers(factors.slot)[index], out_row_of(first, index), out_row_of(second, index)
+            y, u_out, v_out = (
+                integers(factors.checked_target)[index],
+                out_row_of(first, index),
+                out_row_of(second, index),
+            )
             if y == classes:
                 clear(u_out, classes)
-                clear(v_out, classes if pair.both else 0)
+                clear(v_out, classes if pair.symmetric else 0)
                 continue
             u_row, v_row = row_of(first, group, position), row_of(second, group, position)
-            factor = math.nan if math.isnan(line(table, LOSS, layout)[index]) else factor_of(index, factors)
-            u_slopes = slopes_of(first.table, index, factor * pair.gain, layout, rule)
-            v_slopes = slopes_of(second.table if pair.both else first.table, index, factor * pair.gain, layout, rule)
-            share = factor * pair.alpha * pair.scale * line(first.table, WEIGHT, layout)[index]
+            factor = math.nan if math.isnan(line(table, lines.LOSS, layout)[index]) else factor_of(index, factors)
+            u_slopes = slopes_of(first.table, index, factor * pair.own_share, layout, formula)
+            v_slopes = slopes_of(
+                second.table if pair.symmetric else first.table, index, factor * pair.own_share, layout, formula
+            )
+            share = factor * pair.alpha * pair.scale * line(first.table, lines.WEIGHT, layout)[index]
             forward_share, reverse_share = broadcast(share * pair.forward), broadcast(share * pair.reverse)
-            forward = broadcast(line(table, FORWARD, layout)[index])
-            reverse = broadcast(line(table, REVERSE, layout)[index])
-            u_top, u_shift = line(table, MAXIMUM, layout)[index], line(table, LOG_SUM, layout)[index] * -LOG2_E
-            v_top = line(table, SECOND_MAXIMUM, layout)[index]
-            v_shift = line(table, SECOND_LOG_SUM, layout)[index] * -LOG2_E
+            forward = broadcast(line(table, lines.FORWARD, layout)[index])
+            reverse = broadcast(line(table, lines.REVERSE, layout)[index])
+            u_top, u_shift = (
+                line(table, lines.FIRST_MAXIMUM, layout)[index],
+                line(table, lines.FIRST_LOG_SUM, layout)[index] * -LOG2_E,
+            )
+            v_top = line(table, lines.SECOND_MAXIMUM, layout)[index]
+            v_shift = line(table, lines.SECOND_LOG_SUM, layout)[index] * -LOG2_E
             for block in range(0, classes, BLOCK):
                 end = min(classes, block + BLOCK)
                 # Most of a long row: the pair's softmaxes are the rows' own, and there is no target, pad or cap.
-                if is_plain(block, end, rule) and rule.normalize and rule.scale == pair.scale and not block <= y < end:
-                    u_base, v_base = u_slopes[3] * rule.share, v_slopes[3] * rule.share
+                if (
+                    is_plain(block, end, formula)
+                    and formula.normalize
+                    and formula.scale == pair.scale
+                    and not block <= y < end
+                ):
+                    u_base, v_base = u_slopes[3] * formula.share, v_slopes[3] * formula.share
                     for c in range(block, block + BLOCK, LANES):
                         prefetch(u_row, c + AHEAD)
                         prefetch(v_row, c + AHEAD)
@@ -175,20 +200,22 @@ def gradients(
                         s, t = exp2(log_s), exp2(log_t)
                         value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
                         store(u_out, c, LANES, value + multiply_add(u_slopes[4], s, u_base))
-                        if pair.both:
+                        if pair.symmetric:
                             value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
                             store(v_out, c, LANES, value + multiply_add(v_slopes[4], t, v_base))
                     continue
                 for c in range(block, end, LANES):
                     prefetch(u_row, c + AHEAD)
                     prefetch(v_row, c + AHEAD)
-                    u, u_slope = capped(load(u_row, c, classes - c, -math.inf), rule.softcap)
+                    u, u_slope = capped(load(u_row, c, classes - c, -math.inf), formula.softcap)
                     v, v_slope = capped(load(v_row, c, classes - c, -math.inf), second_cap)
                     log_s = multiply_add(u - u_top, pair.scale * LOG2_E, u_shift)
                     log_t = multiply_add(v - v_top, pair.scale * LOG2_E, v_shift)
                     s, t = exp2(log_s), exp2(log_t)
                     value = _pull(s, t, log_s - log_t, forward_share, reverse_share, reverse)
-                    store(u_out, c, classes - c, (value + own_gradient(u, c, y, u_slopes, classes, rule)) * u_slope)
-                    if pair.both:
+                    store(u_out, c, classes - c, (value + own_gradient(u, c, y, u_slopes, classes, formula)) * u_slope)
+                    if pair.symmetric:
                         value = _pull(t, s, log_t - log_s, reverse_share, forward_share, forward)
-                        store(v_out, c, classes - c, (value + own_gradient(v, c, y, v_slopes, classes, rule)) * v_slope)
+                        store(
+                            v_out, c, classes - c, (value + own_gradient(v, c, y, v_slopes, classes, formula)) * v_slope
+                        )
