@@ -1,6 +1,10 @@
+import dataclasses
+from typing import get_args
+
 import pytest
 import torch
 
+from tests.support.kernels import DTYPES
 from xentw.kernels import choice, choose_backend, describe_backends, load_backend, trial
 
 
@@ -40,31 +44,57 @@ def test_a_gpu_without_working_kernels_gets_the_lean_form_and_is_told_so(monkeyp
     assert describe_backends()["triton"] == "unavailable: no Triton. The lean form will run on the GPU"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_sound_kernels_pass_their_trial_and_draw_no_random_numbers(compiled_backend, dtype):
+@pytest.mark.parametrize("family", get_args(trial.Family))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sound_kernels_pass_their_trial_and_draw_no_random_numbers(compiled_backend, dtype, family):
     state = torch.get_rng_state()
-    assert (
-        trial.failure(load_backend(compiled_backend.name), torch.device(compiled_backend.device), dtype, True) is None
-    )
+    kernels, device = load_backend(compiled_backend.name), torch.device(compiled_backend.device)
+    assert trial.failure(kernels, device, dtype, family) is None
     assert torch.equal(state, torch.get_rng_state())
 
 
-FAULTS = {
-    "wide loads": ("gradient", lambda result, scores: result.zero_() if scores.shape[2] % 8 == 0 else result),
-    "planes": ("gradient", lambda result, scores: result.zero_() if scores.stride(1) == 1 else result),
-    "arg-max": (
-        "statistics",
-        lambda result, _: result if result.best is None else result._replace(best=result.best + 1),
-    ),
-    "pairs": ("pair_gradients", lambda result, _: [-gradient for gradient in result]),
-}
+@pytest.mark.parametrize(
+    ("failing", "needs", "expected"),
+    [
+        ("pairs", {"softmaxes": True}, "triton"),
+        ("pairs", {"pairs": True}, "lean"),
+        ("softmaxes", {"pairs": True}, "triton"),
+        ("softmaxes", {"softmaxes": True}, "lean"),
+    ],
+)
+def test_a_gpu_gives_up_its_kernels_only_for_calls_that_need_the_wrong_ones(monkeypatch, failing, needs, expected):
+    monkeypatch.setattr(choice, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(trial, "failure", lambda backend, device, dtype, family: "wrong" if family == failing else None)
+    assert choose_backend("auto", torch.device("cuda"), torch.bfloat16, **needs) == expected
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_kernels_that_are_wrong_in_one_variant_fail_it(monkeypatch, fault):
-    backend, (name, spoil) = load_backend("cpu"), FAULTS[fault]
+def zeroed_if(condition):
+    return lambda gradient, scores: gradient.zero_() if condition(scores) else gradient
+
+
+def with_other_predictions(rows, _):
+    return rows if rows.prediction is None else dataclasses.replace(rows, prediction=rows.prediction + 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "spoil"),
+    [
+        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.shape[1] % 8 == 0), id="wide loads"),
+        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.stride(0) > x.shape[1]), id="padding"),
+        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.stride(0) == 1), id="planes"),
+        pytest.param("rows", "row_statistics", with_other_predictions, id="prediction"),
+        pytest.param(
+            "pairs", "pair_gradients", lambda both, _: dataclasses.replace(both, first=-both.first), id="pair"
+        ),
+        pytest.param("softmaxes", "softmax_statistics", lambda t, _: t.replace(entropy=-t.entropy), id="entropy"),
+        pytest.param("softmaxes", "extended_gradient", zeroed_if(lambda x: True), id="extended gradient"),
+        pytest.param("softmaxes", "draw", lambda drawn, _: drawn + 1, id="draw"),
+    ],
+)
+def test_kernels_that_are_wrong_in_one_variant_fail_it(monkeypatch, family, name, spoil):
+    backend = load_backend("cpu")
     kernel = getattr(backend, name)
     monkeypatch.setattr(trial, "_failures", {})
-    monkeypatch.setattr(backend, name, lambda *arguments: spoil(kernel(*arguments), arguments[0]))
-    with pytest.warns(RuntimeWarning, match="failed their check"):
-        assert trial.failure(backend, torch.device("cpu"), torch.float32, True)
+    monkeypatch.setattr(backend, name, lambda scores, *rest, **named: spoil(kernel(scores, *rest, **named), scores))
+    with pytest.warns(RuntimeWarning, match="failed their check.*not (close|equal)"):
+        assert trial.failure(backend, torch.device("cpu"), torch.float32, family)

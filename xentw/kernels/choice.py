@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from typing import Any, Literal, cast, get_args
+from typing import Literal, Protocol, cast, get_args
 
 import torch
 
@@ -17,9 +17,52 @@ _CPU = torch.device("cpu")
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+class _CompiledBackend(Backend, Protocol):
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None: ...
+
+
 @functools.cache
 def load_backend(name: str) -> Backend:
+    """The kernels of a backend that `choose_backend` returned."""
     return cast(Backend, importlib.import_module(f"xentw.kernels.{_MODULES[name]}"))
+
+
+def choose_backend(
+    name: str, device: torch.device, dtype: torch.dtype, pairs: bool = False, softmaxes: bool = False
+) -> str:
+    """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError.
+
+    Args:
+        name: One of `BACKENDS`.
+        device: The scores' device.
+        dtype: The scores' dtype.
+        pairs: Whether the call uses the kernels for pairs. On a GPU, they are checked before their first use.
+        softmaxes: The same, for `softmax_statistics`, `extended_gradient` and `draw`.
+
+    >>> choose_backend("auto", torch.device("cpu"), torch.float64)
+    'reference'
+    """
+    if name == "auto":
+        return _on_cpu(dtype) if device == _CPU else _elsewhere(device, dtype, pairs, softmaxes)
+    if name in ("cpu", "triton") and (reason := _obstacle(name, device, dtype)):
+        if device.type == "meta":  # there is nothing to compute
+            return "lean"
+        raise ValueError(f"backend {name!r} cannot serve this call: {reason}")
+    return name
+
+
+def describe_backends() -> dict[str, str]:
+    """Each backend's state on this machine, in words.
+
+    >>> describe_backends()["reference"]
+    'available'
+    """
+    return {
+        "reference": "available",
+        "lean": "available; it runs on XLA and MPS",
+        "cpu": _describe_cpu(),
+        "triton": _describe_triton(),
+    }
 
 
 @functools.cache
@@ -28,21 +71,10 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
     if dtype not in _KERNEL_DTYPES:
         return f"it takes float32, bfloat16 and float16, not {dtype}"
     try:
-        module: Any = load_backend(name)
+        backend = cast(_CompiledBackend, load_backend(name))
     except Exception as error:  # an old Triton or a broken LLVM may raise anything
         return f"it cannot be imported ({error})"
-    return module.obstacle(device, dtype)
-
-
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, pairs: bool = False) -> str:
-    """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError."""
-    if name == "auto":
-        return _on_cpu(dtype) if device == _CPU else _elsewhere(device, dtype, pairs)
-    if name in ("cpu", "triton") and (reason := _obstacle(name, device, dtype)):
-        if device.type == "meta":  # there is nothing to compute
-            return "lean"
-        raise ValueError(f"backend {name!r} cannot serve this call: {reason}")
-    return name
+    return backend.obstacle(device, dtype)
 
 
 @functools.cache
@@ -53,26 +85,35 @@ def _on_cpu(dtype: torch.dtype) -> str:
     return "reference" if reason else "cpu"
 
 
-def _elsewhere(device: torch.device, dtype: torch.dtype, pairs: bool) -> str:
+def _elsewhere(device: torch.device, dtype: torch.dtype, pairs: bool, softmaxes: bool) -> str:
     if dtype not in _KERNEL_DTYPES:
         return "reference"
     if device.type != "cuda" or _obstacle("triton", device, dtype):
         return "lean"
-    return "lean" if trial.failure(load_backend("triton"), device, dtype, pairs) else "triton"
+    kernels = load_backend("triton")
+    if trial.failure(kernels, device, dtype, "rows"):
+        return "lean"
+    if pairs and trial.failure(kernels, device, dtype, "pairs"):
+        return "lean"
+    if softmaxes and trial.failure(kernels, device, dtype, "softmaxes"):
+        return "lean"
+    return "triton"
 
 
-def describe_backends() -> dict[str, str]:
-    """Each backend's state on this machine, in words."""
-    states = {"reference": "available", "lean": "available; it runs on XLA and MPS"}
+def _describe_cpu() -> str:
     if reason := _obstacle("cpu", _CPU, torch.float32):
-        states["cpu"] = f"unavailable: {reason}. The reference will run on the CPU"
-    else:
-        states["cpu"] = f"available; {cast(Any, load_backend('cpu')).compiling.cache_state()}"
+        return f"unavailable: {reason}. The reference will run on the CPU"
+    from xentw.kernels.cpu.compiling import cache_state
+
+    return f"available; {cache_state()}"
+
+
+def _describe_triton() -> str:
     if not torch.cuda.is_available():
-        return states | {"triton": "unavailable: there is no CUDA device"}
+        return "unavailable: there is no CUDA device"
     gpu = torch.device("cuda", torch.cuda.current_device())
-    reason = _obstacle("triton", gpu, torch.float16) or trial.failure(load_backend("triton"), gpu, torch.float16, False)
-    state = (
-        f"unavailable: {reason}. The lean form will run on the GPU" if reason else "available; it will run on the GPU"
-    )
-    return states | {"triton": state}
+    reason = _obstacle("triton", gpu, torch.float16)
+    reason = reason or trial.failure(load_backend("triton"), gpu, torch.float16, "rows")
+    if reason:
+        return f"unavailable: {reason}. The lean form will run on the GPU"
+    return "available; it will run on the GPU"

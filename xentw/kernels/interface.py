@@ -153,7 +153,10 @@ class Backend(Protocol):
     def softmax_statistics(
         self, scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float
     ) -> SoftmaxTable:
-        """A softmax apart from the loss's, and its entropy. The scores are positions x classes, side by side."""
+        """A softmax apart from the loss's, and its entropy. The scores are positions x classes, side by side.
+
+        A row of nothing but -inf has the entropy 0.
+        """
 
     def extended_gradient(
         self,
@@ -196,6 +199,11 @@ class Backend(Protocol):
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def chance_bits(count: int) -> int:
+    """With `2 ** chance_bits(count)` standing for a chance of 1, the running sum of a `draw` fits in an int64."""
+    return min(48, 62 - count.bit_length())
 
 
 def is_planar(scores: Tensor) -> bool:

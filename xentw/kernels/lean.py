@@ -17,6 +17,7 @@ from xentw.kernels.interface import (
     RowStatistics,
     ShardStatistics,
     arithmetic_dtype,
+    chance_bits,
 )
 from xentw.kernels.tables import (
     ExtraGradientTable,
@@ -173,7 +174,7 @@ def draw(
 ) -> Tensor:
     """The chances are summed as integers, in which a small one counts the same wherever it stands."""
     positions, classes = scores.shape
-    unit = 2 ** min(48, 62 - count.bit_length())  # what stands for a chance of 1
+    unit = 2 ** chance_bits(count)  # what stands for a chance of 1
     whole_numbers = torch.arange(1, count + 1, device=scores.device) * unit
     drawn = torch.empty(positions, count, dtype=torch.int64, device=scores.device)
     step = max(1, _DRAW_ELEMENTS // classes)

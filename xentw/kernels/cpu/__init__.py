@@ -7,10 +7,11 @@ import numba
 import torch
 from torch import Tensor
 
-from xentw.kernels.cpu import compiling, pieces, planes, row_pairs
+from xentw.kernels.cpu import compiling, drawing, planes, positions, row_pairs, softmaxes
 from xentw.kernels.cpu import rows as row_kernels
 from xentw.kernels.cpu.arguments import (
     address_of,
+    pack_drawing,
     pack_factors,
     pack_formula,
     pack_layout,
@@ -28,11 +29,20 @@ from xentw.kernels.interface import (
     RowStatistics,
     ShardStatistics,
 )
-from xentw.kernels.memory import empty_gradient, empty_statistics
-from xentw.kernels.tables import LossTable, PairTable, RowTable, ShardPairTable, ShardTable
+from xentw.kernels.memory import allocate, empty_gradient, empty_statistics
+from xentw.kernels.tables import (
+    ExtraGradientTable,
+    LossTable,
+    PairTable,
+    RowTable,
+    ShardPairTable,
+    ShardTable,
+    SoftmaxTable,
+)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why these kernels cannot take such scores, or None."""
     if device.type != "cpu":
         return f"it runs on the CPU, and the input is on {device}"
     if dtype == torch.float16 and platform.machine().lower() in ("x86_64", "amd64"):
@@ -65,6 +75,7 @@ def row_gradient(
         pack_scores(scores, planar, rows.table.buffer, out),
         pack_factors(rows.checked_target, grad_output),
         pack_formula(formula),
+        owners=[scores, rows, formula, grad_output, out],
     )
     return out
 
@@ -100,16 +111,75 @@ def pair_gradients(
         table.buffer.data_ptr(),
         pack_formula(formula),
         pack_pair_shares(pair.formula),
+        owners=[pair, rows, second_rows, table, formula, grad_output, out, second_out],
     )
     return Gradients(first=out, second=second_out)
+
+
+def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
+    buffer = checked_target.new_empty(SoftmaxTable.height, checked_target.numel(), dtype=torch.float32)
+    run_shared(
+        softmaxes.statistics,
+        pack_layout(scores, False),
+        pack_scores(scores, False, buffer, None),
+        checked_target.data_ptr(),
+        float(softcap),
+        float(scale),
+        owners=[scores, checked_target, buffer],
+    )
+    return SoftmaxTable(buffer)
+
+
+def extended_gradient(
+    scores: Tensor,
+    rows: RowStatistics,
+    formula: RowFormula,
+    extra: ExtraGradientTable,
+    *,
+    extra_scale: float,
+    overwrite: bool,
+) -> Tensor:
+    out = scores if overwrite else empty_gradient(scores, False)
+    run_shared(
+        softmaxes.extended_gradient,
+        pack_layout(scores, False),
+        pack_scores(scores, False, rows.table.buffer, out),
+        rows.checked_target.data_ptr(),
+        pack_formula(formula),
+        extra.buffer.data_ptr(),
+        float(extra_scale),
+        owners=[scores, rows, formula, extra, out],
+    )
+    return out
+
+
+def draw(
+    scores: Tensor,
+    softmax: SoftmaxTable,
+    checked_target: Tensor,
+    uniform: Tensor,
+    *,
+    softcap: float,
+    scale: float,
+    count: int,
+) -> Tensor:
+    drawn = allocate((checked_target.numel(), count), torch.int64, scores.device)
+    run_shared(
+        drawing.draw,
+        pack_layout(scores, False),
+        pack_scores(scores, False, softmax.buffer, None),
+        pack_drawing(checked_target, uniform, drawn, softcap, scale),
+        owners=[scores, softmax, checked_target, uniform, drawn],
+    )
+    return drawn
 
 
 def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
     buffer = rows.buffer
     value = buffer.new_empty(())
-    positions = buffer.numel() // RowTable.height
-    reciprocal = pieces.mean(
-        losses.buffer.data_ptr(), buffer.data_ptr(), positions, address_of(denominator), value.data_ptr()
+    count = buffer.numel() // RowTable.height
+    reciprocal = positions.mean(
+        losses.buffer.data_ptr(), buffer.data_ptr(), count, address_of(denominator), value.data_ptr()
     )
     return Mean(value=value, reciprocal=reciprocal)
 
@@ -117,7 +187,7 @@ def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
 def are_sound(*vectors: Tensor | None) -> bool:
     """Whether these contiguous float32 numbers are all finite and at least 0. It is quicker than asking torch."""
     for vector in vectors:
-        if vector is not None and not pieces.is_sound(vector.data_ptr(), vector.numel()):
+        if vector is not None and not positions.is_sound(vector.data_ptr(), vector.numel()):
             return False
     return True
 
@@ -134,6 +204,7 @@ def _statistics(
         pack_positions(target, position_weight, checked_target, prediction),
         pack_formula(formula),
         finishes,
+        owners=[scores, target, position_weight, formula, buffer, checked_target, prediction],
     )
     return buffer, checked_target, prediction
 
@@ -153,6 +224,7 @@ def _pair_statistics(
         pack_formula(formula),
         pack_pair_shares(pair.formula),
         rows is not None,
+        owners=[pair, checked_target, rows, second_rows, buffer],
     )
     return buffer
 

@@ -42,6 +42,11 @@ def pack_layout(scores: Tensor, planar: bool) -> Fields:
     return groups, positions, classes, _ROW_TASK_ELEMENTS // classes or 1
 
 
+def element_count(of_layout: Fields) -> int:
+    groups, positions, classes, _ = of_layout
+    return groups * positions * classes
+
+
 class Scores(NamedTuple):
     kind: np.number  # a number of the type that carries them
     size: int  # its bytes
@@ -144,3 +149,17 @@ class PairShares(NamedTuple):
 
 def pack_pair_shares(formula: PairFormula) -> Fields:
     return formula.scale, formula.forward, formula.reverse, formula.own_share, formula.alpha, formula.symmetric
+
+
+class Drawing(NamedTuple):
+    checked_target: int
+    uniform: int
+    drawn: int  # int64, positions x count
+    count: int
+    softcap: float
+    scale: float
+
+
+def pack_drawing(checked_target: Tensor, uniform: Tensor, drawn: Tensor, softcap: float, scale: float) -> Fields:
+    _, count = drawn.shape
+    return checked_target.data_ptr(), uniform.data_ptr(), drawn.data_ptr(), count, float(softcap), float(scale)

@@ -4,25 +4,26 @@ Numba's own cache raises at a damaged file or a full disk. It also numbers its f
 so two processes can give one file to two dtypes. Here a kernel's file is named after all that decides its code.
 """
 
-import contextlib
 import hashlib
 import inspect
 import logging
 import os
-import pickle
 import sys
 import tempfile
-import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.serialize import dumps
+from numba.extending import register_jitable
+
+from xentw import files
+from xentw._compat import numba_internals
+from xentw.kernels import tables
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 logger = logging.getLogger(__name__)
 
@@ -32,20 +33,33 @@ if logging.getLogger("numba").level == logging.NOTSET:
 
 # A kernel holds the helpers and constants of the other files too. They are read now, since an upgrade may replace
 # them while this process runs.
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+_SOURCE_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(tables.__file__), Path(numba_internals.__file__)]
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCE_FILES)).hexdigest()
 _SEAL_BYTES = hashlib.sha256().digest_size
+# No fastmath, which would break the rules on NaN and -inf.
+_OPTIONS = {"error_model": "numpy", **numba_internals.without_reference_counting()}
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use. No fastmath, which would break the rules on NaN and -inf; no reference counting.
+def compiled(function: Function) -> Function:
+    """A kernel that Python calls. It is compiled on first use, and runs without the GIL.
 
-    The function may use what its own file and `xentw.kernels` define: a change elsewhere would go unnoticed.
+    The function may use what its own file, this folder and `tables` define: a change elsewhere would go unnoticed.
     """
     if function.__closure__:
         raise TypeError(f"{function.__qualname__} is a closure, whose variants would share a name and a cache file")
-    kernel = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
-    kernel._cache = _KernelCache(function)
-    return kernel
+    kernel = numba.njit(nogil=True, **_OPTIONS)(function)
+    numba_internals.keep_code_in(_KernelFiles(function), kernel)
+    return cast(Function, kernel)
+
+
+def called(function: Function) -> Function:
+    """A function that kernels call."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A function that becomes part of each kernel that calls it."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 def obstacle() -> str | None:
@@ -55,6 +69,8 @@ def obstacle() -> str | None:
 
 def cache_state() -> str:
     """Where compiled kernels are kept, or why they cannot be, in words."""
+    if reason := numba_internals.cache_obstacle():
+        return f"kernels are compiled anew in every run ({reason})"
     try:
         folder = _folder()
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,51 +91,37 @@ def _seal(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-class _KernelCache(NullCache):
-    """One file for each signature of a function. Numba calls these methods under its compiler's lock."""
+class _KernelFiles:
+    """One file for each variant of a function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._name = f"{function.__module__}.{function.__name__}"
         self._source = Path(inspect.getfile(function)).read_bytes()  # which may lie outside the kernels' folder
 
-    def _path(self, signature: Any, context: Any) -> Path:
+    def read(self, variant: str) -> bytes | None:
+        try:
+            path = self._path(variant)
+            content = path.read_bytes()
+        except (OSError, RuntimeError) as error:  # mostly a file that is not there yet
+            logger.debug("no cached %s: %r", self._name, error)
+            return None
+        seal, code = content[:_SEAL_BYTES], content[_SEAL_BYTES:]
+        if seal != _seal(path, code):
+            logger.warning("%s is damaged: compiling that kernel again", path)
+            return None
+        return code
+
+    def write(self, variant: str, code: bytes) -> None:
+        try:
+            path = self._path(variant)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_bytes(path, _seal(path, code) + code)
+        except (OSError, RuntimeError) as error:
+            logger.warning("%s will be compiled again in the next run (%s); set NUMBA_CACHE_DIR", self._name, error)
+
+    def _path(self, variant: str) -> Path:
         config = numba.config
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         settings = config.OPT, config.BOUNDSCHECK, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
-        key = repr((_SOURCES, self._source, signature, context.codegen().magic_tuple(), versions, settings))
+        key = repr((_SOURCES, self._source, variant, versions, settings))
         return _folder() / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        try:
-            path = self._path(signature, context)
-            content = path.read_bytes()
-            seal, payload = content[:_SEAL_BYTES], content[_SEAL_BYTES:]
-            if seal == _seal(path, payload):
-                return CompileResult._rebuild(context, *pickle.loads(payload))
-            logger.warning("%s is damaged: compiling that kernel again", path)
-        except Exception as error:  # mostly a file that is not there yet; whatever it is, compiling is the remedy
-            logger.debug("no cached %s: %r", self._name, error)
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:  # addresses that hold in this process only
-            return
-        try:
-            path, payload = self._path(signature, result.target_context), dumps(result._reduce())
-            _write_whole(path, _seal(path, payload) + payload)
-        except Exception as error:
-            logger.warning("%s will be compiled again in the next run (%s); set NUMBA_CACHE_DIR", self._name, error)
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    """Another process sees the whole file or none."""
-    draft = path.with_name(f"draft-{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from error  # a failed write names no file

@@ -16,6 +16,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 LANES = 16
 LARGEST_INDEX = 1 << 24  # class indices ride in float32 lanes
 
+# Types that exist only inside compiled code.
+Lanes = Any
+Pointer = Any
+
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -173,6 +177,14 @@ def largest_of(builder: Any, x: Any) -> Any:
     return _fold(builder, x, lambda x, y: larger(builder, x, y))
 
 
+@intrinsic
+def lane_of(typing_context: Any, x: Any, number: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return types.float32(_lanes, types.int64), generate
+
+
 def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == types.uint16:  # bfloat16
         return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _constant(_INTS, 16)), _FLOATS)
@@ -205,7 +217,8 @@ def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
     """The array at `address`, of numbers like `kind`. Making NumPy views would cost more than a small loss does."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+        number, _ = arguments
+        return builder.inttoptr(number, context.get_value_type(signature.return_type))
 
     return types.CPointer(types.unliteral(kind))(types.int64, kind), generate
 
@@ -269,7 +282,8 @@ def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
     """Start fetching `array[offset]`. It is a hint that reads nothing, so `offset` may lie past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *arguments)[0], cgutils.voidptr_t)
+        vector_address, _ = _address(context, builder, array, *arguments)
+        address = builder.bitcast(vector_address, cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(2), _INT32(1))
 
     return types.void(array, types.int64), generate

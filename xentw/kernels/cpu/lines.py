@@ -30,6 +30,7 @@ PAIR_HEIGHT = PairTable.height
 SOFTMAX_MAXIMUM = SoftmaxTable.maximum.number
 SOFTMAX_LOG_SUM = SoftmaxTable.log_sum.number
 ENTROPY = SoftmaxTable.entropy.number
+SOFTMAX_HEIGHT = SoftmaxTable.height
 
 EXTRA_MAXIMUM = ExtraGradientTable.maximum.number
 EXTRA_LOG_SUM = ExtraGradientTable.log_sum.number

@@ -1,27 +1,28 @@
-"""What the CPU kernels share: the formulas on lanes, and the work on one number a position."""
+"""The formulas on lanes, and the walks along a row, that the CPU kernels share."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Factors, Formula, Layout, Positions
-from xentw.kernels.cpu.compiling import compiled
+from xentw.kernels.cpu.arguments import Factors, Formula, Layout, Scores
+from xentw.kernels.cpu.compiling import inlined
 from xentw.kernels.cpu.lanes import (
     LANES,
+    Lanes,
+    Pointer,
     broadcast,
     exp2,
     if_equal,
     if_greater,
     lane_numbers_from,
     larger,
+    largest_of,
     load,
     multiply_add,
     pointer,
     store,
-    sum_of,
 )
 
 LOG2_E = math.log2(math.e)
@@ -29,23 +30,58 @@ LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that bloc
 BLOCK = 1024  # classes that are summed in float32, and that stay in the first-level cache for a second reading
 AHEAD = 3 * BLOCK  # how far ahead of the arithmetic scores are fetched
 
-Lanes = Any
-inlined = register_jitable(forceinline=True, _nrt=False, error_model="numpy")
+
+class Capped(NamedTuple):
+    value: Lanes
+    slope: Lanes
+
+
+class Softmax(NamedTuple):
+    """Of one row. The base-2 logarithm of a probability is `(capped score - top) * scale + shift`."""
+
+    top: Lanes
+    scale: Lanes
+    shift: Lanes
+
+
+class Slopes(NamedTuple):
+    """A row's `a`, `b` and `k`, each times the upstream gradient and the scale."""
+
+    minus_a: Lanes
+    minus_b: Lanes
+    k: Lanes
 
 
 @inlined
-def floats(address: int) -> Any:
+def floats(address: int) -> Pointer:
     return pointer(address, np.float32(0))
 
 
 @inlined
-def integers(address: int) -> Any:
+def integers(address: int) -> Pointer:
     return pointer(address, np.int64(0))
 
 
 @inlined
-def line(table: int, number: int, layout: Layout) -> Any:
+def line(table: int, number: int, layout: Layout) -> Pointer:
     return floats(table + 4 * number * layout.groups * layout.positions)
+
+
+@inlined
+def row_of(scores: Scores, group: int, position: int) -> Pointer:
+    offset = group * scores.group_stride + position * scores.stride
+    return pointer(scores.address + offset * scores.size, scores.kind)
+
+
+@inlined
+def out_row_of(scores: Scores, index: int) -> Pointer:
+    return pointer(scores.out + index * scores.out_stride * scores.size, scores.kind)
+
+
+@inlined
+def clear(out: Pointer, classes: int) -> None:
+    for c in range(0, classes, LANES):
+        store(out, c, classes - c, broadcast(0))
 
 
 @inlined
@@ -54,10 +90,9 @@ def weigh(weight: Lanes, loss: Lanes) -> Lanes:
 
 
 @inlined
-def capped(x: Lanes, softcap: float) -> tuple[Lanes, Lanes]:
-    """The capped scores, and the cap's slope."""
+def capped(x: Lanes, softcap: float) -> Capped:
     if not softcap:
-        return x, broadcast(1)
+        return Capped(value=x, slope=broadcast(1))
     z = x * (1 / softcap)
     size = larger(0 - z, z)
     decay, square = exp2(size * (-2 * LOG2_E)), z * z
@@ -66,7 +101,39 @@ def capped(x: Lanes, softcap: float) -> tuple[Lanes, Lanes]:
     near_bottom = multiply_add(multiply_add(square, 15, 420), square, 945)
     top = if_greater(size, 0.625, if_greater(z, 0, 1 - decay, decay - 1), near_top)
     tanh = top / if_greater(size, 0.625, 1 + decay, near_bottom)
-    return if_equal(x, -math.inf, x, if_equal(x, math.inf, math.nan, tanh * softcap)), 1 - tanh * tanh
+    value = if_equal(x, -math.inf, x, if_equal(x, math.inf, math.nan, tanh * softcap))
+    return Capped(value=value, slope=1 - tanh * tanh)
+
+
+@inlined
+def capped_number(x: float, softcap: float) -> float:
+    return np.float64(largest_of(capped(broadcast(x), softcap).value)) if softcap else x
+
+
+@inlined
+def peak_of(row: Pointer, start: int, end: int, least: float) -> float:
+    """The highest score in a block. Two chains, because each maximum waits for the one before it."""
+    evens = odds = broadcast(least)
+    c = start
+    while c + 2 * LANES <= end:
+        evens = larger(load(row, c, LANES, 0), evens)
+        odds = larger(load(row, c + LANES, LANES, 0), odds)
+        c += 2 * LANES
+    for rest in range(c, end, LANES):
+        evens = larger(load(row, rest, end - rest, -math.inf), evens)
+    return np.float64(largest_of(larger(evens, odds)))
+
+
+@inlined
+def is_plain(start: int, end: int, formula: Formula) -> bool:
+    """Whether a block is whole, uncapped and of even mass, as most of a long row is. Its loop then has no branch."""
+    return not (formula.prior or formula.softcap or start <= formula.pad < end or end - start < BLOCK)
+
+
+@inlined
+def is_in_lanes(chosen: int, c: int) -> bool:
+    """Whether a class is among those that the lanes hold from `c` on."""
+    return bool(np.uint64(chosen - c) < np.uint64(LANES))
 
 
 @inlined
@@ -77,14 +144,9 @@ def mass_from(c: int, classes: int, formula: Formula) -> Lanes:
         mass = mass * load(floats(formula.prior), c, classes - c, 0)
     elif classes - c < LANES:
         mass = if_greater(classes, lane_numbers_from(c), mass, 0)
-    if np.uint64(formula.pad - c) < np.uint64(LANES):
+    if is_in_lanes(formula.pad, c):
         mass = if_equal(lane_numbers_from(c), formula.pad, 0, mass)
     return mass
-
-
-@inlined
-def mass_of(c: int, formula: Formula) -> np.float32:
-    return np.float32(0.0 if c == formula.pad else formula.share * (floats(formula.prior)[c] if formula.prior else 1.0))
 
 
 @inlined
@@ -93,75 +155,34 @@ def factor_of(index: int, factors: Factors) -> float:
 
 
 @inlined
-def look_up(first: int, last: int, table: int, layout: Layout, positions: Positions, formula: Formula) -> None:
-    """Write each position's checked_target, and leave its class weight in the line WEIGHT."""
-    target, checked_target, weight = (
-        integers(positions.target),
-        integers(positions.checked_target),
-        line(table, lines.WEIGHT, layout),
+def softmax_of(table: int, maximum_line: int, log_sum_line: int, index: int, layout: Layout, scale: float) -> Softmax:
+    return Softmax(
+        top=broadcast(line(table, maximum_line, layout)[index]),
+        scale=broadcast(scale * LOG2_E),
+        shift=broadcast(line(table, log_sum_line, layout)[index] * -LOG2_E),
     )
-    for index in range(first, last):
-        y = target[index]
-        known = 0 <= y < layout.classes
-        checked_target[index] = layout.classes if y == formula.ignore_index else y if known else layout.classes + 1
-        weight[index] = (floats(formula.class_weight)[y] if formula.class_weight else 1.0) if known else 0.0
 
 
 @inlined
-def finish(first: int, last: int, table: int, layout: Layout, positions: Positions, formula: Formula) -> None:
-    """Turn a partial table into the whole one."""
-    for index in range(first, last, LANES):
-        count = last - index
-        y = load(integers(positions.checked_target), index, count, 0)
-        maximum = load(line(table, lines.MAXIMUM, layout), index, count, 0)
-        log_sum = load(line(table, lines.LOG_SUM, layout), index, count, 0)
-        mass = load(line(table, lines.MASS, layout), index, count, 0)
-        if not formula.normalize:
-            log_sum = if_equal(log_sum, log_sum, 0 - maximum, log_sum)
-        position_weight = load(floats(positions.weight), index, count, 0) if positions.weight else broadcast(1)
-        class_weight = load(line(table, lines.WEIGHT, layout), index, count, 0)
-        log_sum = if_greater(y, layout.classes, math.nan, log_sum)
-        log_sum = if_greater(0, position_weight, math.nan, if_greater(0, class_weight, math.nan, log_sum))
-        nll = load(line(table, lines.TARGET_DISTANCE, layout), index, count, 0) + log_sum
-        smooth = multiply_add(log_sum, mass, load(line(table, lines.MASS_DISTANCE, layout), index, count, 0))
-        weight = position_weight * class_weight
-        a, b = weight * formula.confidence, weight if formula.weighs_smoothing else position_weight
-        if formula.divides_by_mass:
-            b = b * formula.share / if_equal(mass, 0, 1, mass)
-        loss, k = weigh(a, nll) + weigh(b, smooth), if_equal(nll, nll, multiply_add(b, mass, a), nll)
-        store(line(table, lines.LOSS, layout), index, count, if_equal(y, layout.classes, 0, loss))
-        store(line(table, lines.WEIGHT, layout), index, count, if_equal(y, layout.classes, 0, weight))
-        store(line(table, lines.NLL, layout), index, count, if_equal(y, layout.classes, 0, nll))
-        store(line(table, lines.MAXIMUM, layout), index, count, if_equal(y, layout.classes, 0, maximum))
-        store(line(table, lines.LOG_SUM, layout), index, count, if_equal(y, layout.classes, 0, log_sum))
-        store(line(table, lines.A, layout), index, count, if_equal(y, layout.classes, 0, a))
-        store(line(table, lines.B, layout), index, count, if_equal(y, layout.classes, 0, b))
-        store(line(table, lines.K, layout), index, count, if_equal(y, layout.classes, 0, k))
+def log2_probability(x: Lanes, softmax: Softmax) -> Lanes:
+    return multiply_add(x - softmax.top, softmax.scale, softmax.shift)
 
 
 @inlined
-def _total(address: int, length: int) -> float:
-    total = 0.0
-    for block in range(0, length, BLOCK):
-        sums = broadcast(0)
-        for index in range(block, min(length, block + BLOCK), LANES):
-            sums = sums + load(floats(address), index, min(length - index, LANES), 0)
-        total += sum_of(sums)
-    return total
+def slopes_of(table: int, index: int, factor: float, layout: Layout, formula: Formula) -> Slopes:
+    factor *= formula.scale
+    return Slopes(
+        minus_a=broadcast(line(table, lines.A, layout)[index] * -factor),
+        minus_b=broadcast(line(table, lines.B, layout)[index] * -factor),
+        k=broadcast(line(table, lines.K, layout)[index] * factor),
+    )
 
 
-@compiled
-def mean(whole_table: int, table: int, count: int, denominator: int, result: int) -> float:
-    total = _total(whole_table + 4 * lines.LOSS * count, count)
-    divisor = np.float64(floats(denominator)[0]) if denominator else _total(table + 4 * lines.WEIGHT * count, count)
-    floats(result)[0] = total / divisor if divisor or total != total else 0.0
-    return 1 / divisor if divisor else 0.0
-
-
-@compiled
-def is_sound(address: int, length: int) -> bool:
-    faults = broadcast(0)
-    for index in range(0, length, LANES):
-        x = load(floats(address), index, length - index, 0)
-        faults = if_greater(math.inf, x, if_greater(0, x, 1, faults), 1)
-    return not sum_of(faults)
+@inlined
+def own_gradient(x: Lanes, c: int, y: int, softmax: Softmax, slopes: Slopes, classes: int, formula: Formula) -> Lanes:
+    """The gradient of a row's own loss, with respect to its capped scores from class `c` on."""
+    probability = exp2(log2_probability(x, softmax)) if formula.normalize else broadcast(0)
+    value = multiply_add(slopes.k, probability, slopes.minus_b * mass_from(c, classes, formula))
+    if is_in_lanes(y, c):
+        value = if_equal(lane_numbers_from(c), y, value + slopes.minus_a, value)
+    return value

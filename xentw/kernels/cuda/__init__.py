@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from xentw.kernels.cuda import launching, tile_pairs, tiles
+from xentw.kernels.cuda import launching, softmaxes, tile_pairs, tiles
 from xentw.kernels.cuda.launching import Arguments, Load, Tiling, strides_of
 from xentw.kernels.interface import (
     Gradients,
@@ -14,10 +14,19 @@ from xentw.kernels.interface import (
     RowFormula,
     RowStatistics,
     ShardStatistics,
+    chance_bits,
     is_planar,
 )
 from xentw.kernels.memory import empty_gradient, empty_statistics
-from xentw.kernels.tables import LossTable, PairTable, RowTable, ShardPairTable, ShardTable
+from xentw.kernels.tables import (
+    ExtraGradientTable,
+    LossTable,
+    PairTable,
+    RowTable,
+    ShardPairTable,
+    ShardTable,
+    SoftmaxTable,
+)
 
 _MEAN_TILE = 16384
 
@@ -45,18 +54,7 @@ def shard_statistics(scores: Tensor, target: Tensor, formula: RowFormula, *, pre
 def row_gradient(
     scores: Tensor, rows: RowStatistics, formula: RowFormula, grad_output: GradOutput, *, overwrite: bool
 ) -> Tensor:
-    scores = _readable(scores)
-    out = scores if overwrite else empty_gradient(scores, is_planar(scores))
-    Tiling.of([scores], _load_of(formula, rows.prediction is not None), written=[out]).launch_blocks(
-        tiles.gradient,
-        table=rows.table.buffer,
-        checked_target=rows.checked_target,
-        out=out,
-        out_stride=strides_of(out).inner,
-        **_formula_arguments(formula),
-        **_grad_arguments(grad_output),
-    )
-    return out
+    return _gradient(scores, rows, formula, grad_output, extra=None, extra_scale=1.0, overwrite=overwrite)
 
 
 def pair_statistics(pair: Pair, rows: RowStatistics, second_rows: RowTable | None, formula: RowFormula) -> PairTable:
@@ -97,6 +95,57 @@ def pair_gradients(
     return Gradients(first=out, second=second_out if pair.formula.symmetric else None)
 
 
+def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
+    buffer = checked_target.new_empty(SoftmaxTable.height, checked_target.numel(), dtype=torch.float32)
+    Tiling.of([scores], Load.MEDIUM).launch_rows(
+        softmaxes.statistics,
+        table=buffer,
+        checked_target=checked_target,
+        scale=float(scale),
+        softcap=float(softcap) or None,
+    )
+    return SoftmaxTable(buffer)
+
+
+def extended_gradient(
+    scores: Tensor,
+    rows: RowStatistics,
+    formula: RowFormula,
+    extra: ExtraGradientTable,
+    *,
+    extra_scale: float,
+    overwrite: bool,
+) -> Tensor:
+    return _gradient(scores, rows, formula, GradOutput(), extra=extra, extra_scale=extra_scale, overwrite=overwrite)
+
+
+def draw(
+    scores: Tensor,
+    softmax: SoftmaxTable,
+    checked_target: Tensor,
+    uniform: Tensor,
+    *,
+    softcap: float,
+    scale: float,
+    count: int,
+) -> Tensor:
+    drawn = checked_target.new_empty(checked_target.numel(), count)
+    bits = chance_bits(count)
+    Tiling.of([scores], Load.HEAVY).launch_rows(
+        softmaxes.draw,
+        table=softmax.buffer,
+        checked_target=checked_target,
+        scale=float(scale),
+        softcap=float(softcap) or None,
+        uniform=uniform,
+        drawn=drawn,
+        SAMPLES=count,
+        BITS=bits,
+        UNIT=2.0**bits,
+    )
+    return drawn
+
+
 def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
     summands = _within_a_tile(losses.loss)
     divisors = _within_a_tile(rows.weight if denominator is None else denominator)
@@ -135,6 +184,34 @@ def _statistics(
         **_formula_arguments(formula),
     )
     return buffer, checked_target, prediction
+
+
+def _gradient(
+    scores: Tensor,
+    rows: RowStatistics,
+    formula: RowFormula,
+    grad_output: GradOutput,
+    *,
+    extra: ExtraGradientTable | None,
+    extra_scale: float,
+    overwrite: bool,
+) -> Tensor:
+    scores = _readable(scores)
+    out = scores if overwrite else empty_gradient(scores, is_planar(scores))
+    load = _load_of(formula, rows.prediction is not None) if extra is None else Load.MEDIUM
+    Tiling.of([scores], load, written=[out]).launch_blocks(
+        tiles.gradient,
+        table=rows.table.buffer,
+        checked_target=rows.checked_target,
+        extra=None if extra is None else extra.buffer,
+        extra_scale=float(extra_scale),
+        out=out,
+        out_stride=strides_of(out).inner,
+        READS_SCORES=formula.normalize or extra is not None,
+        **_formula_arguments(formula),
+        **_grad_arguments(grad_output),
+    )
+    return out
 
 
 def _pair_statistics(

@@ -111,9 +111,24 @@ class Tiling:
 
 
 def _widest_vector(scores: Tensor) -> int:
-    """By itself, Triton uses wide loads only for multiples of 16, and fairseq pads its dictionaries to those of 8."""
+    """By itself, Triton uses wide loads only for multiples of 16, and fairseq pads its dictionaries to those of 8.
+
+    A row's last vector may run into what follows it, if that lies within the storage. A new gradient is dense, so its
+    strides allow that only when the scores are overwritten.
+    """
     strides = strides_of(scores)
-    return math.gcd(_VECTOR_BYTES // scores.dtype.itemsize, strides.group, strides.inner, scores.shape[-1])
+    classes = scores.shape[-1]
+    vector = math.gcd(_VECTOR_BYTES // scores.dtype.itemsize, strides.group, strides.inner)
+    padding = -classes % vector
+    if padding and _room_after(scores) < padding:
+        return math.gcd(vector, classes)
+    return vector
+
+
+def _room_after(scores: Tensor) -> int:
+    """How many elements of the storage follow the last score."""
+    last = sum((size - 1) * stride for size, stride in zip(scores.shape, scores.stride(), strict=True))
+    return scores.untyped_storage().nbytes() // scores.dtype.itemsize - int(scores.storage_offset()) - last - 1
 
 
 def run(kernel: KernelInterface, arguments: Arguments, *, beside: Tensor, programs: int, warps: int) -> None:

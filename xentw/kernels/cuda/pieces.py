@@ -7,6 +7,12 @@ from xentw.kernels.cuda.lines import LOG_SUM, MAXIMUM, A, B, K
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite first maximum: blocks of -inf give no inf - inf
+SIZES = [
+    "count",
+    "positions",
+    "group_stride",
+    "stride",
+]  # they change with the batch, so nothing is specialised on them
 
 
 @triton.jit
@@ -29,6 +35,19 @@ def place(
     """Where scores lie. The strides are multiples of VECTOR; rounding them proves it to the compiler."""
     start, step = group * (group_stride // VECTOR * VECTOR), stride // VECTOR * VECTOR
     return start + position + c.to(tl.int64) * step if PLANAR else start + position * step + c
+
+
+@triton.jit
+def is_in_vectors(c: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """Whether `c` is a class, or the padding that fills the last vector. A mask within a vector narrows all."""
+    return c < (CLASSES + VECTOR - 1) // VECTOR * VECTOR
+
+
+@triton.jit
+def clear_padding(x: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    if CLASSES % VECTOR != 0:
+        x = tl.where(c < CLASSES, x, 0.0)
+    return x
 
 
 @triton.jit
@@ -72,6 +91,15 @@ def capped(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_block(
+    at: tl.tensor, wanted: tl.tensor, c: tl.tensor, softcap: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
+    """Capped scores in float32, and -inf past the last class. Rows that are not `wanted` are not read."""
+    x = tl.load(at, mask=wanted & is_in_vectors(c, CLASSES, VECTOR), other=0.0).to(tl.float32)
+    return tl.where(c < CLASSES, capped(x, softcap), -float("inf"))
+
+
+@triton.jit
 def through_cap(gradient: tl.tensor, x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     """`x` is capped already."""
     if softcap is not None:
@@ -100,7 +128,7 @@ def mass_from(
         if VECTOR == 8:
             at = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 4)[None, :]
             low = tl.load(prior + at, mask=at < CLASSES, other=0.0)
-            shares = tl.permute(tl.join(low, tl.load(prior + at + 4, mask=at < CLASSES, other=0.0)), (0, 2, 1))
+            shares = tl.permute(tl.join(low, tl.load(prior + at + 4, mask=at + 4 < CLASSES, other=0.0)), (0, 2, 1))
         else:
             at = tl.max_contiguous(start + tl.arange(0, BLOCK), VECTOR)
             shares = tl.load(prior + at, mask=at < CLASSES, other=0.0)
@@ -121,9 +149,8 @@ def classes_by_thread(
     total = tl.zeros((1, THREADS), tl.int32)
     for step in tl.static_range(0, BLOCK, THREADS * VECTOR):
         first = start + step + tl.arange(0, THREADS)[None, :] * VECTOR
-        total += tl.minimum(tl.maximum(CLASSES - first, 0), VECTOR) - ((first <= pad) & (pad < first + VECTOR)).to(
-            tl.int32
-        )
+        holds_pad = (first <= pad) & (pad < first + VECTOR)
+        total += tl.minimum(tl.maximum(CLASSES - first, 0), VECTOR) - holds_pad.to(tl.int32)
     return total
 
 

@@ -17,10 +17,13 @@ from xentw.kernels.cuda.lines import (
 from xentw.kernels.cuda.pieces import (
     LOG2_E,
     LOWEST,
+    SIZES,
     by_thread,
-    capped,
+    clear_padding,
     column,
+    is_in_vectors,
     line,
+    load_block,
     locate,
     mass_from,
     own_gradient,
@@ -30,16 +33,8 @@ from xentw.kernels.cuda.pieces import (
     upstream_of,
     weigh,
 )
-from xentw.kernels.cuda.tiles import SIZES
 
 _VARYING = [*SIZES, "second_group_stride", "second_stride", "table", "second_table", "pair_table", "checked_target"]
-
-
-@triton.jit
-def _load(at: tl.tensor, kept: tl.tensor, is_class: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    return tl.where(
-        is_class, capped(tl.load(at, mask=kept & is_class, other=0.0).to(tl.float32), softcap), -float("inf")
-    )
 
 
 @triton.jit
@@ -91,8 +86,8 @@ def statistics(
         c = start + tl.arange(0, BLOCK)[None, :]
         u_at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
         v_at = place(group, position[:, None], c, second_group_stride, second_stride, VECTOR, PLANAR)
-        u = by_thread(_load(scores + u_at, kept[:, None], c < CLASSES, softcap), THREADS, VECTOR)
-        v = by_thread(_load(second + v_at, kept[:, None], c < CLASSES, second_softcap), THREADS, VECTOR)
+        u = by_thread(load_block(scores + u_at, kept[:, None], c, softcap, CLASSES, VECTOR), THREADS, VECTOR)
+        v = by_thread(load_block(second + v_at, kept[:, None], c, second_softcap, CLASSES, VECTOR), THREADS, VECTOR)
         u_new, v_new = tl.maximum(u_tops, tl.max(tl.max(u, 3), 1)), tl.maximum(v_tops, tl.max(tl.max(v, 3), 1))
         ss, reverses = _lifted(ss, reverses, u_new - u_tops, v_new - v_tops, decay)
         ts, forwards = _lifted(ts, forwards, v_new - v_tops, u_new - u_tops, decay)
@@ -184,12 +179,13 @@ def gradients(
     y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    stored = inside[:, None] & (c < CLASSES)
+    stored = inside[:, None] & is_in_vectors(c, CLASSES, VECTOR)
     kept, entry, dense = y != CLASSES, pair_table + index, positions.to(tl.int64) * CLASSES
 
-    u = _load(scores + place(group, position, c, group_stride, stride, VECTOR, PLANAR), kept, c < CLASSES, softcap)
+    u_at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
+    u = load_block(scores + u_at, kept, c, softcap, CLASSES, VECTOR)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
-    v = _load(second + v_at, kept, c < CLASSES, second_softcap)
+    v = load_block(second + v_at, kept, c, second_softcap, CLASSES, VECTOR)
     log_s = (u - column(line(entry, FIRST_MAXIMUM, count), inside)) * pair_scale
     log_s -= column(line(entry, FIRST_LOG_SUM, count), inside)
     log_t = (v - column(line(entry, SECOND_MAXIMUM, count), inside)) * pair_scale
@@ -197,15 +193,16 @@ def gradients(
     s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
 
     loss = column(line(entry, LOSS, count), inside)
-    upstream = tl.where(
-        loss == loss, upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None], loss
-    )
+    upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
+    upstream = tl.where(loss == loss, upstream, loss)
     weight = upstream * alpha * pair_scale * column(line(table + index, WEIGHT, count), inside)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
     divergence = column(line(entry, REVERSE, count), inside)
     value = _pull(s, t, log_s - log_t, weight * forward_share, weight * reverse_share, divergence)
     value += own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
-    value = tl.where(kept, through_cap(value, u, softcap), 0.0).to(out.dtype.element_ty)
+    value = clear_padding(tl.where(kept, through_cap(value, u, softcap), 0.0), c, CLASSES, VECTOR).to(
+        out.dtype.element_ty
+    )
     tl.store(out + place(group, position, c, dense, out_stride, VECTOR, PLANAR), value, mask=stored)
     if second_table is not None:
         divergence = column(line(entry, FORWARD, count), inside)
@@ -213,6 +210,8 @@ def gradients(
         other += own_gradient(
             v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE
         )
-        other = tl.where(kept, through_cap(other, v, softcap), 0.0).to(second_out.dtype.element_ty)
+        other = clear_padding(tl.where(kept, through_cap(other, v, softcap), 0.0), c, CLASSES, VECTOR).to(
+            second_out.dtype.element_ty
+        )
         at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
         tl.store(second_out + at, other, mask=stored)

@@ -3,14 +3,35 @@
 import triton
 import triton.language as tl
 
-from xentw.kernels.cuda.lines import LOG_SUM, LOSS, MASS, MASS_DISTANCE, MAXIMUM, NLL, TARGET_DISTANCE, WEIGHT, A, B, K
+from xentw.kernels.cuda.lines import (
+    EXTRA_K,
+    EXTRA_LOG_SUM,
+    EXTRA_MAXIMUM,
+    EXTRA_TILT,
+    LOG_SUM,
+    LOSS,
+    MASS,
+    MASS_DISTANCE,
+    MAXIMUM,
+    NLL,
+    TARGET_DISTANCE,
+    WEIGHT,
+    A,
+    B,
+    K,
+)
 from xentw.kernels.cuda.pieces import (
     LOG2_E,
     LOWEST,
+    SIZES,
     by_thread,
     capped,
     classes_by_thread,
+    clear_padding,
+    column,
+    is_in_vectors,
     line,
+    load_block,
     locate,
     mass_from,
     own_gradient,
@@ -20,8 +41,6 @@ from xentw.kernels.cuda.pieces import (
     upstream_of,
     weigh,
 )
-
-SIZES = ["count", "positions", "group_stride", "stride"]
 
 
 @triton.jit(do_not_specialize=[*SIZES, "pad", "target", "position_weight", "ignore_index"])
@@ -71,8 +90,7 @@ def statistics(
     for start in range(0, CLASSES, BLOCK):
         c = start + tl.arange(0, BLOCK)[None, :]
         at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = tl.load(scores + at, mask=wanted[:, None] & (c < CLASSES), other=0.0).to(tl.float32)
-        x = by_thread(tl.where(c < CLASSES, x, -float("inf")), THREADS, VECTOR)
+        x = by_thread(load_block(scores + at, wanted[:, None], c, None, CLASSES, VECTOR), THREADS, VECTOR)
         new_peaks = tl.maximum(peaks, tl.max(tl.max(x, 3), 1))
         if prediction is not None:
             is_peak = x == new_peaks[:, None, :, None]
@@ -139,8 +157,28 @@ def statistics(
     tl.store(line(entry, LOG_SUM, count), tl.where(kept, log_sum, 0.0), mask=inside)
 
 
+@triton.jit
+def _extra_part(x: tl.tensor, entry: tl.tensor, count: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Of a gradient. `entry` points into the first line of an `ExtraGradientTable`."""
+    log_q = (x - column(line(entry, EXTRA_MAXIMUM, count), inside)) * scale
+    log_q -= column(line(entry, EXTRA_LOG_SUM, count), inside)
+    q = tl.exp2(log_q * LOG2_E)
+    k = column(line(entry, EXTRA_K, count), inside)
+    tilt = column(line(entry, EXTRA_TILT, count), inside)
+    return tl.where(q == 0, 0.0, q * (k + tilt * log_q))
+
+
 @triton.jit(
-    do_not_specialize=[*SIZES, "pad", "table", "checked_target", "grad_values", "grad_values_stride", "out_stride"]
+    do_not_specialize=[
+        *SIZES,
+        "pad",
+        "table",
+        "checked_target",
+        "grad_values",
+        "grad_values_stride",
+        "extra",
+        "out_stride",
+    ]
 )
 def gradient(
     scores: tl.tensor,
@@ -158,8 +196,11 @@ def gradient(
     grad_values: tl.tensor,
     grad_values_stride: tl.tensor,
     factor: tl.tensor,
+    extra: tl.tensor,
+    extra_scale: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    READS_SCORES: tl.constexpr,
     NORMALIZE: tl.constexpr,
     CLASSES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -173,17 +214,20 @@ def gradient(
     y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    stored = inside[:, None] & (c < CLASSES)
+    stored = inside[:, None] & is_in_vectors(c, CLASSES, VECTOR)
 
     x = tl.zeros((ROWS, BLOCK), tl.float32)
-    if NORMALIZE:
+    if READS_SCORES:
         wanted = stored if PLANAR else stored & (y != CLASSES)
         at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
         x = capped(tl.load(scores + at, mask=wanted, other=0.0).to(tl.float32), softcap)
     mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
     upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
     value = own_gradient(x, c == y, mass, table + index, count, inside, upstream, scale, NORMALIZE)
+    if extra is not None:
+        value += _extra_part(x, extra + index, count, inside, extra_scale)
     value = tl.where(y == CLASSES, 0.0, through_cap(value, x, softcap))
+    value = clear_padding(value, c, CLASSES, VECTOR)
     at = place(group, position, c, positions.to(tl.int64) * CLASSES, out_stride, VECTOR, PLANAR)
     tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
 
