@@ -6,15 +6,12 @@ The public names are those in `__all__`, here and in `xentw.utils`. Every other 
 import sys
 
 from xentw import utils
-from xentw.losses.functional import (
-    cross_entropy,
-    label_smoothed_nll_loss,
-    linear_cross_entropy,
-    spatial_softmax_with_loss,
-)
-from xentw.losses.inputs import Projection
+from xentw.engine.sources import Projection, TopK
+from xentw.losses.comparisons import distillation_loss, rdrop_loss
+from xentw.losses.functional import cross_entropy, linear_cross_entropy
 from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LossOutput
-from xentw.losses.pairs import distillation_loss, rdrop_loss
+from xentw.losses.scores import TokenScores, token_scores, top_k
+from xentw.losses.stand_ins import label_smoothed_nll_loss, spatial_softmax_with_loss
 from xentw.weights.schemes import class_weights
 
 __version__ = "0.2.0"
@@ -23,6 +20,8 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LossOutput",
     "Projection",
+    "TokenScores",
+    "TopK",
     "class_weights",
     "cross_entropy",
     "distillation_loss",
@@ -30,6 +29,8 @@ __all__ = [
     "linear_cross_entropy",
     "rdrop_loss",
     "spatial_softmax_with_loss",
+    "token_scores",
+    "top_k",
     "utils",
 ]
 

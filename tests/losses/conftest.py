@@ -1,9 +1,16 @@
 import pytest
 
-from xentw.losses import chunks
+from tests.support import plans
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    for name in ("_CPU_CHUNK", "_DEVICE_CHUNK"):
-        monkeypatch.setattr(chunks, name, (0, 6))
+def small_chunks():
+    with plans.forced("accumulate"):
+        yield
+
+
+@pytest.fixture(params=plans.PLANS)
+def plan(request):
+    """The options of a call that takes each plan in turn, in small blocks."""
+    with plans.forced(request.param) as options:
+        yield options

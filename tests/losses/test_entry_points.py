@@ -1,5 +1,6 @@
 """The modules, the two compatibility functions, and what bad arguments give."""
 
+import dataclasses
 import doctest
 import inspect
 
@@ -10,21 +11,23 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.oracle import assert_near, expected_loss, random_problem
+from xentw.engine import sources
 from xentw.engine.options import Options
-from xentw.losses import functional, pairs
+from xentw.losses import comparisons, functional, modules, scores, stand_ins
+from xentw.losses.keywords import Keywords
 
 X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
 
 
-@pytest.mark.parametrize("module", [functional, pairs])
+@pytest.mark.parametrize("module", [functional, comparisons, modules, scores, stand_ins, sources])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
-    assert (failed, attempted > 3) == (0, True)
+    assert (failed, attempted > 1) == (0, True)
 
 
 def test_signatures_and_help_keep_in_step_with_the_options():
-    of_a_pair = {"divergence", "alpha", "distillation_temperature"}
-    declared = {name: default for name, default in Options._field_defaults.items() if name not in of_a_pair}
+    declared = dataclasses.asdict(Options())
+    assert set(Keywords.__annotations__) == set(declared)
     for entry_point in (xentw.cross_entropy, xentw.linear_cross_entropy, xentw.LinearCrossEntropyLoss):
         defaults = {name: value.default for name, value in inspect.signature(entry_point).parameters.items()}
         assert {name: ({"input_kind": "logits"} | defaults)[name] for name in declared} == declared
@@ -129,6 +132,16 @@ def test_spatial_softmax_scales_only_the_gradient():
         ({"softcap": 1, "input_kind": "probs"}, ValueError, "softcap needs logits"),
         ({"target": None}, TypeError, "target must be a tensor"),
         ({"input": xentw.Projection(X, X), "dim": 0}, ValueError, "classes last"),
+        ({"temperature": 1e-50}, ValueError, "temperature must be between 1e-18 and 1e.18"),
+        ({"softcap": 1e50}, ValueError, "softcap must be between"),
+        ({"z_loss": 1e40}, ValueError, "z_loss must be between"),
+        ({"denominator": 1e-50}, ValueError, "denominator must be between"),
+        ({"weight": torch.ones(4).double() * 1e40}, ValueError, "weight is 1e.40, which float32 cannot hold"),
+        ({"weight": torch.ones(4).double() * 1e-50}, ValueError, "weight is 1e-50, which float32 cannot hold"),
+        ({"position_weight": torch.ones(3).double() * 1e-50}, ValueError, "float32 cannot hold"),
+        ({"recompute": "yes"}, TypeError, "True or False"),
+        ({"gradient_samples": 0}, ValueError, "at least 1"),
+        ({"gradient_samples": 1.5}, TypeError, "must be an integer"),
         ({"focal_gamma": -1}, ValueError, "focal_gamma .* not -1"),
         ({"convention": "keras"}, ValueError, "nonpad, weighted, fairseq, torch, not 'keras'"),
         ({"reduction": "avg"}, ValueError, "none, sum, mean, not 'avg'"),

@@ -12,10 +12,13 @@ import xentw
 from tests.support.backends import gradient_of
 from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
+from xentw.engine import operators
+from xentw.engine.arranging import arrange
+from xentw.engine.call import Request
 from xentw.engine.options import Options
+from xentw.engine.shapes import extent_of
+from xentw.engine.sources import RDrop
 from xentw.kernels import trial
-from xentw.losses import operators
-from xentw.losses.inputs import arrange
 
 P, Y = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3])
 NAMES = [name for name in FAMILY if name != "module"]  # whose weights are constants of the test
@@ -191,12 +194,30 @@ def test_opcheck(kind):
     t = inputs(3)
     first = xentw.Projection(t.logits, t.matrix) if "fused" in kind else t.logits
     first = t.logits.detach().mT.contiguous().mT.requires_grad_() if kind == "planes" else first
-    options = Options(t.weight, ignore_index=1, label_smoothing=0.1, divergence="rdrop")
-    sources = [first, inputs(3).logits] if "pair" in kind else [first]
-    given, dtypes, _ = arrange(options, sources, t.target, -1, t.position_weight, None)
-    arguments = (*operators._flat(options, given, dtypes), [side is not None for side in given.sides])
-    torch.library.opcheck(torch.ops.xentw.loss.default, (*arguments, True))
+    options = Options(weight=t.weight, ignore_index=1, label_smoothing=0.1, recompute="pair" in kind)
+    request = Request(options=options, input=first, target=t.target, dim=-1, position_weight=t.position_weight)
+    request.predict = True
+    request.pairing = RDrop(second=inputs(3).logits) if "pair" in kind else None
+    arguments = operators.flatten(*arrange(request, extent_of(first, -1, options)))
+    torch.library.opcheck(torch.ops.xentw.loss.default, tuple(arguments))
     with torch.no_grad():
-        _, reciprocal, *known = operators._present(torch.ops.xentw.loss.default(*arguments, False)[:7])
+        results = operators.present(operators.RESULT_NAMES, torch.ops.xentw.loss.default(*arguments))
     detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
-    torch.library.opcheck(torch.ops.xentw.gradients.default, (*detached, *known, torch.tensor(2.0), reciprocal))
+    known = [results.get(name) for name in operators.KNOWN_NAMES]
+    torch.library.opcheck(torch.ops.xentw.gradients.default, (*detached, *known, torch.tensor(2.0)))
+
+
+@pytest.mark.parametrize("rows", [3, 9])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_recorded_projection_in_16_bits_holds_logits_only_while_they_are_few(dtype, rows):
+    t = inputs(rows)
+    hidden, weight = (leaf.detach().to(dtype).requires_grad_() for leaf in (t.logits, t.matrix))
+    hidden.data[t.target == 1] = torch.nan
+
+    def step(hidden, weight):
+        return gradient_of(xentw.linear_cross_entropy(hidden, weight, t.target, ignore_index=1), hidden, weight)
+
+    recorded = make_fx(step)(hidden, weight)
+    assert ("aten.mm" in recorded.code) == (rows == 3)
+    for found, expected in zip(recorded(hidden, weight), step(hidden, weight), strict=True):
+        assert_near(found, expected, floor=1)

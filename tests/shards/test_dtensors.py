@@ -41,17 +41,32 @@ def test_the_other_entry_points():
 
 @pytest.mark.host
 def test_torchs_parallel_styles_get_every_gradient():
-    assert call_on_ranks(meshes.under_tensor_parallelism) == [3, 3]
+    assert call_on_ranks(meshes.under_tensor_parallelism) == [4 if torch.__version__ >= "2.10" else 3] * 2
 
 
 @pytest.mark.host
 def test_collectives_are_few_and_small():
     assert call_on_ranks(meshes.collectives)[0] == {
-        "logits": [[9 * 60], []],
-        "pair": [[21 * 60], []],
-        "projection": [[9 * 20] * 3, [60 * 8]],
-        "plain hidden states": [[10] + [9 * 20] * 3, [60 * 8]],
+        "logits": [[8 * 60], []],
+        "pair": [[19 * 60], []],
+        "projection": [[8 * 20] * 3, [60 * 8]],
+        "plain hidden states": [[10] + [8 * 20] * 3, [60 * 8]],
     }
+
+
+def test_what_needs_whole_rows_raises_by_name():
+    names = ["'jsd' cannot run over shards", "TopK teacher", "token_scores", "top_k", "classes are sharded"]
+    for errors in call_on_ranks(meshes.refusals):
+        assert [name in error for name, error in zip(names, errors, strict=True)] == [True] * 5
+
+
+def test_shards_skip_ignored_rows():
+    assert call_on_ranks(meshes.work_with_ignored_rows) == [3 * 6 * 15 * 4] * 2
+
+
+def test_ranks_with_one_seed_draw_different_samples():
+    first, second = call_on_ranks(meshes.sampled_gradient)
+    assert first != second
 
 
 @pytest.mark.host
@@ -63,7 +78,7 @@ def test_a_fault_on_one_rank_shows_on_all(shape):
         for (fault, backend, *layout), outcome in outcomes.items():
             if backend == "auto" and fault != "nan":
                 assert causes[fault] in outcome, (fault, layout)
-            elif fault != "negative":  # which only a backend that reads values looks for
+            else:
                 assert outcome is True, (fault, backend, layout)
 
 

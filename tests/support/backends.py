@@ -8,18 +8,41 @@ import torch
 import xentw
 
 
+class MovedView(torch.autograd.Function):
+    """A copy on a device with the same strides and offset. `.to()` would make a sliced or expanded view dense."""
+
+    @staticmethod
+    def forward(ctx, view, device):
+        ctx.device = view.device
+        view = view.resolve_neg()
+        whole = view.as_strided((view.untyped_storage().nbytes() // view.itemsize,), (1,), 0).to(device, copy=True)
+        return whole.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.to(ctx.device), None
+
+
 class Backend(NamedTuple):
     name: str
     device: str
 
-    def _call(self, function, *arguments, **options):
-        def move(value):
-            if isinstance(value, xentw.Projection):
-                return xentw.Projection(move(value.hidden), move(value.weight), move(value.bias))
-            return value.to(self.device) if isinstance(value, torch.Tensor) else value
+    def move(self, value):
+        if isinstance(value, xentw.Projection):
+            return xentw.Projection(self.move(value.hidden), self.move(value.weight), self.move(value.bias))
+        if isinstance(value, xentw.TopK):
+            return xentw.TopK(*map(self.move, value))
+        if not isinstance(value, torch.Tensor) or value.device.type == self.device:
+            return value
+        return value.to(self.device) if value.is_contiguous() else MovedView.apply(value, self.device)
 
-        options = {key: move(value) for key, value in options.items()}
-        return function(*map(move, arguments), backend=self.name, **options).cpu()
+    def _call(self, function, *arguments, **options):
+        options = {key: self.move(value) for key, value in options.items()}
+        return function(*map(self.move, arguments), backend=self.name, **options).cpu()
+
+    def token_scores(self, *arguments, **options):
+        found = xentw.token_scores(*map(self.move, arguments), backend=self.name, **options)
+        return xentw.TokenScores(*(None if part is None else part.cpu() for part in found))
 
     def cross_entropy(self, *arguments, **options):
         return self._call(xentw.cross_entropy, *arguments, **options)

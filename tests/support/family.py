@@ -14,6 +14,11 @@ def _tensors(t):
     return {"weight": t.weight, "smoothing_prior": t.weight, "position_weight": t.position_weight}
 
 
+def _saved_teacher(t):
+    classes = torch.stack([t.target, (t.target + 2) % 5], -1)
+    return xentw.TopK(classes, (t.position_weight[..., None] / 2).expand(classes.shape).log())
+
+
 FAMILY = {
     "plain": lambda t: xentw.cross_entropy(t.logits[0], t.target[0].int(), ignore_index=None, denominator=3),
     "smoothed": lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, ignore_index=1, label_smoothing=0.1),
@@ -37,6 +42,14 @@ FAMILY = {
     ),
     "rdrop, fused": lambda t: xentw.rdrop_loss(
         xentw.Projection(t.logits, t.matrix), t.logits.flip(0), t.target, dim=-1, **_tensors(t), **_ALL
+    ),
+    "fused, recomputed": lambda t: xentw.linear_cross_entropy(t.logits, t.matrix, t.target, recompute=True, **_ALL),
+    "jsd": lambda t: xentw.distillation_loss(t.logits, t.logits.flip(0), t.target, dim=-1, divergence="jsd", **_ALL),
+    "saved teacher, fused": lambda t: xentw.distillation_loss(
+        xentw.Projection(t.logits, t.matrix), _saved_teacher(t), t.target, distillation_temperature=3, **_ALL
+    ),
+    "token scores, fused": lambda t: sum(
+        xentw.token_scores(xentw.Projection(t.logits, t.matrix), t.target, entropy=True, ignore_index=1)
     ),
     "fused, none": lambda t: xentw.linear_cross_entropy(t.logits, t.matrix, t.target, ignore_index=1, reduction="none"),
 }

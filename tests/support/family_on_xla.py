@@ -5,9 +5,10 @@ from torch_xla.debug import metrics
 
 from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
-from xentw.losses import chunks
+from tests.support.plans import small_budget
+from xentw.engine.projection import plans
 
-chunks._DEVICE_CHUNK = (0, 5)  # several chunks
+plans.DEVICE_BUDGET = small_budget(5)  # several chunks
 
 for name, function in FAMILY.items():
     on_device = inputs(6, torch_xla.device())

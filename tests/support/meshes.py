@@ -1,5 +1,6 @@
 """What each rank runs in the tests of DTensors."""
 
+import contextlib
 import random
 import warnings
 
@@ -14,8 +15,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import xentw
 from tests.support.backends import use_triton_interpreter
+from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_loss, expected_pair_loss, random_problem
-from xentw.losses import chunks
+from tests.support.plans import PLANS, always_waiting, forced, small_budget
+from xentw.engine.projection import plans
 
 
 def spread(tensor, mesh, *placements):
@@ -53,7 +56,7 @@ def _random_side(chance, mesh, roles, shape, classes, fused, dim):
     return leaves, given
 
 
-def random_problem_on(mesh, seed):
+def random_problem_on(mesh, seed, plan):
     chance = random.Random(-seed - 1)
     roles = [chance.choice(["classes", "classes", "rows", "copies"]) for _ in range(mesh.ndim)]
     shape, classes = chance.choice([(1,), (13,), (5, 3)]), chance.choice([2, 4, 6, 37, 2050])
@@ -72,6 +75,7 @@ def random_problem_on(mesh, seed):
         target = torch.randn(logits[0].shape).softmax(dim)
     given = {
         **options,
+        **plan,
         "dim": dim,
         "backend": "auto" if target.is_floating_point() else chance.choice(["auto", "auto", "lean", "reference"]),
     }
@@ -119,11 +123,11 @@ def random_problem_on(mesh, seed):
 def random_problems(shape, seeds, rank):
     use_triton_interpreter()
     torch.set_num_threads(1)
-    chunks._CPU_CHUNK = (0, 6)
     mesh = init_device_mesh("cpu", shape)
     for seed in seeds:
         try:
-            random_problem_on(mesh, seed)
+            with forced(PLANS[seed // 5 % 3]) as plan, always_waiting() if seed % 2 else contextlib.nullcontext():
+                random_problem_on(mesh, seed, plan)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
     return len(seeds)
@@ -164,9 +168,50 @@ def other_entry_points(rank):
     return len(calls)
 
 
+def refusals(rank):
+    """The errors of what cannot run over shards of the classes. Over shards of the rows, some of it runs."""
+    torch.manual_seed(0)
+    mesh, target = init_device_mesh("cpu", (2,)), torch.arange(6)
+    hidden, weight, teacher = torch.randn(6, 4), torch.randn(8, 4, requires_grad=True), torch.randn(6, 8)
+    logits = spread(hidden @ weight.T, mesh, Shard(1))
+    calls = [
+        lambda: xentw.distillation_loss(logits, teacher, target, divergence="jsd"),
+        lambda: xentw.distillation_loss(logits, xentw.top_k(teacher, 2), target),
+        lambda: xentw.token_scores(logits, target),
+        lambda: xentw.top_k(logits, 2),
+        lambda: xentw.linear_cross_entropy(hidden, spread(weight, mesh, Shard(0)), target, gradient_samples=2),
+    ]
+    errors = []
+    for call in calls:
+        with pytest.raises(ValueError, match=r"\w") as caught:
+            call()
+        errors.append(str(caught.value))
+    by_rows = xentw.distillation_loss(spread(hidden @ weight.T, mesh, Shard(0)), teacher, target, divergence="jsd")
+    assert_near(whole(by_rows), expected_pair_loss(hidden @ weight.T, teacher, target, kind="jsd", alpha=0.5))
+    return errors
+
+
+def work_with_ignored_rows(rank):
+    """The multiplications of this rank's matmuls, with 14 of 20 rows ignored."""
+    torch.manual_seed(0)
+    mesh, target = init_device_mesh("cpu", (2,)), torch.arange(20).masked_fill(torch.arange(20) >= 6, -100)
+    hidden, weight = torch.randn(20, 4, requires_grad=True), torch.randn(30, 4, requires_grad=True)
+    hidden, weight = spread(hidden, mesh, Replicate()), spread(weight, mesh, Shard(0))
+    with always_waiting(), watch_work() as watch:
+        xentw.linear_cross_entropy(hidden, weight, target).backward()
+    return watch.multiplications
+
+
+def sampled_gradient(rank):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(6, 4), torch.randn(50, 4, requires_grad=True)
+    xentw.linear_cross_entropy(hidden, weight, torch.arange(6), gradient_samples=2).backward()
+    return weight.grad.tolist()
+
+
 def collectives(rank):
     """The numbers that each collective of a forward and of a backward pass sends."""
-    chunks._CPU_CHUNK = (0, 20)
+    plans.CPU_BUDGET = small_budget(20)
     torch.manual_seed(0)
     mesh, target = init_device_mesh("cpu", (2,)), torch.arange(60)
     logits, weight, hidden = (torch.randn(shape, requires_grad=True) for shape in ((60, 500), (500, 8), (60, 8)))
@@ -191,7 +236,7 @@ def collectives(rank):
 def faults(shape, rank):
     """What each fault on the last rank gives: an error's text, or whether the loss is NaN."""
     torch.manual_seed(0)
-    chunks._CPU_CHUNK = (0, 2)
+    plans.CPU_BUDGET = small_budget(2)
     mesh, last = init_device_mesh("cpu", shape), rank == dist.get_world_size() - 1
     logits, weight, target = (
         torch.randn(6, 4, requires_grad=True),
@@ -264,8 +309,9 @@ def disagreements(rank):
 def under_tensor_parallelism(rank):
     """torch's own styles, whose outputs are still in flight when the loss gets them."""
     mesh, target = init_device_mesh("cpu", (2,)), torch.arange(6)
-    # Not a DTensor straight into the head: on torch 2.9 that gives a wrong gradient under F.cross_entropy too.
     ways = [(False, True), (True, False), (True, True)]
+    if torch.__version__ >= "2.10":  # Before, a DTensor straight into the head is wrong under F.cross_entropy too.
+        ways.append((False, False))
     for local, fused in ways:
         models = []
         for _ in range(2):

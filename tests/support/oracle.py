@@ -36,7 +36,7 @@ def _position(row, y, w, pad, e, convention, prior, temperature, focal_gamma, z_
         loss = (1 - e) * w[y] * nll[y] + e / count * (w * nll).sum()
     if focal_gamma:
         loss = loss * (1 - (-nll[y]).exp()) ** focal_gamma
-    return loss + z_loss * (row / temperature).logsumexp(0) ** 2
+    return loss + z_loss * w[y] * (row / temperature).logsumexp(0) ** 2
 
 
 def expected_loss(
@@ -80,8 +80,49 @@ def expected_loss(
     return losses.sum() / divisor if divisor else losses.sum() * 0
 
 
-def expected_pair_loss(first, second, target, *, kind, alpha, distillation_temperature=1.0, **options):
-    """`kind` is "forward_kl", "reverse_kl" or "rdrop". The classes are last, and the target holds indices."""
+def _kl(p, q):
+    return (p * (p / q).log()).sum(-1)
+
+
+DIVERGENCES = {
+    "forward_kl": lambda s, t, beta: _kl(t, s),
+    "reverse_kl": lambda s, t, beta: _kl(s, t),
+    "jsd": lambda s, t, beta: beta * _kl(t, beta * t + (1 - beta) * s) + (1 - beta) * _kl(s, beta * t + (1 - beta) * s),
+}
+
+
+def _on_saved_outcomes(s, classes, log_probs):
+    """One row's two distributions, over the saved classes and then the others together."""
+    saved = classes[log_probs > -torch.inf].tolist()
+    t = log_probs[log_probs > -torch.inf].double().exp()
+    others = [c for c in range(len(s)) if c not in saved]
+    if not others:
+        return s[saved], t
+    return torch.cat([s[saved], s[others].sum()[None]]), torch.cat([t, 1 - t.sum()[None]])
+
+
+def _divergence(student, teacher, kind, temperature, beta):
+    """The teacher is logits, a list of an ensemble's, or a pair of classes and their log-probabilities."""
+    if isinstance(teacher, tuple):
+        s = (student / temperature).softmax(-1)
+        rows = zip(*(part.reshape(-1, part.shape[-1]) for part in (s, *teacher)), strict=True)
+        return torch.stack([DIVERGENCES[kind](*_on_saved_outcomes(*row), beta) for row in rows]).view(s.shape[:-1])
+    members = teacher if isinstance(teacher, list) else [teacher]
+    shared = min(scores.shape[-1] for scores in (student, *members))
+    t = sum((member.detach().double()[..., :shared] / temperature).softmax(-1) for member in members) / len(members)
+    return DIVERGENCES[kind]((student[..., :shared] / temperature).softmax(-1), t, beta)
+
+
+def expected_scores(logits, classes, *, ignore_index=-100, temperature=1.0, softcap=None):
+    """The log-probabilities and the entropy. The classes are last, and `classes` has an axis of K."""
+    log_probs = (capped(logits.double(), softcap) / temperature).log_softmax(-1)
+    kept = torch.ones_like(classes, dtype=torch.bool) if ignore_index is None else classes != ignore_index
+    entropy = -(log_probs.exp() * log_probs).sum(-1)
+    return log_probs.gather(-1, classes * kept) * kept, entropy * kept.any(-1)
+
+
+def expected_pair_loss(first, second, target, *, kind, alpha, distillation_temperature=1.0, jsd_beta=0.5, **options):
+    """`kind` is "rdrop" or one of DIVERGENCES. The classes are last, and the target holds indices."""
     reduction, denominator = options.pop("reduction", "mean"), options.pop("denominator", None)
     kept = target != (-(2**31) if options.get("ignore_index", -100) is None else options.get("ignore_index", -100))
     weight = kept.double()
@@ -95,10 +136,8 @@ def expected_pair_loss(first, second, target, *, kind, alpha, distillation_tempe
         own = own + expected_loss(second, target, reduction="none", **options)
         losses = own + alpha * weight * ((p - q) * (p / q).log()).sum(-1) / 2
     else:
-        s = (capped(first.double(), softcap) / distillation_temperature).softmax(-1)
-        t = (second.detach().double() / distillation_temperature).softmax(-1)
-        kl = (t * (t / s).log() if kind == "forward_kl" else s * (s / t).log()).sum(-1)
-        losses = (1 - alpha) * own + alpha * weight * distillation_temperature**2 * kl
+        divergence = _divergence(capped(first.double(), softcap), second, kind, distillation_temperature, jsd_beta)
+        losses = (1 - alpha) * own + alpha * weight * distillation_temperature**2 * divergence
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
     divisor = weight.sum() if denominator is None else denominator

@@ -1,18 +1,23 @@
-"""The public loss functions as modules, which hold their options and class weights."""
+"""The cross entropy as modules, which hold their options and class weights."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from xentw.engine.options import Convention, InputKind, Options, Reduction, check_class_values, check_options
+from xentw._compat.torch_tensors import ExactBuffers
+from xentw._compat.torch_tracing import detached, is_traced
+from xentw.engine import entry
+from xentw.engine.call import Request
+from xentw.engine.description import describe_request
+from xentw.engine.options import Convention, InputKind, Options, Reduction, check_options
+from xentw.engine.outcome import Outcome
+from xentw.engine.sources import Pairing, Projection
+from xentw.engine.values import check_class_values
 from xentw.kernels.choice import BackendName
-from xentw.kernels.tracing import detached, is_traced
-from xentw.losses.engine import evaluate
-from xentw.losses.inputs import Projection
-from xentw.losses.reference import Outcome
+from xentw.losses.keywords import ModuleKeywords
 
-_SETTINGS = Options._fields[2 : Options._fields.index("input_kind")]  # the attributes of both modules
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class LossOutput(NamedTuple):
@@ -24,23 +29,13 @@ class LossOutput(NamedTuple):
     prediction: Tensor | None  # the first class with the highest score, if asked for
 
 
-class ExactBuffers(nn.Module):
-    """Its own buffers follow it to a device but keep their dtype: in float16, 1.0003 is 1 and 70000 is inf."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = dict(self._buffers)
-        super()._apply(fn, recurse)
-        for name, exact in before.items():
-            converted = self._buffers[name]
-            if exact is not None and converted is not None and converted.dtype != exact.dtype:
-                self._buffers[name] = exact.to(converted.device)
-        return self
-
-
 class _LossModule(ExactBuffers):
     weight: Tensor | None
     smoothing_prior: Tensor | None
-    softcap: float | None = None  # for a module that was pickled without one
+    # A module that was pickled before it had one of these takes the default.
+    softcap: float | None = None
+    recompute: bool = False
+    gradient_samples: int | None = None
     input_kind: InputKind = "logits"
 
     def __init__(
@@ -57,8 +52,13 @@ class _LossModule(ExactBuffers):
         focal_gamma: float = 0.0,
         z_loss: float = 0.0,
         backend: BackendName = "auto",
+        recompute: bool = False,
+        gradient_samples: int | None = None,
     ) -> None:
         super().__init__()
+        check_options(Options(weight=weight, smoothing_prior=smoothing_prior))
+        self.register_buffer("weight", weight)
+        self.register_buffer("smoothing_prior", smoothing_prior)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
@@ -68,22 +68,30 @@ class _LossModule(ExactBuffers):
         self.focal_gamma = focal_gamma
         self.z_loss = z_loss
         self.backend = backend
-        options = Options(weight, smoothing_prior, *[getattr(self, name) for name in _SETTINGS])
-        check_options(options)
+        self.recompute = recompute
+        self.gradient_samples = gradient_samples
+        check_options(options_of(self))
         if not is_traced(weight, smoothing_prior):
-            check_class_values(options)
-        self.register_buffer("weight", weight)
-        self.register_buffer("smoothing_prior", smoothing_prior)
-
-    def _options(self) -> Options:
-        return Options(self.weight, self.smoothing_prior, *[getattr(self, name) for name in (*_SETTINGS, "input_kind")])
+            check_class_values(options_of(self))
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in _SETTINGS)
+        names = [name for name in ModuleKeywords.__annotations__ if name != "smoothing_prior"]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
 class CrossEntropyLoss(_LossModule):
-    """`cross_entropy` as a module. Its options are attributes, which may be changed between calls."""
+    """`cross_entropy` as a module. Its options are attributes, which may be changed between calls.
+
+    Its weights follow `.to(device)`, but `.half()` does not round them.
+
+    Args:
+        weight: (classes,). This and the other options are those of `cross_entropy`, less the two that `forward` takes.
+
+    >>> import torch
+    >>> criterion = CrossEntropyLoss(label_smoothing=0.1)
+    >>> criterion(torch.zeros(5, 4), torch.tensor([0, 1, 2, 3, 0]))
+    tensor(1.3863)
+    """
 
     def __init__(
         self,
@@ -91,13 +99,12 @@ class CrossEntropyLoss(_LossModule):
         *,
         dim: int | None = None,
         input_kind: InputKind = "logits",
-        **options: Any,
+        **options: "Unpack[ModuleKeywords]",
     ) -> None:
-        """`options` are those of `cross_entropy`, less the two that `forward` takes."""
         super().__init__(weight, **options)
         self.dim = dim
         self.input_kind = input_kind
-        check_options(self._options())
+        check_options(options_of(self))
 
     def forward(
         self,
@@ -107,7 +114,8 @@ class CrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        return evaluate(self._options(), [input], target, self.dim, position_weight, denominator).loss
+        """The arguments and the result are those of `cross_entropy`."""
+        return entry.compute_loss(_request(self, input, target, position_weight, denominator))
 
     def evaluate(
         self,
@@ -118,13 +126,28 @@ class CrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
         predict: bool = False,
     ) -> LossOutput:
-        """The loss, with what the same pass learns about each position."""
-        found = evaluate(self._options(), [input], target, self.dim, position_weight, denominator, True, predict)
-        return LossOutput(found.loss, detached(found.nll), detached(found.weight), found.prediction)
+        """The loss, with what the same pass learns about each position. `predict` asks for the arg-max too.
+
+        >>> import torch
+        >>> CrossEntropyLoss().evaluate(torch.eye(3), torch.tensor([0, 0, 2]), predict=True).prediction
+        tensor([0, 1, 2])
+        """
+        found = evaluate_terms(
+            self, input, target, position_weight=position_weight, denominator=denominator, predict=predict
+        )
+        return LossOutput(loss=found.loss, nll=found.nll, weight=found.weight, prediction=found.prediction)
 
 
 class LinearCrossEntropyLoss(_LossModule):
-    """`linear_cross_entropy` as a module. The projection stays the model's, so that it can be tied to an embedding."""
+    """`linear_cross_entropy` as a module. The projection stays the model's, so that it can be tied to an embedding.
+
+    Args:
+        weight: (classes,). This and the other options are those of `linear_cross_entropy`, less those of `forward`.
+
+    >>> import torch
+    >>> LinearCrossEntropyLoss()(torch.zeros(5, 8), torch.ones(4, 8), torch.tensor([0, 1, 2, 3, 0]))
+    tensor(1.3863)
+    """
 
     def forward(
         self,
@@ -136,25 +159,84 @@ class LinearCrossEntropyLoss(_LossModule):
         position_weight: Tensor | None = None,
         denominator: float | Tensor | None = None,
     ) -> Tensor:
-        projection = Projection(hidden, linear_weight, linear_bias)
-        return evaluate(self._options(), [projection], target, None, position_weight, denominator).loss
+        """The arguments and the result are those of `linear_cross_entropy`."""
+        request = Request(
+            options=options_of(self),
+            input=Projection(hidden, linear_weight, linear_bias),
+            target=target,
+            position_weight=position_weight,
+            denominator=denominator,
+        )
+        return entry.compute_loss(request)
 
 
-def evaluate_pair(
+def options_of(module: _LossModule) -> Options:
+    return Options(
+        weight=module.weight,
+        smoothing_prior=module.smoothing_prior,
+        ignore_index=module.ignore_index,
+        reduction=module.reduction,
+        label_smoothing=module.label_smoothing,
+        convention=module.convention,
+        temperature=module.temperature,
+        softcap=module.softcap,
+        focal_gamma=module.focal_gamma,
+        z_loss=module.z_loss,
+        input_kind=module.input_kind,
+        backend=module.backend,
+        recompute=module.recompute,
+        gradient_samples=module.gradient_samples,
+    )
+
+
+def evaluate_terms(
     module: CrossEntropyLoss,
-    first: Tensor | Projection,
-    second: Tensor | Projection,
+    scores: Tensor | Projection,
     target: Tensor,
     *,
     position_weight: Tensor | None = None,
     denominator: float | Tensor | None = None,
     predict: bool = False,
-    **of_the_pair: Any,
+    entropy: bool = False,
+    pairing: Pairing | None = None,
 ) -> Outcome:
-    """A pair loss under a module's options, with each term apart.
+    """A loss under a module's options, with each term apart: what the criterions and trainers log."""
+    request = _request(module, scores, target, position_weight, denominator)
+    request.predict, request.entropy, request.pairing = predict, entropy, pairing
+    outcome = entry.evaluate(request)
+    return outcome.changed(outcome.loss, detached)
 
-    `of_the_pair` holds `alpha`, `divergence` ("rdrop" too) and perhaps `distillation_temperature`.
-    """
-    options = module._options()._replace(**of_the_pair)
-    loss, *rest = evaluate(options, [first, second], target, module.dim, position_weight, denominator, True, predict)
-    return Outcome(loss, *[None if vector is None else detached(vector) for vector in rest])
+
+def describe(
+    module: CrossEntropyLoss, scores: Tensor | Projection, target: Tensor, pairing: Pairing | None = None
+) -> str:
+    """The backend and the plan of that call, in words. It may wait for the device, so ask once."""
+    request = _request(module, scores, target, None, None)
+    request.pairing = pairing
+    return describe_request(request)
+
+
+def _request(
+    module: CrossEntropyLoss,
+    scores: Tensor | Projection,
+    target: Tensor,
+    position_weight: Tensor | None,
+    denominator: float | Tensor | None,
+) -> Request:
+    return Request(
+        options=options_of(module),
+        input=scores,
+        target=target,
+        dim=module.dim,
+        position_weight=position_weight,
+        denominator=denominator,
+    )
+
+
+def evaluate_pair(module, first, second, target, *, divergence, alpha, distillation_temperature=1.0, **others):  # type: ignore[no-untyped-def]
+    from xentw.engine.sources import Distillation, RDrop
+
+    pairing = Distillation(teacher=second, alpha=alpha, divergence=divergence, temperature=distillation_temperature)
+    return evaluate_terms(
+        module, first, target, pairing=RDrop(second=second, alpha=alpha) if divergence == "rdrop" else pairing, **others
+    )

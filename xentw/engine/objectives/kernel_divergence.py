@@ -1,0 +1,74 @@
+"""The KLs between two live sources, which the kernels compute: distillation's common divergences, and R-Drop."""
+
+from xentw.engine.call import Call
+from xentw.engine.objectives.cross_entropy import CrossEntropy
+from xentw.engine.objectives.objective import Block, Shapes
+from xentw.engine.sharded.classes import statistics_over_ranks
+from xentw.engine.statistics import Statistics
+from xentw.engine.terms import make_divergence
+from xentw.engine.terms.protocols import KernelShares
+from xentw.kernels import arithmetic
+from xentw.kernels.interface import Gradients, GradOutput, Pair, PairFormula
+from xentw.kernels.tables import PairTable
+
+
+class KernelDivergence(CrossEntropy):
+    takes_planes = False
+
+    @classmethod
+    def shapes(cls, call: Call) -> Shapes:
+        return Shapes(second_rows=pair_formula(call).symmetric, term=PairTable.height)
+
+    def measure(self, block: Block) -> Statistics:
+        pair = self._pair(block)
+        partial = None
+        if self.call.spread_classes() is None:
+            rows = self.row_statistics(block, pair.first, predict=self.call.predict)
+            second_rows = None
+            if pair.formula.symmetric:
+                second_rows = self.row_statistics(block, pair.second, predict=False).table
+        else:
+            combined = statistics_over_ranks(self, block, pair)
+            rows, second_rows, partial = combined.rows, combined.second_rows, combined.pair
+
+        rows.table = self.with_row_terms(rows.table)
+        if second_rows is not None:
+            second_rows = self.with_row_terms(second_rows)
+        if partial is None:
+            table = self.kernels.pair_statistics(pair, rows, second_rows, self.formula)
+        else:
+            ignored = rows.checked_target == self.call.classes
+            table = arithmetic.finish_pair(partial, rows.table, second_rows, ignored, pair.formula)
+        return Statistics(rows=rows, second_rows=second_rows, term=table.buffer, entropy=self.entropy(block, rows))
+
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+        assert statistics.term is not None
+        formula, rows = self.as_seen_by(block, statistics.rows)
+        table = PairTable(statistics.term)
+        return self.kernels.pair_gradients(
+            self._pair(block), rows, statistics.second_rows, table, formula, grad_output, overwrite=block.is_ours
+        )
+
+    def _pair(self, block: Block) -> Pair:
+        assert block.second is not None
+        return Pair(first=block.first, second=block.second, formula=pair_formula(self.call))
+
+
+def pair_formula(call: Call) -> PairFormula:
+    comparison = call.comparison
+    assert comparison is not None
+    shares: KernelShares | None
+    if comparison.symmetric:
+        shares, gain = KernelShares(forward=0.5, reverse=0.5), 1.0
+    else:
+        shares = make_divergence(comparison.divergence, comparison.divergence_parameter).kernel_shares
+        gain = comparison.pair_temperature**2
+    assert shares is not None
+    return PairFormula(
+        scale=1 / comparison.pair_temperature,
+        forward=gain * shares.forward,
+        reverse=gain * shares.reverse,
+        own_share=comparison.own_share(),
+        alpha=comparison.alpha,
+        symmetric=comparison.symmetric,
+    )

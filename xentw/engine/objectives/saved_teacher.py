@@ -1,0 +1,128 @@
+"""A divergence from a `TopK`: between distributions over its K classes and "all the others".
+
+The student's share of the others is summed from their own scores, with the K masked. One less the K's sum would
+cancel to nothing for a confident student.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from xentw.engine.call import Call
+from xentw.engine.objectives.entries import Entries, log_probs_at, row_gradient_at
+from xentw.engine.objectives.objective import Block, Shapes, row_factors, with_scaled_gradient
+from xentw.engine.objectives.teaching import Teaching
+from xentw.engine.sources import TopK
+from xentw.engine.statistics import ComparisonTable, Statistics
+from xentw.engine.terms.protocols import Distribution
+from xentw.engine.values import SAVED_ROUNDING, faults_of
+from xentw.kernels.arithmetic import cap_slope, poison
+from xentw.kernels.interface import Gradients, GradOutput
+from xentw.kernels.tables import ExtraGradientTable, Line
+
+
+class SavedTeacherTable(ComparisonTable):
+    """The gradient of one of the others is `others_slope` times its share of them. The K have `per_entry`."""
+
+    others_maximum = Line(2)
+    others_log_sum = Line(3)
+    others_slope = Line(4)
+
+
+class SavedTeacher(Teaching):
+    @classmethod
+    def shapes(cls, call: Call) -> Shapes:
+        assert call.top_k is not None
+        return Shapes(term=SavedTeacherTable.height, per_entry=call.top_k.classes.shape[1])
+
+    def measure(self, block: Block) -> Statistics:
+        statistics = super().measure(block)
+        rows, teacher, entries = statistics.rows, self._teacher(block), self.entries(block)
+        scores = entries.read(block.first)
+        with self.others_only(block) as of_others:
+            others = self.kernels.softmax_statistics(
+                of_others, rows.checked_target, softcap=self.formula.softcap, scale=self.pair_scale
+            )
+
+        maximum = rows.table.maximum
+        of_entries = log_probs_at(scores, maximum, torch.zeros_like(maximum), self.formula.softcap, self.pair_scale)
+        of_the_others = (others.maximum - maximum) * self.pair_scale + others.log_sum
+        unnormalised = torch.cat([of_entries.masked_fill(~entries.present, -math.inf), of_the_others[:, None]], 1)
+        s = Distribution.of(unnormalised.log_softmax(1))
+        t = Distribution.of(with_the_others(teacher.log_probs, s.log_probs[:, -1]))
+        broken = torch.stack(list(faults_of(teacher, self.call.classes).values())).any(0)
+        losses = self.losses(rows, self.divergence.values(s, t).sum(1) * poison(broken, maximum.dtype))
+
+        slopes = self.divergence.slopes(s, t)
+        shares = self.divergence_factors(rows)[:, None]
+        pull = ((slopes - s.probs * slopes.sum(1, keepdim=True)) * shares).masked_fill(shares == 0, 0)
+        statistics.per_entry = pull[:, :-1].T.contiguous()
+        statistics.term = SavedTeacherTable.of(
+            loss=losses.whole,
+            divergence=losses.divergence,
+            others_maximum=others.maximum,
+            others_log_sum=others.log_sum.masked_fill(others.log_sum == -math.inf, 0),
+            others_slope=pull[:, -1],
+        ).buffer
+        return statistics
+
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+        assert statistics.term is not None
+        assert statistics.per_entry is not None
+        table, factors = SavedTeacherTable(statistics.term), row_factors(statistics, grad_output)
+        formula, rows = self.as_seen_by(block, statistics.rows)
+        rows = with_scaled_gradient(rows, factors * self.comparison.own_share())
+
+        entries, count = self.entries(block), block.first.shape[-1]
+        entries.present &= (rows.checked_target != count)[:, None]
+        scores = entries.read(block.first).to(factors.dtype)
+        at_entries = row_gradient_at(scores, entries.columns, count, rows, formula)
+        at_entries += statistics.per_entry.T * factors[:, None]
+        if formula.softcap:
+            at_entries *= cap_slope(scores, formula.softcap)
+
+        others = ExtraGradientTable.of(
+            maximum=table.others_maximum,
+            log_sum=table.others_log_sum,
+            k=table.others_slope * factors,
+            tilt=torch.zeros_like(factors),
+        )
+        gradient = self.kernels.extended_gradient(
+            block.first, rows, formula, others, extra_scale=self.pair_scale, overwrite=block.is_ours
+        )
+        entries.write(gradient, at_entries)
+        return Gradients(first=gradient)
+
+    def entries(self, block: Block) -> Entries:
+        teacher = self._teacher(block)
+        return Entries.within(teacher.classes, teacher.log_probs != -math.inf, block.first_class, block.first.shape[-1])
+
+    @contextlib.contextmanager
+    def others_only(self, block: Block) -> Iterator[Tensor]:
+        """The block's scores with -inf at the teacher's classes."""
+        entries = self.entries(block)
+        before = entries.read(block.first)
+        scores = block.first if block.is_ours else block.first.clone()
+        entries.write(scores, torch.full_like(before, -math.inf))
+        yield scores
+        entries.write(scores, before)
+
+    def _teacher(self, block: Block) -> TopK:
+        assert self.call.top_k is not None
+        return TopK(classes=block.own(self.call.top_k.classes), log_probs=block.own(self.call.top_k.log_probs))
+
+
+def with_the_others(log_probs: Tensor, students_others: Tensor) -> Tensor:
+    """A teacher's log-probabilities, with one more column for all the other classes.
+
+    What is left of 1 is known only to rounding. So it is never less than that, which would make the reverse KL
+    infinite; and if it is no more, it is 0 where the student has no other class, as with K = V.
+    """
+    left = 1 - log_probs.exp().sum(1)
+    resolution = torch.finfo(left.dtype).eps / 2
+    is_nothing = (students_others == -math.inf) & (left <= SAVED_ROUNDING)
+    left = left.masked_fill(left < resolution, resolution).masked_fill(is_nothing, 0)
+    return torch.cat([log_probs, left.log()[:, None]], 1)

@@ -1,0 +1,35 @@
+"""Jensen-Shannon: `beta * KL(t, m) + (1 - beta) * KL(s, m)`, with the mixture `m = beta * t + (1 - beta) * s`."""
+
+import torch
+from torch import Tensor
+
+from xentw.checks import check_number
+from xentw.engine.terms.protocols import Distribution, KernelShares
+
+
+class JensenShannon:
+    kernel_shares: KernelShares | None = None
+
+    def __init__(self, beta: float) -> None:
+        check_number("jsd_beta", beta, most=1)
+        if beta in (0, 1):
+            raise ValueError(f"jsd_beta must be between 0 and 1, since at {beta} the divergence is always 0")
+        self.beta = beta
+
+    def values(self, s: Distribution, t: Distribution) -> Tensor:
+        log_mixture = self._log_mixture(s, t)
+        return torch.lerp(_against(s, log_mixture), _against(t, log_mixture), self.beta)
+
+    def slopes(self, s: Distribution, t: Distribution) -> Tensor:
+        """The slopes through the mixture cancel."""
+        return (1 - self.beta) * _against(s, self._log_mixture(s, t))
+
+    def _log_mixture(self, s: Distribution, t: Distribution) -> Tensor:
+        """Finite, even where both are 0."""
+        mixture = torch.lerp(s.probs, t.probs, self.beta)
+        return (mixture + torch.finfo(mixture.dtype).tiny).log()
+
+
+def _against(p: Distribution, log_mixture: Tensor) -> Tensor:
+    """`p * log(p / m)`. Where `p` is 0, the floor keeps the product 0."""
+    return p.probs * (p.log_probs.clamp(min=-1e4) - log_mixture)
