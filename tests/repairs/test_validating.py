@@ -74,6 +74,14 @@ def test_a_stock_criterion_scores_our_checkpoint(weighted, data, tmp_path, crite
 
 
 @pytest.mark.slow
+def test_another_criterion_scores_the_distribution_that_was_trained(data, tmp_path):
+    in_training, checkpoint = trained(data, tmp_path, "--loss-temperature", 2)
+    for criterion in (STOCK, f"{CRITERION}_with_rdrop"):
+        result = validate(data, checkpoint, "--criterion", criterion)
+        assert scores(result)["valid_nll_loss"] == about(in_training["valid_nll_loss"])
+
+
+@pytest.mark.slow
 def test_a_flag_that_is_newer_than_the_checkpoint_counts(weighted, data, tmp_path):
     _, checkpoint = weighted
     state = load_checkpoint(checkpoint.parent)
