@@ -15,6 +15,8 @@ def in_memory(tensor: Tensor) -> Tensor:
 
     A negated view and a zero tensor have their values in a flag, and FSDP frees a storage by resizing it.
     """
+    if not (tensor.is_cpu or tensor.is_cuda):  # No kernel reads it, and a lazy device's storage has no true size.
+        return tensor
     if _is_zero_tensor(tensor):
         return tensor.clone()
     held = tensor.untyped_storage().nbytes()

@@ -60,7 +60,7 @@ class _Loss(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         state, saved = ctx.state, ctx.saved_tensors
         call, done = state.call, state.done
         assert done is not None

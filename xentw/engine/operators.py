@@ -36,10 +36,10 @@ from xentw.kernels.tables import RowTable
 Flat = Mapping[str, Any]  # an operator's arguments by name: what the dispatcher hands over is untyped
 Results = dict[str, Tensor]
 
-_SCHEMA_TYPES = {Tensor | None: "Tensor?", int | None: "int?", float | None: "float?"}
+_SCHEMA_TYPES: dict[object, str] = {Tensor | None: "Tensor?", int | None: "int?", float | None: "float?"}
 _SCHEMA_TYPES |= {float: "float", int: "SymInt", str: "str", bool: "bool"}
-_OPTIONS = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(Options)}  # type: ignore[index]
-_COMPARISON = {field.name: _SCHEMA_TYPES[field.type] + "?" for field in dataclasses.fields(Comparison)}  # type: ignore[index]
+_OPTIONS = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(Options)}
+_COMPARISON = {field.name: _SCHEMA_TYPES[field.type] + "?" for field in dataclasses.fields(Comparison)}
 _CALL_TENSORS = ("target", "position_weight", "denominator", "chosen")
 _CALL_VALUES = {
     "dtype": "ScalarType",

@@ -80,8 +80,8 @@ def evaluate(call: Call, sources: Sources) -> Outcome:
         second = capped(raw_second * sound, formula.softcap)
         other = _cross_entropy(call, formula, second, targets)
         outcome.cross_entropy, outcome.second_nll = own.loss + other.loss, other.nll
-        p, q = (Distribution.of(_log_softmax(scores, formula.scale)) for scores in (first, second))
-        divergence = 0.5 * relative_entropies(q, p).sum(1) + 0.5 * relative_entropies(p, q).sum(1)
+        log_p, log_q = _log_softmax(first, formula.scale), _log_softmax(second, formula.scale)
+        divergence = 0.5 * _kl(log_q, log_p) + 0.5 * _kl(log_p, log_q)
     else:
         divergence = _from_teacher(call, first, None if raw_second is None else raw_second * sound, targets.ignored)
     outcome.divergence = weigh(weight, divergence)
@@ -168,6 +168,10 @@ def _normalised(scores: Tensor, scale: float) -> tuple[Tensor, Tensor]:
 def _log_softmax(scores: Tensor, scale: float) -> Tensor:
     log_probs, _ = _normalised(scores, scale)
     return log_probs
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return relative_entropies(Distribution.of(log_p), Distribution.of(log_q)).sum(1)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

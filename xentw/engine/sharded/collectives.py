@@ -41,7 +41,7 @@ class Summed(torch.autograd.Function):
         return summed(tensor, groups)
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
@@ -54,5 +54,5 @@ class GradientSummed(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: _HoldsGroups, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: _HoldsGroups, gradient: Tensor) -> tuple[Tensor, None]:
         return summed(gradient, ctx.groups), None

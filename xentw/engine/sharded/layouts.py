@@ -121,7 +121,7 @@ class _Arrived(torch.autograd.Function):
         return tensor.wait().detach()  # type: ignore[attr-defined]
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
         return gradient
 
 
