@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.building import assert_same_step, build, step
+from tests.support.building import assert_same_step, build, step, with_speech_model
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
@@ -124,8 +124,9 @@ def test_a_bad_weight_and_a_model_without_a_head_are_refused(data):
     translator = build(data)
     with pytest.raises(ValueError, match="--ctc-weight must be finite and at least 0, not -1"):
         criterion_with(translator.task, ctc_weight=-1.0)
-    with pytest.raises(RuntimeError, match="needs a model with a CTC head"):
-        criterion_with(translator.task)(translator.model, translator.sample)
+    for headless in (translator, with_speech_model(translator, tied=False)):
+        with pytest.raises(RuntimeError, match="needs a model with a CTC head"):
+            criterion_with(headless.task)(headless.model, headless.sample)
 
 
 def test_it_is_written_from_public_names():

@@ -47,6 +47,8 @@ CASES = {
     "report_frequency_bands": ("metrics", True, {}),
     "report_median_ppl": ("metrics", True, {}),
     "fuse_projection": ("log", "off", {}),
+    "recompute_logits": ("log", True, {}),
+    "gradient_samples": ("gradient", 2, {}),
     "sentence_avg": ("gradient", True, {}),
     "alignment_lambda": ("gradient", 2.0, {}),
     "teacher": ("gradient", "other.pt", {}),
@@ -63,7 +65,8 @@ CASES = {
 REFUSED = {
     (CLASSIFYING, "regression_target"): "--regression-target",
     (CLASSIFYING, "train_subset"): "absent",
-    (CLASSIFYING, "corpus_weights"): "--corpus-weights",
+    ("label_smoothed_xent_w_with_rdrop", "gradient_samples"): "--gradient-samples",
+    ("label_smoothed_xent_w_with_distillation", "gradient_samples"): "--gradient-samples",
 }
 RELEASED = (
     "label_smoothing smoothing_convention smoothing_prior class_weights class_weight_scheme class_weight_param"
@@ -134,9 +137,7 @@ def test_every_field_changes_the_gradient_or_the_log(observe, name, field):
             observe(name, changed)
         return
     before, after = (observe(name, cfg)[changes] for cfg in (OmegaConf.structured(config(name, **needed)), changed))
-    if (name, field) == (CLASSIFYING, "class_counts"):
-        assert torch.equal(before, after)  # `dictionary` keeps the first release's weights, and it counted the labels
-    elif changes == "gradient":
+    if changes == "gradient":
         assert (before - after).norm() > 1e-3 * before.norm()
     else:
         assert before != after

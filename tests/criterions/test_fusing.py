@@ -116,6 +116,13 @@ def test_adaptive_softmax(data, path_of):
     assert_refused(path_of, built, built.model, "log-probabilities", "adaptive softmax", label_smoothing=0.0)
 
 
+@pytest.mark.parametrize(("field", "named"), [("z_loss", "--z-loss"), ("loss_softcap", "--loss-softcap")])
+def test_options_of_the_logits_are_refused_under_their_flags_names(transformer, field, named):
+    model = change(copy.deepcopy(transformer.model), SharpModel)
+    with pytest.raises(RuntimeError, match=f"{named} needs logits, but the loss is from log-probabilities"):
+        criterion_for(transformer.task, **{field: 0.1})(model, transformer.sample)
+
+
 def test_a_convolutional_model_gives_logits(data, path_of):
     layers = ["--encoder-layers", "[(16, 3)]", "--decoder-layers", "[(16, 3)]"]
     built = build(data, *layers, model=[*LSTM, "--arch", "fconv"])

@@ -1,6 +1,7 @@
 """The criterion's flags and metrics, on a model that returns given logits."""
 
 import math
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 from fairseq.data import Dictionary
 from fairseq.models import BaseFairseqModel, FairseqDecoder
 
-from tests.support.building import criterion_for, logged
+from tests.support.building import criterion_for as criterion_from_flags
+from tests.support.building import logged
 from tests.support.oracle import assert_near, expected_loss
 from xentw.utils import median_perplexity
 
@@ -24,6 +26,13 @@ class Echo(BaseFairseqModel):
 
     def forward(self, logits):
         return logits, None
+
+
+def criterion_for(task, **flags):
+    """These tasks have no data, so whatever needs counts takes the dictionary's."""
+    if flags.keys() & {"class_weight_scheme", "report_frequency_bands"}:
+        flags["class_counts"] = "dictionary"
+    return criterion_from_flags(task, **flags)
 
 
 def task_with(**counts):
@@ -140,6 +149,18 @@ def test_reports(batch):
         if members.any():
             assert found[f"nll_{band}"] == pytest.approx(nll[members].mean().item() / math.log(2), abs=1e-3)
             assert found[f"accuracy_{band}"] == pytest.approx(100 * correct[members].mean().item(), abs=1e-3)
+
+
+def test_unk_is_in_no_band_but_counts_in_accuracy():
+    criterion, unk = criterion_for(WORDS, **REPORTS), WORDS.target_dictionary.unk()
+    output = call(criterion, torch.eye(10)[None, [unk, 4, 4]], [[unk, 4, 9]]).logging_output
+    assert output["band_tokens"].sum() == 2
+    found = logged(criterion, [output])
+    assert (found["accuracy"], found["accuracy_rare"]) == (66.667, 0)
+
+
+def test_all_reports_of_a_batch_fit_fairseqs_buffer(batch):
+    assert len(pickle.dumps(call(criterion_for(WORDS, **REPORTS), *batch).logging_output)) < 16384
 
 
 def test_an_infinite_loss_stays_in_its_band():

@@ -5,8 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.criterions.test_label_smoothed import REPORTS, WORDS, Echo
-from tests.support.building import criterion_for
+from tests.criterions.test_label_smoothed import REPORTS, WORDS, Echo, criterion_for
 from tests.support.counting import launches_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
@@ -15,9 +14,7 @@ SYNCS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "maske
 
 
 def launches(**flags):
-    criterion = criterion_for(
-        WORDS, class_weight_scheme="inverse", class_counts="dictionary", loss_backend="triton", **flags
-    )
+    criterion = criterion_for(WORDS, class_weight_scheme="inverse", loss_backend="triton", **flags)
     logits = torch.randn(3, 4, 10, dtype=torch.bfloat16, requires_grad=True)
     sample = {"net_input": {"logits": logits}, "target": torch.arange(12).view(3, 4) % 10, "ntokens": 10}
 

@@ -148,7 +148,7 @@ def test_bad_settings(runs, tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="no classification head 'other'"):
         Criterion(Config(classification_head_name="other"), task)(model, sample)
     (tmp_path / "weights").write_text("Spam 19\n")
-    with pytest.raises(ValueError, match="none of its 1 tokens"):
+    with pytest.raises(ValueError, match="Spam"):
         Criterion(Config(class_weights=str(tmp_path / "weights")), task)
     with pytest.raises(FileNotFoundError, match="label/other"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="other"), task)

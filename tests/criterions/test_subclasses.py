@@ -107,7 +107,9 @@ class SetsEps:
 
 
 class OwnForward:
-    forward = Stock.forward
+    def forward(self, model, sample, reduce=True):
+        self.cfg = None  # the stock criterion has no such attribute, so a subclass may use the name
+        return Stock.forward(self, model, sample, reduce)
 
 
 class OwnForwardAndLoss(OwnForward, OwnLoss):

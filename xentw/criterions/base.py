@@ -16,11 +16,13 @@ from xentw.checkpoints.distribution import raw_scores
 from xentw.criterions.batch import Batch, Terms
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import check_choices, loss_options
-from xentw.criterions.model_output.rows import rows_of
-from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.model_output.running import READ_BY_A_TERM, ModelOutput, Sample
+from xentw.criterions.refusing import IdleFlags, Refusal
 from xentw.criterions.reports.sums import LoggingOutput, log_bits, sum_outputs
 from xentw.criterions.weighting import Weighting
-from xentw.kernels import choose_backend
+from xentw.engine.outcome import Outcome
+from xentw.engine.sources import Pairing, Source
+from xentw.losses.modules import describe, evaluate_terms
 
 logger = logging.getLogger("xentw")
 
@@ -41,10 +43,6 @@ class Scored:
     target: Tensor  # one row a sentence
     outcome: LossOutput  # laid out as `target`
     terms: Terms
-
-
-class Refusal(RuntimeError):
-    """Stops a run from inside a step. For any error but a RuntimeError, fairseq's trainer writes a crash checkpoint."""
 
 
 class XentwCriterion(FairseqCriterion):
@@ -86,9 +84,11 @@ class XentwCriterion(FairseqCriterion):
         # The weights follow the flags, not a checkpoint.
         for name, buffer in list(self.cross_entropy.named_buffers(recurse=False)):
             self.cross_entropy.register_buffer(name, buffer, persistent=False)
-        self.checkpoint_facts: dict[str, str] = dict(getattr(self.weighting, "checkpoint_facts", {}))
+        self.checkpoint_facts: dict[str, str] = dict(self.weighting.checkpoint_facts)
+        self.idle_flags = IdleFlags(cfg, self.config_class)
         self._has_trained = False
         self._logged_lines: set[str] = set()
+        self._occasions: set[tuple[str, bool]] = set()
 
     @property
     def class_weight(self) -> Tensor | None:
@@ -130,6 +130,9 @@ class XentwCriterion(FairseqCriterion):
             **self.report(sample, output, scored, kept),
             **self.weighting.logging_outputs(sample, outcome.nll, kept),
         }
+        self.check_fused(output)  # again, since a term or a report may have read the logits by now
+        if output.logits_were_read:
+            self.log_once(f"{READ_BY_A_TERM}, so all of them are computed: --fuse-projection off may be faster")
         if isinstance(sample_size, Tensor):
             sample_size = sample_size.clone()  # the trainer zeroes a dummy batch's size in place
         return Step(scored.loss, sample_size, logging_output)
@@ -166,8 +169,6 @@ class XentwCriterion(FairseqCriterion):
         if self.training and not self._has_trained:
             self.check_first_batch(batch)
             self._has_trained = True
-        backend = choose_backend(self.cross_entropy.backend, target.device, rows_of(output.scores).dtype)
-        self.log_once(f"loss from {output.path}, on the {backend} backend")
         outcome, terms = self.evaluate(batch)
         if masked is not None:
             outcome = _spread(outcome, masked, target.shape)
@@ -175,7 +176,11 @@ class XentwCriterion(FairseqCriterion):
         return Scored(loss=loss, target=target, outcome=outcome, terms=terms)
 
     def check_first_batch(self, batch: Batch) -> None:
-        """Called once, before the first update. Raise `Refusal` for a flag that turns out to do nothing."""
+        """Called once, before the first update. Raise `Refusal` for a flag that this model or data cannot serve."""
+        module = self.cross_entropy
+        if batch.output.input_kind != "logits" and (module.z_loss or module.softcap):
+            name = "--z-loss" if module.z_loss else "--loss-softcap"
+            raise Refusal(f"{name} needs logits, but the loss is from {batch.output.path}. Train without the flag.")
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         """The loss to train, and the terms to log. A term named `loss` or `nll_loss` is logged in place of that one.
@@ -183,14 +188,33 @@ class XentwCriterion(FairseqCriterion):
         An override calls this first, and then adds to the outcome's `loss`. `self.cross_entropy` is ready for the
         batch: on its device, with its reduction and its kind of input.
         """
-        scores, target = batch.output.scores, batch.target
-        positions = scores.shape[:-1] if isinstance(scores, Tensor) else target.shape
-        if isinstance(scores, Tensor) and positions != target.shape and positions.numel() == target.numel():
-            scores = scores.reshape(*target.shape, scores.shape[-1])  # stock pairs the two by flat position
-        outcome = self.cross_entropy.evaluate(
-            scores, target, position_weight=batch.position_weight, predict=self.predict
+        outcome = self.outcome_of(batch)
+        return LossOutput(loss=outcome.loss, nll=outcome.nll, weight=outcome.weight, prediction=outcome.prediction), {}
+
+    def outcome_of(
+        self, batch: Batch, *, scores: Source | None = None, pairing: Pairing | None = None
+    ) -> Outcome:
+        """The batch's cross entropy under the flags. The log says once how it is computed.
+
+        Args:
+            batch: Gives the targets and their weights.
+            scores: Positions x classes, if they are not the model's whole output.
+            pairing: A second distribution, whose divergence joins the loss.
+        """
+        self.check_fused(batch.output)
+        module, target = self.cross_entropy, batch.target
+        scores = _laid_out_as(batch.output.scores if scores is None else scores, target)
+        # The plan may change with a batch's size. The first of training, and of validation, stands for the rest.
+        occasion = (batch.output.path, torch.is_grad_enabled())
+        if occasion not in self._occasions:
+            self._occasions.add(occasion)
+            self.log_once(f"loss from {batch.output.path}, {describe(module, scores, target, pairing)}")
+        return evaluate_terms(
+            module, scores, target, position_weight=batch.position_weight, predict=self.predict, pairing=pairing
         )
-        return outcome, {}
+
+    def check_fused(self, output: ModelOutput) -> None:
+        """Raise `Refusal` if a flag needs the fused projection, and `output` is not that."""
 
     def count_targets(self, model: BaseFairseqModel, sample: Sample, kept: Tensor) -> int | Tensor:
         """The divisor of `nll_loss`, and by default of the gradient. `kept` marks the positions that have a target."""
@@ -240,6 +264,16 @@ class XentwCriterion(FairseqCriterion):
             self.to(device)
         self.cross_entropy.reduction = "sum" if reduce else "none"
         self.cross_entropy.input_kind = output.input_kind
+
+
+def _laid_out_as(scores: Source, target: Tensor) -> Source:
+    """The stock criterion pairs scores and targets by their flat position, whatever their shapes."""
+    if not isinstance(scores, Tensor):
+        return scores
+    positions = scores.shape[:-1]
+    if positions == target.shape or positions.numel() != target.numel():
+        return scores
+    return scores.reshape(*target.shape, scores.shape[-1])
 
 
 def _total(values: Tensor) -> Tensor:

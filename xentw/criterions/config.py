@@ -1,38 +1,52 @@
-"""The criterions' flags. Those about weights are in `weighting.py`."""
+"""The flags that every criterion takes, the classifier too. Those about weights are in `weighting.py`."""
 
 from dataclasses import dataclass
 from typing import Optional
 
-from omegaconf import II
-
 from xentw.criterions.flags import flag
-from xentw.criterions.weighting import WeightingConfig
+from xentw.criterions.weighting import ClassWeightsConfig
 from xentw.engine.options import CONVENTIONS
 from xentw.kernels import BACKENDS
 
-NORMALIZERS = ("tokens", "weights")
-FUSE_MODES = ("auto", "on", "off")
-
 
 @dataclass
-class LossConfig(WeightingConfig):
-    """What every xentw criterion takes."""
+class LossConfig(ClassWeightsConfig):
+    label_smoothing: float = flag(
+        0.0, "the share of the target's probability to spread over the classes, in [0, 1]", option="label_smoothing"
+    )
+    smoothing_convention: str = flag(
+        "nonpad",
+        "how smoothing and class weights combine. nonpad spreads evenly over all but <pad>, fairseq gives the numbers"
+        " of label_smoothed_cross_entropy, and torch those of F.cross_entropy",
+        CONVENTIONS,
+        option="convention",
+    )
+    normalize_by: str = flag(
+        "tokens", "divide the gradient by the number of targets, or by the sum of their weights", ("tokens", "weights")
+    )
+    loss_temperature: float = flag(
+        1.0, "divide the logits by this, in training and wherever the model is loaded later", option="temperature"
+    )
+    loss_softcap: Optional[float] = flag(
+        None,
+        "turn each logit x into this * tanh(x / this) before the temperature, in training and wherever the model is"
+        " loaded later",
+        option="softcap",
+    )
+    focal_gamma: float = flag(
+        0.0, "multiply each target's loss by (1 - p) ** this, where p is its probability", option="focal_gamma"
+    )
+    z_loss: float = flag(
+        0.0, "add this times the squared logsumexp of each position's logits, to keep them small", option="z_loss"
+    )
+    loss_backend: str = flag(
+        "auto", "the kernels that compute the loss. auto takes the fastest for the device", BACKENDS, option="backend"
+    )
 
-    label_smoothing: float = flag(0.0, "share of the target's mass to spread, in [0, 1]", option="label_smoothing")
-    smoothing_convention: str = flag("nonpad", "how smoothing and weights combine", CONVENTIONS, option="convention")
-    normalize_by: str = flag("tokens", "divide the gradient by the count of targets or their weights", NORMALIZERS)
-    loss_temperature: float = flag(1.0, "divide the logits by this", option="temperature")
-    loss_softcap: Optional[float] = flag(None, "turn logits into this * tanh(logits / this)", option="softcap")
-    focal_gamma: float = flag(0.0, "multiply each target's loss by (1 - p) ** gamma", option="focal_gamma")
-    z_loss: float = flag(0.0, "add this times the square of each position's logsumexp", option="z_loss")
-    loss_backend: str = flag("auto", "kernels that compute the loss", BACKENDS, option="backend")
 
+def __getattr__(name: str) -> object:
+    if name != "LabelSmoothedXentWConfig":
+        raise AttributeError(name)
+    import xentw.criterions
 
-@dataclass
-class LabelSmoothedXentWConfig(LossConfig):
-    ignore_prefix_size: int = flag(0, "leave out the first N tokens of each target")
-    report_accuracy: bool = flag(False, "log the share of targets that have the highest score")
-    report_frequency_bands: bool = flag(False, "log nll and accuracy for rare, middle and frequent targets")
-    report_median_ppl: bool = flag(False, "log the median of the sentences' perplexities")
-    fuse_projection: str = flag("auto", "compute the output projection inside the loss", FUSE_MODES)
-    sentence_avg: bool = II("optimization.sentence_avg")
+    return xentw.criterions.LabelSmoothedXentWConfig

@@ -36,7 +36,7 @@ def flag(default: _Value, help: str, choices: Sequence[str] = (), *, option: str
         >>> Config().entropy_weight
         0.1
     """
-    text = f"{help}: {', '.join(choices)}" if choices else help
+    text = f"{help} (one of {', '.join(choices)})" if choices else help
     return dataclasses.field(default=default, metadata={"help": text, "allowed": tuple(choices), "option": option})
 
 

@@ -27,21 +27,57 @@ of targets, by which fairseq divides the gradient.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Optional
 
 import torch
 from fairseq.criterions import register_criterion
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
+from omegaconf import II
 from torch import Tensor
 
 from xentw.checks import check_number
-from xentw.criterions.base import Refusal, Scored
-from xentw.criterions.config import LabelSmoothedXentWConfig
-from xentw.criterions.flags import chosen
+from xentw.criterions.base import Scored
+from xentw.criterions.batch import Batch
+from xentw.criterions.config import LossConfig
+from xentw.criterions.flags import chosen, flag
 from xentw.criterions.model_output.fusing import is_being_diagnosed
-from xentw.criterions.model_output.running import READ_BY_A_TERM, ModelOutput, Sample, run_model
+from xentw.criterions.model_output.running import ModelOutput, Sample, run_model
+from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.tokens import TokenReports, log_token_reports
 from xentw.criterions.stock_interface import StockInterface, takes_stock_arguments
+from xentw.criterions.weighting import WeightingConfig
+
+
+@dataclass
+class LabelSmoothedXentWConfig(LossConfig, WeightingConfig):
+    """The flags of `label_smoothed_xent_w`. A criterion of one's own extends it with fields made by `flag`."""
+
+    ignore_prefix_size: int = flag(
+        0, "leave the first N tokens of each target, such as a language tag, out of the loss"
+    )
+    report_accuracy: bool = flag(False, "log accuracy, the percentage of targets that have the highest score")
+    report_frequency_bands: bool = flag(
+        False, "log nll_rare and accuracy_rare, and the same for the middle and the frequent targets"
+    )
+    report_median_ppl: bool = flag(False, "log median_ppl, the median of the sentences' perplexities")
+    fuse_projection: str = flag(
+        "auto",
+        "compute the model's last linear layer inside the loss, which saves time and memory. auto does so whenever"
+        " it can, except on a TPU; on stops if it cannot",
+        ("auto", "on", "off"),
+    )
+    recompute_logits: bool = flag(
+        False, "use the least memory, by computing the logits again in the backward pass", option="recompute"
+    )
+    gradient_samples: Optional[int] = flag(
+        None,
+        "train faster on an unbiased estimate of the gradient, from at most this many classes a position. The loss and"
+        " validation stay exact",
+        option="gradient_samples",
+    )
+    sentence_avg: bool = II("optimization.sentence_avg")
 
 
 @register_criterion("label_smoothed_xent_w", dataclass=LabelSmoothedXentWConfig)
@@ -77,6 +113,9 @@ class LabelSmoothedXentWCriterion(StockInterface):
         self.ignore_prefix_size = cfg.ignore_prefix_size
         self.report_accuracy = cfg.report_accuracy
         self.fuse_projection = chosen(cfg.fuse_projection)
+        if cfg.recompute_logits and self.fuse_projection == "auto":
+            self.fuse_projection = "on"  # on a TPU too
+        self.gradient_samples = cfg.gradient_samples
         check_number("--ignore-prefix-size", self.ignore_prefix_size)
         if self.sentence_avg and cfg.normalize_by == "weights":
             raise ValueError("--normalize-by weights and --sentence-avg each set the divisor: choose one")
@@ -88,12 +127,11 @@ class LabelSmoothedXentWCriterion(StockInterface):
         return self.report_accuracy or self.weighting.bands is not None
 
     def run(self, model: BaseFairseqModel, sample: Sample) -> ModelOutput:
+        # After a NaN, fairseq runs the batch again to watch every layer. That run is neither fused nor sampled.
+        if self.gradient_samples is not None:
+            self.cross_entropy.gradient_samples = None if is_being_diagnosed(model) else self.gradient_samples
         has_stock_code = self.overrides("compute_loss", "get_lprobs_and_target", "compute_accuracy")
-        output = run_model(
-            model, sample, fuse=self.fuse_projection, pad=self.padding_idx, every_position=has_stock_code
-        )
-        self.check_fused(output)
-        return output
+        return run_model(model, sample, fuse=self.fuse_projection, pad=self.padding_idx, every_position=has_stock_code)
 
     def targets(self, model: BaseFairseqModel, sample: Sample, output: ModelOutput) -> Tensor:
         target = model.get_targets(sample, output.net_output)
@@ -115,15 +153,23 @@ class LabelSmoothedXentWCriterion(StockInterface):
         sums = self.reports(scored.target, kept, scored.outcome, accuracy=self.report_accuracy)
         if self.report_accuracy and self.overrides("compute_accuracy"):
             sums["n_correct"], sums["total"] = self.compute_accuracy(output.model, output.net_output, sample)
-        if output.logits_were_read:
-            self.check_fused(output)
-            self.log_once(f"{READ_BY_A_TERM}, so all of them are computed")
         return sums
 
+    def check_first_batch(self, batch: Batch) -> None:
+        super().check_first_batch(batch)
+        if self.gradient_samples is not None and batch.target.device.type == "xla":
+            raise Refusal("--gradient-samples is not possible with --tpu, since XLA has no sparse product. Drop one.")
+
     def check_fused(self, output: ModelOutput) -> None:
-        obstacle = output.obstacle or (READ_BY_A_TERM if output.logits_were_read else None)
-        if obstacle and self.fuse_projection == "on" and self.training and not is_being_diagnosed(output.model):
-            raise Refusal(f"--fuse-projection on is not possible: {obstacle}. Use auto or off.")
+        reason = output.why_not_fused
+        if reason is None or not self.training or is_being_diagnosed(output.model):
+            return
+        if self.gradient_samples is not None:
+            raise Refusal(f"--gradient-samples needs the fused projection, but {reason}. Train without the flag.")
+        if self.cross_entropy.recompute:
+            raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
+        if self.fuse_projection == "on":
+            self.idle_flags.refuse(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
 
     def unreduced(self, values: Tensor) -> Tensor:
         """A column, with a row for each position after the prefix."""

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from xentw import LossOutput
 from xentw.checks import check_number
+from xentw.corpora.settings import train_subset
 from xentw.criterions import Batch, LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, Terms, flag
-from xentw.criterions.base import Refusal
-from xentw.criterions.class_counts import train_subset
 from xentw.criterions.model_output.running import NetOutput
+from xentw.criterions.refusing import Refusal
 from xentw.kernels.arithmetic import floored_log
 
 _SENTENCES_TO_TRY = 1000  # of a dataset that does not say whether it has links
@@ -49,7 +49,9 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
         # fairseq says nothing when --load-alignments finds no file. But links may be rare, so one batch proves nothing.
         split = train_subset(self.cfg, self.task)
         if not _has_links(self.task.datasets.get(split)):
-            raise Refusal(f"guided alignment would do nothing, since {split} has no links: {_HOW_TO_GET_LINKS}")
+            self.idle_flags.refuse(
+                f"guided alignment would do nothing, since {split} has no links: {_HOW_TO_GET_LINKS}"
+            )
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         outcome, terms = super().evaluate(batch)

@@ -13,6 +13,7 @@ from typing import Any
 import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 from fairseq.models import BaseFairseqModel
+from fairseq.models.speech_to_text import S2TTransformerModel
 from fairseq.tasks import FairseqTask
 from torch import Tensor, nn
 
@@ -74,12 +75,21 @@ class LabelSmoothedXentWWithCtcCriterion(LabelSmoothedXentWCriterion):
 def _ctc_losses(batch: Batch) -> Tensor:
     """One loss a sentence, in nats."""
     model = batch.model
-    if not hasattr(model, "get_ctc_output") or getattr(model.encoder, "ctc_proj", True) is None:
+    if not _has_ctc_head(model):
         # For any other kind of error, fairseq's trainer writes a crash checkpoint.
         raise RuntimeError(
-            "--ctc-weight needs a model with a CTC head: use --task speech_to_text with an --arch such as"
-            " s2t_transformer or s2t_conformer, and under Hydra give the model the key ctc_weight too"
+            "--ctc-weight needs a model with a CTC head: use --task speech_to_text and an --arch of the"
+            " s2t_transformer family. Under Hydra, give the model the key ctc_weight too."
         )
     log_probs, frames = model.get_ctc_output(batch.net_output, batch.sample)  # time x sentences x classes
     labels, lengths = model.get_ctc_target(batch.sample)  # padded on the right
     return F.ctc_loss(log_probs, labels, frames, lengths, reduction="none", zero_infinity=True)
+
+
+def _has_ctc_head(model: BaseFairseqModel) -> bool:
+    if not hasattr(model, "get_ctc_output"):
+        return False
+    # The speech transformer and its subclasses have that method, whether or not their encoder has the head.
+    if model.get_ctc_output.__func__ is S2TTransformerModel.get_ctc_output:
+        return getattr(model.encoder, "ctc_proj", None) is not None
+    return True

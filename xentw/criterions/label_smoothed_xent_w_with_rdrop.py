@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from xentw import LossOutput
 from xentw.checks import check_number
 from xentw.criterions import Batch, LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, Terms, flag
-from xentw.criterions.base import Refusal
-from xentw.criterions.model_output.rows import Scores, rows_of, with_rows
+from xentw.criterions.model_output.rows import with_rows
 from xentw.criterions.model_output.running import ModelOutput, Sample
-from xentw.losses.modules import evaluate_pair
+from xentw.engine.sources import RDrop, Source, rows_of
 
 
 @dataclass
@@ -37,6 +36,11 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
 
     def __init__(self, cfg: LabelSmoothedXentWWithRDropConfig, task: FairseqTask) -> None:
         check_number("--rdrop-alpha", cfg.rdrop_alpha)
+        if cfg.rdrop_alpha and cfg.gradient_samples is not None:
+            raise ValueError(
+                "--gradient-samples cannot serve R-Drop, whose divergence has a gradient at every class of both"
+                " passes. Drop the flag, or use --criterion label_smoothed_xent_w."
+            )
         super().__init__(cfg, task)
         self.alpha = cfg.rdrop_alpha
 
@@ -56,7 +60,9 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
         # A model may have noise of another kind, such as wav2vec's masks.
         first, second = self._passes(batch)
         if torch.allclose(rows_of(first), rows_of(second), atol=1e-5):
-            raise Refusal("R-Drop would do nothing, since the model has no dropout: set --dropout, or --rdrop-alpha 0")
+            self.idle_flags.refuse(
+                "R-Drop would do nothing, since the model has no dropout: set --dropout, or --rdrop-alpha 0"
+            )
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         if not self.alpha:
@@ -67,16 +73,7 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
             return outcome._replace(loss=loss), {"xent_loss": loss}
 
         first, second = self._passes(batch)
-        pair = evaluate_pair(
-            self.cross_entropy,
-            first,
-            second,
-            batch.target,
-            divergence="rdrop",
-            alpha=self.alpha,
-            position_weight=batch.position_weight,
-            predict=self.predict,
-        )
+        pair = self.outcome_of(batch, scores=first, pairing=RDrop(second=second, alpha=self.alpha))
         assert pair.cross_entropy is not None
         assert pair.divergence is not None
         assert pair.second_nll is not None
@@ -84,7 +81,7 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
         outcome = LossOutput(loss=pair.loss, nll=mean_nll, weight=pair.weight, prediction=pair.prediction)
         return outcome, {"xent_loss": pair.cross_entropy, "rdrop_kl_loss": pair.divergence}
 
-    def _passes(self, batch: Batch) -> tuple[Scores, Scores]:
+    def _passes(self, batch: Batch) -> tuple[Source, Source]:
         """The scores of each sentence's first copy, and of its second."""
         scores = batch.output.scores
         rows = rows_of(scores)

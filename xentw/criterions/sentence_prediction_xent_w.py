@@ -14,13 +14,14 @@ from omegaconf import II
 from torch import Tensor
 
 from xentw import LossOutput
-from xentw.criterions.base import Refusal, Scored, XentwCriterion
+from xentw.criterions.base import Scored, XentwCriterion
 from xentw.criterions.batch import Batch, Terms
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import flag
-from xentw.criterions.model_output.rows import rows_of
 from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.labels import label_counts, log_label_reports
+from xentw.engine.sources import rows_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,9 +21,10 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from xentw.checkpoints.distribution import has_trained_distribution
-from xentw.criterions.base import Refusal, Scored, Step, XentwCriterion
-from xentw.criterions.flags import flag_name
+from xentw.criterions.base import Scored, Step, XentwCriterion
+from xentw.criterions.flags import chosen, flag_name
 from xentw.criterions.model_output.running import ModelOutput, NetOutput, Sample, read_output
+from xentw.criterions.refusing import Refusal
 
 Config = FairseqDataclass | DictConfig | Namespace
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
@@ -55,10 +56,10 @@ class StockInterface(XentwCriterion):
 
     ignore_prefix_size: int
     report_accuracy: bool
-    fuse_projection: str
 
     def __init__(self, cfg: FairseqDataclass, task: FairseqTask) -> None:
         super().__init__(cfg, task)
+        self._flags = cfg  # a subclass may put a config of its own in `self.cfg`
         self._call: _Call | None = None
         self._is_being_called = False  # as a module, and not just for `compute_loss`
         self._forward_has_run = False
@@ -93,8 +94,7 @@ class StockInterface(XentwCriterion):
             if sample is call.sample:
                 call.scored = scored
         else:
-            output = read_output(model, net_output, "compute_loss was given the model's output")
-            self.check_fused(output)
+            output = read_output(model, net_output, "a task or subclass runs the model itself")
             with self._without_what_the_model_applied(model):
                 scored = self._score_as_stock(model, sample, output, reduce)
         self._loss_has_run = True
@@ -122,14 +122,10 @@ class StockInterface(XentwCriterion):
         """Whether a subclass has its own version of any of these methods of the stock criterion."""
         return any(getattr(type(self), name) is not getattr(StockInterface, name) for name in methods)
 
-    def check_fused(self, output: ModelOutput) -> None:
-        """Stop if a flag needs the fused projection, and `output` is not that."""
-        raise NotImplementedError
-
     def flags_that_need_forward(self) -> list[str]:
         """The flags of this run that only our `forward` can serve."""
         flags = self._flags_set(*_FIELDS_OF_FORWARD)
-        if self.fuse_projection == "on":
+        if chosen(self._flags.fuse_projection) == "on":
             flags.append("--fuse-projection on")
         return flags
 
@@ -187,7 +183,6 @@ class StockInterface(XentwCriterion):
         given = dataclasses.replace(
             output, input_kind="log_probs", given_log_probs=log_probs, obstacle="get_lprobs_and_target is overridden"
         )
-        self.check_fused(given)
         return self.score_targets(model, sample, given, target, reduce)
 
     @contextlib.contextmanager
@@ -205,11 +200,13 @@ class StockInterface(XentwCriterion):
     def _flags_set(self, *names: str) -> list[str]:
         """The flags of those of these fields that do not have their default."""
         fields = [field for field in dataclasses.fields(self.config_class) if field.name in names]
-        return [flag_name(field.name) for field in fields if getattr(self.cfg, field.name) != field.default]
+        return [flag_name(field.name) for field in fields if getattr(self._flags, field.name) != field.default]
 
     def _refuse_without_forward(self, cause: str, more_flags: list[str]) -> None:
-        if not self._forward_has_run:
-            self._refuse(self.flags_that_need_forward() + more_flags, cause)
+        if self._forward_has_run or not self.training:
+            return
+        if flags := self.flags_that_need_forward() + more_flags:
+            self.idle_flags.refuse(_complaint(flags, cause))
 
     def _refuse_without_loss(self, cause: str, arguments: Iterable[object]) -> None:
         flags = self._flags_set(*_FIELDS_OF_THE_LOSS) + _data_weights(arguments)
@@ -219,7 +216,11 @@ class StockInterface(XentwCriterion):
 
     def _refuse(self, flags: list[str], cause: str) -> None:
         if flags and self.training:  # a checkpoint is still to be validated, whatever flags it has
-            raise Refusal(f"{cause}, so these would do nothing: {', '.join(flags)}. Train without them.")
+            raise Refusal(_complaint(flags, cause))
+
+
+def _complaint(flags: list[str], cause: str) -> str:
+    return f"{cause}, so these would do nothing: {', '.join(flags)}. Train without them."
 
 
 def _data_weights(arguments: Iterable[object]) -> list[str]:

@@ -4,8 +4,7 @@ import os
 
 from fairseq.criterions import register_criterion
 
-from xentw.criterions.config import LabelSmoothedXentWConfig
-from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
+from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion
 
 
 @register_criterion("with_a_fact", dataclass=LabelSmoothedXentWConfig)

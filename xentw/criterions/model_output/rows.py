@@ -1,18 +1,16 @@
-"""What the criterions of two distributions share."""
+"""Rearranging the positions of scores, whether they are logits or a projection."""
 
 import dataclasses
 
 from torch import Tensor
 
 from xentw import Projection
+from xentw.engine.sources import Source, rows_of
 
-Scores = Tensor | Projection
-
-
-def rows_of(scores: Scores) -> Tensor:
-    """The tensor that has one row a position."""
-    return scores.hidden if isinstance(scores, Projection) else scores
+__all__ = ["Scores", "rows_of", "with_rows"]
+Scores = Source
 
 
-def with_rows(scores: Scores, rows: Tensor) -> Scores:
+def with_rows(scores: Source, rows: Tensor) -> Source:
+    """`scores` with `rows` in place of `rows_of(scores)`."""
     return dataclasses.replace(scores, hidden=rows) if isinstance(scores, Projection) else rows

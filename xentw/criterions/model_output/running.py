@@ -51,12 +51,20 @@ class ModelOutput:
         return isinstance(self.net_output, DeferredOutput) and self.net_output.logits is not None
 
     @property
+    def why_not_fused(self) -> str | None:
+        """None while the projection is fused, and for a classifier's head."""
+        if self.obstacle is None and self.logits_were_read:
+            return READ_BY_A_TERM
+        return self.obstacle
+
+    @property
     def path(self) -> str:
         """What `scores` are, in words, for the log."""
-        if self.obstacle is None and isinstance(self.net_output, DeferredOutput):
-            return f"logits (not fused: {READ_BY_A_TERM})" if self.logits_were_read else "the fused projection"
+        reason = self.why_not_fused
+        if reason is None and isinstance(self.net_output, DeferredOutput):
+            return "the fused projection"
         source = "logits" if self.input_kind == "logits" else "log-probabilities"
-        return source if self.obstacle is None else f"{source} (not fused: {self.obstacle})"
+        return source if reason is None else f"{source} (not fused: {reason})"
 
     @functools.cached_property
     def _log_probabilities(self) -> Tensor:
