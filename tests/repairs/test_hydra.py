@@ -8,6 +8,7 @@ import yaml
 from tests.support.commands import run
 from tests.support.sweeps import TINY_SWEEP, job_log, launch_folder, validations
 from tests.support.training import STOCK
+from xentw._compat.hydra import optuna_override
 
 # The second job improves at every epoch, but never reaches the first job's best.
 GOOD_THEN_SLOW = ["optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
@@ -41,7 +42,7 @@ def test_relative_inputs_are_found_from_the_launch_folder(folder):
 
 @pytest.mark.host
 def test_a_job_worse_than_the_last_keeps_its_own_best_checkpoint(folder):
-    first, second = (validations(folder / "sweep" / job, "loss") for job in "01")
+    first, second = (validations(folder / "sweep" / job) for job in "01")
     assert min(second) > min(first)
     assert load(folder / "sweep/1")["extra_state"]["best"] == min(second)
 
@@ -70,22 +71,18 @@ def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_th
 
 
 def optuna_search(**settings):
-    import hydra
-
-    options = "hydra.sweeper.optuna_config" if hydra.__version__.startswith("1.0.") else "hydra.sweeper"
-    return ["hydra/sweeper=optuna", *(f"{options}.{key}={value}" for key, value in settings.items())]
+    options = [optuna_override(f"hydra.sweeper.{key}={value}") for key, value in settings.items()]
+    return ["hydra/sweeper=optuna", *options]
 
 
 @pytest.mark.host
 def test_the_sweeper_gets_the_best_validation_even_between_saves(data, tmp_path):
-    search = optuna_search(n_trials=1, direction="maximize")
-    # Maximising a falling loss makes the first validation the best, and only the last is saved.
-    overrides = ["checkpoint.maximize_best_checkpoint_metric=true", "checkpoint.save_interval=3"]
-    space = "criterion.label_smoothing=interval(0.0,0.2)"
-    run("fairseq-hydra-train", *TINY_SWEEP, *search, *overrides, space, cwd=launch_folder(tmp_path, data))
-    losses = validations(tmp_path / "sweep/0", "loss")
-    assert losses[0] > losses[1] > losses[2]
-    assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == losses[0]
+    # The count of updates rises, so the first validation is the best, and only the last is saved.
+    overrides = ["checkpoint.best_checkpoint_metric=num_updates", "checkpoint.save_interval=3"]
+    search = [*optuna_search(n_trials=1), "criterion.label_smoothing=interval(0.0,0.2)"]
+    run("fairseq-hydra-train", *TINY_SWEEP, *search, *overrides, cwd=launch_folder(tmp_path, data))
+    assert validations(tmp_path / "sweep/0", "num_updates") == [4, 8, 12]
+    assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == 4
 
 
 @pytest.mark.host
@@ -109,7 +106,7 @@ def test_the_command_run_as_a_module_is_repaired_too(data, tmp_path):
     arguments = [*TINY_SWEEP, *optuna_search(n_trials=1), "optimization.max_epoch=1"]  # with a relative task.data
     run("python", "-m", "fairseq_cli.hydra_train", *arguments, cwd=launch_folder(tmp_path, data))
     best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"]
-    assert [best] == validations(tmp_path / "sweep/0", "loss")
+    assert [best] == validations(tmp_path / "sweep/0")
 
 
 @pytest.mark.host
@@ -124,13 +121,10 @@ def test_a_crash_is_noted_in_the_log_of_its_job(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_of_a_stock_criterion_keeps_fairseqs_numbers(data, tmp_path):
-    scores = {}
-    for autoload in "01":
-        folder = launch_folder(tmp_path / autoload, data)
-        workarounds = [f"task.data={data}", "+model.base_layers=0"]
-        arguments = [*TINY_SWEEP, *GOOD_THEN_SLOW, f"criterion._name={STOCK}", *workarounds]
-        run("fairseq-hydra-train", *arguments, cwd=folder, env={"XENTW_AUTOLOAD": autoload}, fresh=True)
-        scores[autoload] = [validations(folder / "sweep" / job) for job in "01"]
-    assert scores["1"] == scores["0"]
-    assert len(scores["0"][1]) == 1  # fairseq's own fault: the first job's patience stopped the second.
+@pytest.mark.parametrize(("skipped", "epochs"), [("", 3), ("hydra_job_state", 1)])
+def test_a_stock_job_has_its_own_patience_unless_the_repair_is_skipped(data, tmp_path, skipped, epochs):
+    arguments = [*TINY_SWEEP, *GOOD_THEN_SLOW, f"criterion._name={STOCK}"]
+    env = {"XENTW_SKIP_REPAIRS": skipped}
+    run("fairseq-hydra-train", *arguments, cwd=launch_folder(tmp_path, data), env=env, fresh=bool(skipped))
+    assert len(validations(tmp_path / "sweep/1")) == epochs
+    assert ("each job has its own patience" in job_log(tmp_path / "sweep/1")) == (not skipped)

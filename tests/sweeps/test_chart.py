@@ -1,35 +1,35 @@
-import io
 import math
 from xml.etree import ElementTree
 
-import pytest
-from matplotlib.colors import to_rgb
-from matplotlib.image import imread
+import matplotlib
 
 from xentw.sweeps import chart
 
-
-def strokes(drawing, colour):
-    shapes = [shape.attrib for shape in ElementTree.fromstring(drawing).iter()]
-    paths = [shape["points"].split() for shape in shapes if shape.get("stroke", "").startswith(colour)]
-    return [[tuple(map(float, point.split(","))) for point in path] for path in paths]
+SVG = "{http://www.w3.org/2000/svg}"
 
 
-def test_logarithmic_axes_space_decades_evenly_and_leave_out_what_they_cannot_show():
-    points = [(0, 5), (1, 100), (10, 10), (50, 0), (60, math.nan), (100, 1)]
-    drawing = chart.line_chart("$<t>", [chart.Line("a", points)], log_x=True, log_y=True)
-    curve, _ = strokes(drawing, chart.COLOURS[0])
-    assert curve == [(52, 32), (223, 136), (394, 240)]
-    assert {"$<t>", "1", "10", "100"} <= set(ElementTree.fromstring(drawing).itertext())
+def test_a_curve_leaves_out_what_an_axis_cannot_show_and_keeps_its_end():
+    long = dict.fromkeys(range(1001), 1.0)
+    lines = [chart.Line("a", {1: 5, 2: math.nan, 3: 1e308, 4: 3}), chart.Line("b", long), chart.Line("c", {})]
+    (axes,) = chart.curves_figure("title", lines).axes
+    first, second = axes.lines
+    assert first.get_xydata().tolist() == [[1, 5], [4, 3]]
+    assert first.get_zorder() > second.get_zorder()
+    assert len(second.get_xdata()) <= 400
+    assert second.get_xdata()[-1] == 1000
 
 
-def test_a_png_shows_each_shape_where_the_svg_has_it():
-    drawing = chart.line_chart("$_$", [chart.Line("a", [(0, 1), (5, 3), (10, 2)])])
-    pixels = imread(io.BytesIO(chart.image_bytes(drawing, ".png")))
-    scale = pixels.shape[1] / 420
-    (first, second, last), _ = strokes(drawing, chart.COLOURS[0])
-    for x, y in (((first[0] + second[0]) / 2, (first[1] + second[1]) / 2), (last[0] + 2, last[1])):
-        assert pixels[int(y * scale), int(x * scale), :3] == pytest.approx(to_rgb(chart.COLOURS[0]), abs=0.02)
-    assert pixels[: int(18 * scale), :, :3].min() == 0  # The title.
-    assert chart.image_bytes(drawing, ".pdf").startswith(b"%PDF")
-    assert chart.image_bytes(drawing, ".SVG") == drawing.encode()
+def test_a_title_and_a_label_stay_text(recwarn):
+    title = r"$\frac{a$ <b> & 日本語 $x^2$"
+    with matplotlib.rc_context({"text.usetex": True}):
+        element = ElementTree.fromstring(chart.curves_svg(title, [chart.Line("<i>", {1: 2})]))
+    assert title in [text.text for text in element.iter(f"{SVG}text")]
+    assert [label.text for label in element.iter(f"{SVG}title")] == ["<i>"]
+    assert not recwarn.list
+
+
+def test_the_suffix_names_the_format(tmp_path):
+    figure = chart.curves_figure("title", [chart.Line("a", {0: 1, 5: 3})])
+    for name, start in {"a.png": b"\x89PNG", "a.pdf": b"%PDF", "a.SVG": b"<?xml"}.items():
+        chart.save_figure(figure, tmp_path / name)
+        assert (tmp_path / name).read_bytes().startswith(start)

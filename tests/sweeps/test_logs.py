@@ -13,13 +13,13 @@ MESSAGES = [
 @pytest.mark.parametrize("header", HEADERS)
 @pytest.mark.parametrize("message", MESSAGES)
 def test_every_layout_gives_the_same_numbers(header, message):
-    logger, text, record = logs.parse_line(f"{header}{message}\n")
-    record.pop("epoch", None)
-    assert (logger, text, record) == ("valid", message, {"loss": 5.1, "num_updates": 8})
+    line = logs.parse_line(f"{header}{message}\n")
+    line.record.pop("epoch", None)
+    assert line == logs.LogLine(logger="valid", message=message, record={"loss": 5.1, "num_updates": 8})
 
 
 def test_only_whole_measurements_of_the_logger_are_records(tmp_path):
     line = HEADERS[0] + MESSAGES[0]
     others = [line[:-9], line.replace("| valid |", "| train |"), HEADERS[0] + "begin validation", "Traceback"]
-    (tmp_path / "log").write_text("\n".join([line, *others]))
+    (tmp_path / "log").write_text("\n".join([line, *others, HEADERS[0] + MESSAGES[1]]))  # The last may go on as 80.
     assert logs.read_records(tmp_path / "log", "valid") == [{"epoch": 2, "loss": 5.1, "num_updates": 8}]

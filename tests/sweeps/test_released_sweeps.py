@@ -1,55 +1,84 @@
-"""The archive holds what commit bb3e450 left on each host after `xentw sweep` with `JOBS`, and `xentw report`.
+"""Sweeps that the releases left behind, in `tests/released/*/sweeps`: v1 is commit bb3e450, and v2 is ed1a202.
 
-The checkpoints are left out, and folder names in the logs are shortened.
+Each archive is a launch folder on one host, with the release's `configs`, the data, and what `xentw report` printed.
+`run.json` has the arguments of `xentw sweep`, and the validations of that release's unbroken sweep. Job 0 has diverged,
+job 1 has finished, and job 2 was cut off after its first epoch. The paths of Python's own files are shortened.
 """
 
-import shutil
+import json
 import subprocess
 from pathlib import Path
 
-import hydra
 import pytest
 
 from tests.support.commands import run
-from tests.support.sweeps import TINY_SWEEP, launch_folder, validations
+from tests.support.sweeps import CONFIGS, validations
+from xentw._compat.hydra import is_version_1_0
 from xentw.cli.main import main
 from xentw.sweeps.runs import read_runs
 
-WEIGHTS = ["+criterion.report_frequency_bands=true", "+criterion.class_weight_scheme=inverse_sqrt"]
-JOBS = ["optimization.lr=[0.001],[0.01],[1e30]", *WEIGHTS]
+RELEASED = Path(__file__).parents[1] / "released"
+pytestmark = pytest.mark.parametrize("version", ["v1", "v2"])
 
 
-@pytest.fixture
-def released(tmp_path):
-    subprocess.run(["tar", "-xzf", Path(__file__).with_name("sweeps-of-bb3e450.tar.gz"), "-C", tmp_path], check=True)
-    return tmp_path
+def unpack(version, folder, host=None):
+    host = host or ("official" if is_version_1_0() else "fork")
+    subprocess.run(["tar", "-xf", RELEASED / version / "sweeps" / f"{host}.tar.xz", "-C", folder], check=True)
+    return json.loads((folder / "run.json").read_text())
 
 
 @pytest.mark.parametrize("host", ["fork", "official"])
-def test_the_report_is_the_same_and_names_the_divergence(released, host, capsys, monkeypatch):
-    monkeypatch.chdir(released / host)
+def test_the_report_is_the_same_and_names_the_divergence(version, host, tmp_path, capsys, monkeypatch):
+    unpack(version, tmp_path, host)
+    monkeypatch.chdir(tmp_path)
     assert main(["report", "sweep"]) == 0
-    cause = "it diverged: NaN detected in output of encoder.layers.0."
-    then, now = Path("printed.txt").read_text().splitlines(), capsys.readouterr().out.splitlines()
-    assert then.pop(5) == "Run 2 (failed): StopIteration: "
-    assert now.pop(5).startswith(f"Run 2 (failed): {cause}")
+    then = Path("printed.txt").read_text().splitlines()
+    now = capsys.readouterr().out.splitlines()
+    assert then.pop(5).startswith("Run 0 (failed): ")  # v1 gave no cause.
+    assert now.pop(5).startswith("Run 0 (failed): it diverged: NaN detected in output of encoder.layers.0.")
     assert now == then
-    for job in read_runs(Path("sweep"))[:2]:
-        assert (len(job.intervals), len(job.epochs)) == (6, 3)
-        rare = validations(Path("sweep", job.name), "nll_rare")
-        assert [record["nll_rare"] for record in job.validations.values()] == rare
-        assert f"<td>{rare[-1]:.2f}</td>" in Path("sweep/report.html").read_text(encoding="utf-8")
+
+    _, finished, cut_off = read_runs(Path("sweep"))
+    assert (len(finished.intervals), len(finished.epochs), len(cut_off.epochs)) == (4, 3, 1)
+    rare = validations(Path("sweep/1"), "nll_rare")
+    assert [record["nll_rare"] for record in finished.validations.values()] == rare
+    assert f"<td>{rare[-1]:.2f}</td>" in Path("sweep/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.host
 @pytest.mark.slow
-def test_the_same_sweep_may_run_in_it_again_and_no_other(released, data):
-    folder = launch_folder(released / "again", data)
-    shutil.move(released / ("official" if hydra.__version__.startswith("1.0.") else "fork") / "sweep", folder)
-    other = run("xentw", "sweep", *TINY_SWEEP, "optimization.lr=[0.5]", *WEIGHTS, cwd=folder, check=False)
-    assert "(optimization.lr was [0.001], and is now [0.5])" in other.output
-    run("xentw", "sweep", *TINY_SWEEP, *JOBS, cwd=folder, check=False)
-    jobs = read_runs(folder / "sweep")
-    assert len(validations(folder / "sweep/1")) == 6
-    assert [(job.status, len(job.validations)) for job in jobs] == [("finished", 3), ("finished", 3), ("failed", 0)]
-    assert "StopIteration" not in jobs[2].cause
+@pytest.mark.parametrize("configs", ["its own", "today's"])
+def test_its_own_command_resumes_it_to_the_releases_losses(version, configs, tmp_path):
+    stored = unpack(version, tmp_path)
+    arguments = stored["arguments"]
+    if configs == "today's":
+        arguments = [CONFIGS if argument == "configs" else argument for argument in arguments]
+    result = run("xentw", "sweep", *arguments, cwd=tmp_path, check=False)
+    assert result.output.count("failed or gave no score") == 1, result.output[-3000:]
+    assert [job.status for job in read_runs(tmp_path / "sweep")] == ["failed", "finished", "finished"]
+    for job, unbroken in stored["unbroken"].items():
+        for key, values in unbroken.items():
+            assert validations(tmp_path / "sweep" / job, key) == pytest.approx(values, abs=0.0011)
+        assert f"best nll_loss of this job: {min(validations(tmp_path / 'sweep' / job)):g}\n" in result.output
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_other_settings_may_not_run_in_it(version, tmp_path):
+    arguments = unpack(version, tmp_path)["arguments"]
+    other = run("xentw", "sweep", *arguments, "criterion.z_loss=0.5", cwd=tmp_path, check=False)
+    assert "sweep/1 holds a job with other settings (criterion.z_loss was 0.0, and is now 0.5)" in other.output
+
+
+@pytest.mark.host
+def test_its_configs_still_load(version, tmp_path):
+    from fairseq.dataclass.initialize import add_defaults
+    from omegaconf import OmegaConf
+
+    unpack(version, tmp_path)
+    paths = sorted(tmp_path.glob("configs/*.yaml"))
+    assert len(paths) == {"v1": 3, "v2": 5}[version]
+    for path in paths:
+        config = OmegaConf.load(path)
+        add_defaults(config)  # It refuses a key that the criterion lacks.
+        assert "sentence_avg" in config.criterion

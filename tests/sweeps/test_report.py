@@ -1,6 +1,5 @@
 import json
 import random
-import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -9,7 +8,11 @@ import yaml
 from tests.support.commands import run
 from tests.support.sweeps import TINY_SWEEP, launch_folder
 from xentw.cli.main import main
-from xentw.sweeps.runs import CONFIG, MAX_CONFIG_BYTES, read_runs
+from xentw.sweeps import page as report_page
+from xentw.sweeps import summary
+from xentw.sweeps.ranking import rank
+from xentw.sweeps.runs import CONFIG, read_runs
+from xentw.sweeps.settings import MAX_CONFIG_BYTES
 
 START = "[2026-01-01 10:00:00,000][fairseq_cli.train][INFO] - task: TranslationTask\n"
 DONE = "[2026-01-01 10:00:09,000][fairseq_cli.train][INFO] - done training in 9.0 seconds\n"
@@ -80,7 +83,7 @@ def test_finished_runs_are_ranked_by_their_best_nll_and_the_rest_are_marked(tmp_
         "Run 3 (failed): out of memory",
         "Best run: 1, with validation nll_loss 3 (lower is better).",
     ]
-    assert Page(tmp_path / "report.html").tags.count("g") == 5
+    assert Page(tmp_path / "report.html").attributes.count(("class", "curve")) == 5
     assert "differ in criterion.label_smoothing, so their loss may not compare" in report("--metric", "loss")
 
 
@@ -104,10 +107,10 @@ def test_the_runs_own_objective_direction_and_subset_are_used(tmp_path, report):
     [(key, "high") for key in ("macro_f1", "balanced_accuracy", "accuracy", "bleu", "best_bleu", "mcc", "recall")]
     + [(key, "low") for key in ("nll_rare", "ppl", "median_ppl", "wer", "alignment_loss")],
 )
-def test_a_metric_that_is_not_the_objective_has_its_usual_direction(tmp_path, report, metric, winner):
+def test_a_metric_that_is_not_the_objective_has_its_usual_direction(tmp_path, metric, winner):
     for name, score in (("low", 10), ("high", 30)):
         write_job(tmp_path / name, validation(5, **{metric: score}) + DONE)
-    assert f"Best run: {winner}," in report("--metric", metric)
+    assert f"Best run: {winner}," in summary.verdict(rank(read_runs(tmp_path), metric))
 
 
 def write_seeds(folder, **scores_by_lr):
@@ -187,12 +190,31 @@ def test_a_start_from_nothing_forgets_the_scores_before_it(tmp_path):
     assert list(read_runs(tmp_path)[0].validations) == [20]
 
 
-def test_the_curves_need_no_matplotlib(tmp_path, report, monkeypatch):
-    for name in ("matplotlib", "matplotlib.figure"):
-        monkeypatch.setitem(sys.modules, name, None)
-    write_job(tmp_path, curve(3, 2) + DONE)
-    report()
-    assert "validation nll_loss" in Page(tmp_path / "report.html").text
+def test_the_default_metric_and_direction_of_a_job_that_names_neither(tmp_path, report):
+    groups = {"checkpoint": {"best_checkpoint_metric": "auto"}, "criterion": {"_name": "sentence_prediction_xent_w"}}
+    for name, score in (("low", 10), ("high", 30)):
+        write_job(tmp_path / name, validation(5, macro_f1=score, nll_loss=score) + DONE, **groups)
+    assert "Best run: high, with validation macro_f1 30 (higher" in report()
+
+
+def test_an_accuracy_is_maximised_although_the_jobs_minimised_it(tmp_path, report):
+    checkpoint = {"best_checkpoint_metric": "accuracy", "maximize_best_checkpoint_metric": False}
+    for name, score in (("low", 10), ("high", 30)):
+        write_job(tmp_path / name, validation(5, accuracy=score) + DONE, checkpoint=checkpoint)
+    assert "Best run: high," in report()
+
+
+@pytest.mark.parametrize(("group", "key"), [("task", "data_weights"), ("criterion", "corpus_weights")])
+def test_other_weights_make_another_loss(tmp_path, report, group, key):
+    for name in "ab":
+        write_job(tmp_path / name, curve(3) + DONE, **{group: {key: name}})
+    assert f"differ in {group}.{key}, so their loss may not compare" in report("--metric", "loss")
+    assert "may not compare" not in report()
+
+
+def test_an_error_spells_out_a_logs_control_codes(tmp_path, report):
+    write_job(tmp_path, validation(5, **{"\x1b[2Jkey": 1}) + DONE)
+    assert "they log \\x1b[2Jkey, num_updates\n" in report("--metric", "absent", status=1)
 
 
 def test_the_last_attempt_decides(tmp_path):
@@ -229,9 +251,10 @@ def test_text_from_runs_stays_text(tmp_path, report):
     assert "\\x1b[2J日本語" in printed
     page = Page(tmp_path / "report.html")
     assert page.text.count(markup) >= 4
-    assert "polyline" in page.tags
+    assert ("class", "curve") in page.attributes
     assert not {"img", "script", "link"} & set(page.tags)
     assert not {"src", "href", "onerror"} & {name for name, _ in page.attributes}
+    assert all(value.startswith("#") for name, value in page.attributes if name == "xlink:href")
 
 
 def test_only_an_earlier_report_is_replaced(tmp_path, report):
@@ -266,7 +289,7 @@ def test_a_damaged_job_is_marked_and_hides_no_other(tmp_path, report, config, ca
     assert "Best run: 1," in printed
 
 
-def test_mutated_files_never_crash_the_report(tmp_path, report):
+def test_mutated_files_never_crash_the_report(tmp_path):
     generator = random.Random(0)
     simple = "[t][train_inner][INFO] - epoch 001:  2 / 8 loss=5.1, nll_loss=5, num_updates=2\n"
     write_job(tmp_path / "0", START + curve(4) + DONE, optimization={"lr": [0.1]})
@@ -287,13 +310,15 @@ def test_mutated_files_never_crash_the_report(tmp_path, report):
         b'"\\UFFFFFFFF"',
         b"<",
     ]
-    for _ in range(300):
+    for attempt in range(300):
         for path, original in originals.items():
             content = bytearray(original)
             for _ in range(generator.randint(0, 4)):
                 start = generator.randrange(len(content) + 1)
                 content[start : start + generator.choice([0, 0, 1, 8])] = generator.choice(pieces)
             path.write_bytes(content)
-        assert "Best run: " in report()
-        coordinates = [value for name, value in Page(tmp_path / "report.html").attributes if name == "points"]
-        assert all(0 <= float(number) <= 420 for line in coordinates for number in line.replace(",", " ").split())
+        ranking = rank(read_runs(tmp_path))
+        assert "Best run: " in summary.verdict(ranking)
+        assert len(summary.table(ranking).rows) == 2
+        if attempt % 30 == 0:  # Drawing takes far longer.
+            report_page.write(tmp_path / "report.html", "title", ranking)

@@ -2,13 +2,14 @@ import os
 import subprocess
 import sysconfig
 
-import hydra
 import pytest
+import torch
 import yaml
 
 from tests.support.commands import run
 from tests.support.sweeps import SMALL_MODEL, TINY_SWEEP, launch_folder, validations
 from tests.support.training import STOCK
+from xentw._compat.hydra import is_version_1_0
 
 
 @pytest.fixture
@@ -62,21 +63,43 @@ def test_a_search_in_which_every_job_fails_has_no_winner(folder):
     assert "No run has finished" in run("xentw", "report", "sweep", cwd=folder).output
 
 
-@pytest.mark.slow
-def test_stock_jobs_have_their_own_patience_too(folder):
-    overrides = [f"criterion._name={STOCK}", "optimization.lr=[0.01],[0.001]", "checkpoint.patience=1"]
-    run("xentw", "sweep", *TINY_SWEEP, *overrides, cwd=folder)
-    assert len(validations(folder / "sweep/1")) == 3
+ACCURACY = ["+criterion.report_accuracy=true", "checkpoint.best_checkpoint_metric=accuracy"]
 
 
-@pytest.mark.slow
 @pytest.mark.host
-def test_a_search_in_the_wrong_direction_is_refused(folder):
-    maximize = "checkpoint.maximize_best_checkpoint_metric=true"
-    result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), SMOOTHINGS, maximize, cwd=folder, check=False)
+@pytest.mark.slow
+def test_a_search_for_accuracy_seeks_and_keeps_the_highest(folder):
+    run("xentw", "sweep", *TINY_SWEEP, *optuna(2), "dataset.batch_size=int(interval(2,16))", *ACCURACY, cwd=folder)
+    scores = [validations(folder / "sweep" / job, "accuracy") for job in "01"]
+    assert len(set(map(max, scores))) == 2
+    assert optuna_result(folder)["best_value"] == max(map(max, scores))
+    for job, accuracies in zip("01", scores, strict=True):
+        best = torch.load(folder / "sweep" / job / "checkpoints/checkpoint_best.pt", weights_only=False)
+        assert best["extra_state"]["val_loss"] == max(accuracies)
+
+
+@pytest.mark.host
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["hydra.sweeper.direction=maximize"], "direction is maximize, but a lower nll_loss is better"),
+        (["hydra.sweeper.direction=minimize", *ACCURACY], "direction is minimize, but a higher accuracy is better"),
+        (["checkpoint.maximize_best_checkpoint_metric=true"], "nll_loss"),
+        (["checkpoint.best_checkpoint_metric=choice(loss,ppl)"], "the search would minimize nll_loss, but the job"),
+    ],
+)
+def test_a_search_for_the_wrong_thing_is_refused(folder, overrides, message):
+    result = run("xentw", "sweep", *TINY_SWEEP, *optuna(2), SMOOTHINGS, *overrides, cwd=folder, check=False)
     assert result.returncode == 1
-    assert "hydra.sweeper.direction is minimize" in result.output
-    assert not list(folder.rglob("*.pt"))
+    assert message in result.output.partition("xentw: error: ")[2]
+    assert not list(folder.rglob(".hydra"))
+
+
+@pytest.mark.slow
+def test_fairseqs_own_smoothing_is_searched_by_nll_loss_too(folder):
+    run("xentw", "sweep", *TINY_SWEEP, *optuna(1), SMOOTHINGS, f"criterion._name={STOCK}", cwd=folder)
+    assert optuna_result(folder)["best_value"] == min(validations(folder / "sweep/0"))
 
 
 @pytest.mark.slow
@@ -85,7 +108,8 @@ def test_the_score_comes_back_from_spawned_ranks(folder):
     # fairseq spawns as many ranks as there are GPUs.
     script = "import sys, torch; torch.cuda.device_count = lambda: 2; from xentw.cli.main import main; sys.exit(main())"
     ranks = [f"distributed_training.{key}" for key in ("distributed_world_size=2", "distributed_backend=gloo")]
-    result = run("python", "-c", script, "sweep", *TINY_SWEEP, *optuna(1), SMOOTHINGS, *ranks, cwd=folder)
+    no_hook = {"XENTW_AUTOLOAD": 0}
+    result = run("python", "-c", script, "sweep", *TINY_SWEEP, *optuna(1), SMOOTHINGS, *ranks, cwd=folder, env=no_hook)
     assert "training on 2 devices" in result.output
     assert optuna_result(folder)["best_value"] == min(validations(folder / "sweep/0"))
 
@@ -109,25 +133,13 @@ def test_an_unknown_config_name_lists_the_known_ones(folder):
     assert not list(folder.rglob(".hydra"))
 
 
+PLACES = ["--config-dir conf --config-name tiny.yaml", "--config-name config"]
+if not is_version_1_0():  # That looks for the path inside fairseq.
+    PLACES.append("--config-path {folder}/conf --config-name tiny")
+
+
 @pytest.mark.host
-@pytest.mark.parametrize(
-    "place",
-    [
-        "--config-dir conf --config-name tiny.yaml",
-        # Hydra 1.0 looks for that path inside fairseq.
-        *["--config-path {folder}/conf --config-name tiny"] * (not hydra.__version__.startswith("1.0.")),
-        "--config-name config",
-    ],
-)
+@pytest.mark.parametrize("place", PLACES)
 def test_a_config_is_found_wherever_hydra_finds_it(folder, place):
     output = run("xentw", "sweep", *place.format(folder=folder).split(), "--cfg", "job", cwd=folder).output
     assert ("label_smoothed_xent_w" in output) == ("tiny" in place)
-
-
-@pytest.mark.slow
-def test_a_job_never_resumes_the_one_before(folder):
-    overrides = ["common.seed=1,2", "optimization.max_epoch=1", f"checkpoint.save_dir={folder}/shared"]
-    result = run("xentw", "sweep", *TINY_SWEEP, *overrides, cwd=folder, check=False)
-    assert result.returncode == 1
-    assert f"the jobs share {folder}/shared" in result.output
-    assert not validations(folder / "sweep/1")

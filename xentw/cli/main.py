@@ -1,15 +1,18 @@
 """Choose the subcommand, and turn a user's mistakes into one line each."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
+
+from xentw.sweeps.terminal import printable
 
 COMMANDS = {
     "demo": "preprocess, train with class weights, translate and score, in a few minutes",
     "weights": "write an editable class-weights file from the counts of the training targets",
     "teach": "save a teacher's likeliest classes once, so that distilling from it needs no teacher",
-    "sweep": "fairseq-hydra-train, with each job's best validation score returned to Hydra's sweeper",
+    "sweep": "train a grid or a search of settings with Hydra, and carry on past jobs that fail",
     "report": "rank the runs of a sweep, and write an HTML page with their curves",
     "to-stock": "write a copy of a checkpoint that fairseq validates and resumes without xentw",
     "doctor": "list versions, backends and active repairs",
@@ -20,8 +23,9 @@ EXTRA_OF_PACKAGE |= {"hydra_plugins": "sweep", "optuna": "sweep", "matplotlib": 
 
 def install_command(extra: str) -> str:
     """pip refuses the metadata of what official fairseq needs. That is the fairseq of Python 3.10, and of TPUs."""
-    needs_uv = extra == "xla" or (sys.version_info < (3, 11) and extra != "plot")
-    return f"{'pip install uv && uv ' if needs_uv else ''}pip install 'xentw[{extra}]'"
+    has_official_fairseq = extra == "xla" or (sys.version_info < (3, 11) and extra in ("fairseq", "sweep"))
+    installer = "pip install uv && uv pip" if has_official_fairseq else "pip"
+    return f"{installer} install 'xentw[{extra}]'"
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -43,9 +47,15 @@ def main(argv: list[str] | None = None) -> int:
     command = _build_parser().parse_args(argv[:1] or ["--help"]).command
     try:
         # Imported late, so that one command never needs another's optional packages.
-        return import_module(f"xentw.cli.{command.replace('-', '_')}").main(argv[1:])
+        status = import_module(f"xentw.cli.{command.replace('-', '_')}").main(argv[1:])
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python flushes once more at exit, which must go nowhere.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13  # as if ended by SIGPIPE
     except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
+        package, _, _ = (error.name or "").partition(".")
         if package not in EXTRA_OF_PACKAGE:
             raise
         message = f"{error.name} is not installed; run: {install_command(EXTRA_OF_PACKAGE[package])}"
@@ -53,5 +63,7 @@ def main(argv: list[str] | None = None) -> int:
         message = str(error)
     except KeyboardInterrupt:
         return 130
-    print(f"xentw {command}: error: {message}", file=sys.stderr)
+    # A message may quote a log or a file.
+    shown = "\n".join(printable(line) for line in message.split("\n"))
+    print(f"xentw {command}: error: {shown}", file=sys.stderr)
     return 1

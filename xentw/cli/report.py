@@ -3,35 +3,33 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 
-from xentw.sweeps import page
-from xentw.sweeps.ranking import Ranking
+from xentw.sweeps import page, summary
+from xentw.sweeps.ranking import rank
 from xentw.sweeps.runs import read_runs
-
-
-def _printable(text: str) -> str:
-    """Settings and logs must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+from xentw.sweeps.terminal import aligned, printable
 
 
 def main(argv: list[str]) -> int:
     parser = ArgumentParser("xentw report", description="Rank a sweep's jobs, and write a page with their curves.")
     parser.add_argument("folder", metavar="DIR", type=Path, help="holds Hydra jobs at any depth, as multirun does")
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="the page (default: DIR/report.html)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="the page, which replaces no file but an earlier report (default: DIR/report.html)",
+    )
     parser.add_argument("--metric", help="validation key to rank by (default: the objective, or nll_loss for loss)")
     parser.add_argument("--maximize", action=BooleanOptionalAction, help="higher is better (default: by the metric)")
     options = parser.parse_args(argv)
 
-    ranking = Ranking(read_runs(options.folder), options.metric, options.maximize)
-    rows = [[_printable(cell) for cell in row] for row in ranking.table()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    print(*table, "", *map(_printable, [*ranking.remarks(), ranking.verdict()]), sep="\n")
+    ranking = rank(read_runs(options.folder), options.metric, options.maximize)
+    table = summary.table(ranking)
+    print(*aligned([table.header, *table.rows]), sep="\n", end="\n\n")
+    for sentence in [*summary.remarks(ranking), summary.verdict(ranking)]:
+        print(printable(sentence))
 
-    output, signature = options.output or options.folder / "report.html", page.SIGNATURE.encode()
-    if output.exists():
-        with output.open("rb") as existing:
-            if existing.read(len(signature)) not in (signature, b""):
-                raise FileExistsError(f"{output} exists and is not an xentw report; name another file with --output")
-    output.write_bytes(page.render(f"Sweep report: {options.folder}", ranking).encode(errors="backslashreplace"))
-    print(_printable(f"Wrote {output}"))
+    output = options.output or options.folder / "report.html"
+    page.write(output, f"Sweep report: {options.folder}", ranking)
+    print(printable(f"Wrote {output}"))
     return 0

@@ -4,31 +4,53 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 Record = dict[str, float]
 
-_LINE = re.compile(r"\[[^\]]*\]\[([^\]]*)\]\[\w+\] - (.*)|[\d: -]+ \| [A-Z]+ \| (\S+) \| (.*)")
+_HYDRA_LINE = re.compile(r"\[[^\]]*\]\[(?P<logger>[^\]]*)\]\[\w+\] - (?P<message>.*)")
+_CONSOLE_LINE = re.compile(r"[\d: -]+ \| [A-Z]+ \| (?P<logger>\S+) \| (?P<message>.*)")
 _TEXT_STAT = re.compile(r"(?:\| |, |\d )(\w+)[ =]([^\s,]+)")
 
 
-def parse_line(line: str) -> tuple[str, str, Record]:
-    """The logger, the message, and its numbers, keyed without the logger's name. Other output has the logger ""."""
-    if not (match := _LINE.match(line)):
-        return "", line.rstrip(), {}
-    logger, message = match.group(1, 2) if match[3] is None else match.group(3, 4)
+class LogLine(NamedTuple):
+    logger: str  # empty for output that no logger wrote
+    message: str
+    record: Record  # the message's numbers, keyed without the logger's name
+
+
+def parse_line(line: str) -> LogLine:
+    """Split one line of a log into its parts.
+
+    >>> parse_line('[10:00:05][valid][INFO] - {"valid_loss": "5.1"}').record
+    {'loss': 5.1}
+    """
+    match = _HYDRA_LINE.match(line) or _CONSOLE_LINE.match(line)
+    if match is None:
+        return LogLine(logger="", message=line.rstrip(), record={})
     record: Record = {}
-    with suppress(ValueError, RecursionError):  # JSON that was cut short.
-        for key, value in json.loads(message).items() if message.startswith("{") else _TEXT_STAT.findall(message):
-            with suppress(ValueError, TypeError, OverflowError):
-                record[key.removeprefix(f"{logger}_")] = float(value)
-    return logger, message, record
+    for key, value in _stats(match["message"]).items():
+        with suppress(ValueError, OverflowError):  # Not every statistic is a number.
+            record[key.removeprefix(f"{match['logger']}_")] = float(str(value))
+    return LogLine(logger=match["logger"], message=match["message"], record=record)
 
 
-def read_lines(log: Path) -> list[tuple[str, str, Record]]:
-    with log.open(encoding="utf-8-sig", errors="replace") as lines:
-        return [parsed for parsed in map(parse_line, lines) if parsed[0]]
+def _stats(message: str) -> dict[str, object]:
+    if not message.startswith("{"):
+        return dict(_TEXT_STAT.findall(message))
+    try:
+        return json.loads(message)
+    except (ValueError, RecursionError):  # It was cut short, or is no JSON.
+        return {}
+
+
+def read_lines(log: Path) -> list[LogLine]:
+    """The lines that a logger wrote to the file `log`. One without its end may stop in mid-number, and is left out."""
+    with log.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = (parse_line(line) for line in file if line.endswith("\n"))
+        return [line for line in lines if line.logger]
 
 
 def read_records(log: Path, logger: str) -> list[Record]:
     """What `logger` measured, in order: "train_inner" at intervals, "train" by epoch, or a validation subset."""
-    return [record for name, _, record in read_lines(log) if name == logger and "num_updates" in record]
+    return [line.record for line in read_lines(log) if line.logger == logger and "num_updates" in line.record]

@@ -1,0 +1,45 @@
+"""A launcher that runs each job in a new process, as those for joblib, Slurm and Ray do: `hydra/launcher=spawning`."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+from hydra.core import utils
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
+from hydra.plugins.launcher import Launcher
+from omegaconf import open_dict
+
+
+@dataclass
+class SpawningConfig:
+    _target_: str = "hydra_plugins.spawning_launcher.SpawningLauncher"
+
+
+ConfigStore.instance().store(group="hydra/launcher", name="spawning", node=SpawningConfig, package="hydra.launcher")
+
+
+class SpawningLauncher(Launcher):
+    def setup(self, config, task_function, hydra_context=None, config_loader=None):
+        self.config = config
+        self.arguments = {"task_function": task_function}
+        if hydra_context is not None:
+            self.arguments["hydra_context"] = hydra_context
+
+    def launch(self, job_overrides, initial_job_idx):
+        results = []
+        for number, overrides in enumerate(job_overrides, initial_job_idx):
+            config = GlobalHydra.instance().config_loader().load_sweep_config(self.config, list(overrides))
+            with open_dict(config):
+                config.hydra.job.id = config.hydra.job.num = number
+            runtime = Singleton.instance(utils.JobRuntime).conf
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results.append(pool.submit(run_job, config, runtime, self.arguments).result())
+        return results
+
+
+def run_job(config, runtime, arguments):
+    utils.setup_globals()
+    Singleton.instance(utils.JobRuntime).conf = runtime
+    return utils.run_job(config=config, job_dir_key="hydra.sweep.dir", job_subdir_key="hydra.sweep.subdir", **arguments)

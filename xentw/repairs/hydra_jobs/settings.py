@@ -1,0 +1,96 @@
+"""Which differences between two configs make them different jobs."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from xentw import metrics
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+_METRIC = "checkpoint.best_checkpoint_metric"
+_MAXIMIZE = "checkpoint.maximize_best_checkpoint_metric"
+# With a higher limit, a job goes on as it would have. 0 and less stand for no limit.
+_LIMITS = ("optimization.max_epoch", "optimization.max_update", "optimization.stop_time_hours", "checkpoint.patience")
+# How keys begin that change what is logged or kept, or how the same loss is computed.
+_HARMLESS = (
+    "common.log_",
+    "common.tensorboard_",
+    "common.wandb_",
+    "dataset.num_workers",
+    "checkpoint.keep_",
+    "criterion.fuse_projection",
+    "criterion.loss_backend",
+    "criterion.recompute_logits",
+)
+# Each key that has a value which means "as the resumed job had it".
+_AS_BEFORE = {_METRIC: metrics.UNNAMED, "criterion.class_counts": None}
+
+
+def flatten(config: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """The values of nested mappings, by dotted key.
+
+    >>> flatten({"model": {"encoder": {"layers": 3}}})
+    {'model.encoder.layers': 3}
+    """
+    values: dict[str, object] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            values |= flatten(value, f"{prefix}{key}.")
+        else:
+            values[f"{prefix}{key}"] = value
+    return values
+
+
+def changes(old_config: "DictConfig", new_config: "DictConfig") -> list[str]:
+    """A phrase for each setting by which `new_config` would not go on with the job that had `old_config`."""
+    # Listing a key at its default changes nothing.
+    defaults = _defaults(new_config)
+    old = defaults | _values(old_config)
+    new = defaults | _values(new_config)
+    groups_with_defaults = {_group(key) for key in defaults if not key.endswith("._name")}
+
+    found = []
+    for key in old | new:
+        is_retired = key not in new and _group(key) in groups_with_defaults
+        if not is_retired and not _is_same_job(key, old, new):
+            found.append(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}")
+    return found
+
+
+def _is_same_job(key: str, old: dict[str, object], new: dict[str, object]) -> bool:
+    before = old.get(key)
+    after = new.get(key)
+    if before == after or key.startswith(_HARMLESS):
+        return True
+    if key in _AS_BEFORE:
+        return after == _AS_BEFORE[key]
+    if key == _MAXIMIZE:
+        name_tells = metrics.higher_is_better(str(old.get(_METRIC))) is not None
+        return name_tells or new.get(_METRIC) == metrics.UNNAMED
+    if key in _LIMITS and isinstance(before, int | float) and isinstance(after, int | float):
+        return after <= 0 or 0 < before < after
+    return False
+
+
+def _group(key: str) -> str:
+    group, _, _ = key.partition(".")
+    return group
+
+
+def _values(config: "DictConfig") -> dict[str, object]:
+    """As they would be read back from a `config.yaml`."""
+    from omegaconf import OmegaConf
+
+    return flatten(OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config))))
+
+
+def _defaults(config: "DictConfig") -> dict[str, object]:
+    """Those of the task, the model, the criterion and the other parts that `config` chooses by name."""
+    from fairseq.dataclass.initialize import add_defaults
+    from omegaconf import OmegaConf
+
+    names = {key: name for key, name in _values(config).items() if key == f"{_group(key)}._name" and name}
+    parts = OmegaConf.create({_group(key): {"_name": name} for key, name in names.items()})
+    add_defaults(parts)
+    return _values(parts)

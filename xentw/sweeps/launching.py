@@ -1,0 +1,64 @@
+"""Run `fairseq-hydra-train` so that a sweep goes on past the jobs that fail."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+# First, because it sets up logging: otherwise a module of fairseq's does so, at the DEBUG level.
+from fairseq_cli import hydra_train, train  # noqa: F401
+
+# isort: split
+from fairseq.dataclass import initialize
+from fairseq.dataclass.configs import FairseqConfig
+
+import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
+from xentw._compat import hydra as hydra_compat
+from xentw.repairs.hydra_jobs import command
+from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.patching import swapped
+
+logger = logging.getLogger("xentw.sweep")
+
+
+def run_sweep(arguments: list[str]) -> list[Path]:
+    """Run what `arguments` describe to `fairseq-hydra-train`. Returns the folders of the jobs that gave no score."""
+    if "hydra/sweeper=optuna" in arguments:
+        import_module("hydra_plugins.hydra_optuna_sweeper")  # Hydra would not say which extra is missing.
+        arguments = [hydra_compat.optuna_override(argument) for argument in arguments]
+    with swapped(sys, "argv", ["xentw sweep", *arguments]):
+        options = hydra_compat.parse_command_line()
+        config_name = options.config_name or "config"
+        # Once fairseq's schema has the config's name, Hydra takes it for the config, and misses no file.
+        _check_config_exists(config_name, options.config_dir, options.config_path or command.CONFIG_PATH)
+        initialize.hydra_init(config_name)  # By its module, since the plugin may have wrapped it after the import.
+        task_function = command.TaskFunction(_score_or_worst)
+        task_function.main()
+    return task_function.unscored
+
+
+def _check_config_exists(name: str, config_dir: str | None, config_path: str) -> None:
+    if hydra_compat.config_exists(name, module=command.MODULE, config_path=config_path, config_dir=config_dir):
+        return
+    known = sorted(path.stem for path in Path(config_dir).glob("*.yaml")) if config_dir else []
+    raise ValueError(f"no config is named {name!r}; those in --config-dir are: {', '.join(known) or 'none'}")
+
+
+def _score_or_worst(cfg: FairseqConfig) -> float:
+    objective = Objective.of(cfg)
+    objective.write_into(cfg)
+    try:
+        with swapped(hydra_train, "pre_main", functools.partial(_with_the_plugin, hydra_train.pre_main)):
+            score = command.run_job(cfg)
+    except Exception:
+        logger.exception("this job failed")
+        return objective.worst
+    logger.info("best %s of this job: %g", objective.metric, score)
+    return score
+
+
+def _with_the_plugin(main: Callable[..., None], cfg: FairseqConfig, **options: object) -> None:
+    """A spawned rank imports this module to unpickle this function, and so has the plugin without the start-up hook."""
+    main(cfg, **options)
