@@ -2,67 +2,8 @@
 # The transformer of translation.yaml with R-Drop, which runs each batch twice over.
 #   fairseq-hydra-train --config-dir configs --config-name rdrop task.data=data-bin
 
-common:
-  log_format: json
-  log_interval: 50
-
-task:
-  _name: translation
-  data: data-bin
-  source_lang: null
-  target_lang: null
-
-dataset:
-  max_tokens: 4096
-
-# Sizes are spelt out: under Hydra 1.0, a named architecture's own defaults are not applied.
-model:
-  _name: transformer
-  dropout: 0.2
-  share_decoder_input_output_embed: true
-  encoder: {layers: 3, embed_dim: 256, ffn_embed_dim: 1024, attention_heads: 4, normalize_before: true}
-  decoder: {layers: 3, embed_dim: 256, ffn_embed_dim: 1024, attention_heads: 4, normalize_before: true}
-
-# Hydra overrides only the keys that a config lists, so every option is here. null leaves one off.
-criterion:
-  _name: label_smoothed_xent_w_with_rdrop
-  rdrop_alpha: 1.0
-  label_smoothing: 0.1
-  smoothing_convention: nonpad
-  smoothing_prior: null
-  class_weights: null
-  class_weight_scheme: null
-  class_weight_param: null
-  class_counts: data
-  corpus_weights: null
-  normalize_by: tokens
-  ignore_prefix_size: 0
-  loss_temperature: 1.0
-  loss_softcap: null
-  focal_gamma: 0.0
-  z_loss: 0.0
-  report_accuracy: false
-  report_frequency_bands: true
-  report_median_ppl: false
-  fuse_projection: auto
-  loss_backend: auto
-
-optimizer:
-  _name: adam
-  adam_betas: (0.9, 0.98)
-  weight_decay: 0.0001
-
-lr_scheduler:
-  _name: inverse_sqrt
-  warmup_updates: 1000
-
-optimization:
-  lr: [0.001]
-  clip_norm: 1.0
-  max_epoch: 20
-
-checkpoint:
-  # Unlike loss, nll_loss means the same whatever the weights and smoothing.
-  best_checkpoint_metric: nll_loss
-  no_epoch_checkpoints: true
-  patience: 5
+# Later files win, and Hydra 1.0 always takes this one first. So change a setting in the last file, not here.
+defaults:
+  - _self_
+  - translation
+  - parts/rdrop

@@ -18,13 +18,50 @@ GRID = [
 ]
 
 
-@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_a_config_lists_every_criterion_option(config):
+def composed(name):
+    """What Hydra makes of the config. fairseq may log before its first key."""
+    printed = run("fairseq-hydra-train", "--config-dir", CONFIGS, "--config-name", name, "--cfg", "job").output
+    return yaml.safe_load(printed[printed.index("_name: null\n") :])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("name", "criterion"),
+    [
+        ("translation", "label_smoothed_xent_w"),
+        ("language_model", "label_smoothed_xent_w"),
+        ("distillation", "label_smoothed_xent_w_with_distillation"),
+        ("rdrop", "label_smoothed_xent_w_with_rdrop"),
+    ],
+)
+def test_a_config_lists_every_option_of_its_criterion(name, criterion):
     from fairseq.criterions import CRITERION_DATACLASS_REGISTRY
 
-    listed = yaml.safe_load(config.read_text())["criterion"]
-    fields = dataclasses.fields(CRITERION_DATACLASS_REGISTRY[listed["_name"]])
-    assert set(listed) == {field.name for field in fields if not str(field.default).startswith("${")}
+    config = composed(name)
+    assert config["criterion"]["_name"] == criterion
+    assert config["dataset"]["max_tokens"] == 4096
+    fields = dataclasses.fields(CRITERION_DATACLASS_REGISTRY[criterion])
+    assert set(config["criterion"]) == {field.name for field in fields if not str(field.default).startswith("${")}
+
+
+@pytest.mark.host
+def test_the_tpu_config_adds_to_the_translation_config():
+    config = composed("translation_tpu")
+    assert (config["common"]["tpu"], config["common"]["log_format"]) == (True, "json")
+    assert (config["task"]["num_batch_buckets"], config["task"]["_name"]) == (4, "translation")
+    assert config["distributed_training"]["distributed_world_size"] == 8
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_an_ensemble_of_teachers_is_found_from_the_launch_folder(data, tmp_path):
+    launch_folder(tmp_path, data)
+    common = ["--config-dir", "configs", *SMALL_MODEL]
+    run("fairseq-hydra-train", "--config-name", "rdrop", *common, "hydra.run.dir=teacher", cwd=tmp_path)
+    teachers = "criterion.teacher=teacher/checkpoints/checkpoint_best.pt:teacher/checkpoints/checkpoint_last.pt"
+    run("fairseq-hydra-train", "--config-name", "distillation", *common, teachers, "hydra.run.dir=job", cwd=tmp_path)
+    first, second = validations(tmp_path / "job")
+    assert second < first
 
 
 @pytest.mark.slow
