@@ -14,7 +14,8 @@ import torch
 from experimenting import run_script
 from fairseq import checkpoint_utils
 
-from xentw.cli import pipeline
+from xentw import files
+from xentw.demo import pipeline
 from xentw.utils import alignment_error_rate, extract_hard_alignments, read_links
 
 TRAINING = """
@@ -30,14 +31,15 @@ TRAINING = """
 def prepare(data: Path, work: Path) -> None:
     """Write SPLIT.src, SPLIT.tgt and SPLIT.links in lower case, and binarise them into `work / "bin"`."""
     for split in ("train", "test"):
-        files = sorted(data.glob(f"*{split}.tsv"))
-        if len(files) != 1:
-            raise SystemExit(f"{data}: expected one *{split}.tsv, found {len(files)}")
-        rows = [line.split("\t") for line in files[0].read_text(encoding="utf-8-sig").lower().splitlines() if line]
+        found = sorted(data.glob(f"*{split}.tsv"))
+        if len(found) != 1:
+            raise ValueError(f"{data}: expected one *{split}.tsv, found {len(found)}")
+        (table,) = found
+        rows = [line.split("\t") for line in table.read_text(encoding="utf-8-sig").lower().splitlines() if line]
         if any(len(row) != 3 for row in rows):
-            raise SystemExit(f"{files[0]}: expected three tab-separated columns on every line")
-        for column, suffix in enumerate(("src", "tgt", "links")):
-            (work / f"{split}.{suffix}").write_text("".join(f"{row[column]}\n" for row in rows), encoding="utf-8")
+            raise ValueError(f"{table}: expected three tab-separated columns on every line")
+        for suffix, column in zip(("src", "tgt", "links"), zip(*rows, strict=True), strict=True):
+            files.write_text(work / f"{split}.{suffix}", "".join(f"{cell}\n" for cell in column))
     splits = ["--trainpref", work / "train", "--validpref", work / "test", "--testpref", work / "test"]
     vocabulary = ["--joined-dictionary", "--thresholdsrc", 2]
     languages = ["-s", "src", "-t", "tgt", "--align-suffix", "links"]
@@ -51,7 +53,8 @@ def align(checkpoint: Path) -> list[list[tuple[int, int]]]:
     task.load_dataset("test")
     dataset, dictionary = task.dataset("test"), task.target_dictionary
     batch = dataset.collater([dataset[index] for index in range(len(dataset))])
-    attention = model.eval()(**batch["net_input"])[1]["attn"][0]
+    _, extra = model.eval()(**batch["net_input"])
+    (attention,) = extra["attn"]
     source, target = batch["net_input"]["src_tokens"], batch["target"]
     links = extract_hard_alignments(attention, source, target, dictionary.pad(), dictionary.eos())
     return [links[row] for row in batch["id"].argsort()]

@@ -4,19 +4,29 @@ Finished steps are kept, so the same command picks up where an interrupted run s
 """
 
 import argparse
-import hashlib
-import json
 import statistics
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
+from experimenting import (
+    Scores,
+    claim_output,
+    digest,
+    make_parser,
+    markdown,
+    mean_and_spread,
+    positive,
+    run_script,
+    unfinished,
+    write_results,
+)
 from matplotlib.figure import Figure
 from sacrebleu.metrics import CHRF
+from translating import lanes
 
-from xentw.cli import pipeline
+from xentw.demo import pipeline
 from xentw.sweeps import chart
 
 UNWEIGHTED = "none"
@@ -30,10 +40,13 @@ TRAINING = [
     *["--no-epoch-checkpoints", "--log-format", "json", "--log-interval", "50"],
 ]
 
-Scores = dict[str, float]
+
+class RareWordScores(NamedTuple):
+    recall: float
+    precision: float
 
 
-def rare_word_scores(translations: list[str], references: list[str], rare_words: set[str]) -> tuple[float, float]:
+def rare_word_scores(translations: list[str], references: list[str], rare_words: set[str]) -> RareWordScores:
     """Recall and precision in percent. Within a sentence, a word matches as often as both sides hold it."""
     matched = wanted = produced = 0
     for translation, reference in zip(translations, references, strict=True):
@@ -42,7 +55,7 @@ def rare_word_scores(translations: list[str], references: list[str], rare_words:
         matched += (in_translation & in_reference).total()
         wanted += in_reference.total()
         produced += in_translation.total()
-    return 100 * matched / max(wanted, 1), 100 * matched / max(produced, 1)
+    return RareWordScores(recall=100 * matched / max(wanted, 1), precision=100 * matched / max(produced, 1))
 
 
 class Experiment:
@@ -57,12 +70,9 @@ class Experiment:
         self.rare_words = {word for word, count in counts.items() if count <= RARE_COUNT}
 
     def prepare(self) -> None:
-        digest = hashlib.sha256()
-        for split in self.corpus.prefixes:
-            for language in (self.corpus.source, self.corpus.target):
-                digest.update(self.corpus.path(split, language).read_bytes())
+        text = [self.corpus.sentences(split) for split in self.corpus.prefixes]
         settings = {name: getattr(self.options, name) for name in ("source", "target", "base_updates", "updates")}
-        claim_output(self.output, settings | {"text": digest.hexdigest()})
+        claim_output(self.output, settings | {"text": digest(text)})
         if not self.data.exists():
             with unfinished(self.data) as draft:
                 pipeline.run(pipeline.preprocess_command(self.corpus, draft), self.output / "preprocess.log")
@@ -94,10 +104,13 @@ class Experiment:
                 done.touch()
                 print(f"{name}: {step} took {time.monotonic() - started:.0f} s", flush=True)
         translations = pipeline.read_translations(folder)
-        bleu = pipeline.bleu(translations, self.references)
-        chrf = CHRF().corpus_score(translations, [self.references]).score
-        values = (bleu, chrf, *rare_word_scores(translations, self.references, self.rare_words))
-        return dict(zip(MEASURES, values, strict=True))
+        rare = rare_word_scores(translations, self.references, self.rare_words)
+        return {
+            "BLEU": pipeline.bleu(translations, self.references),
+            "chrF": CHRF().corpus_score(translations, [self.references]).score,
+            "rare-word recall": rare.recall,
+            "rare-word precision": rare.precision,
+        }
 
 
 def markdown_table(results: dict[str, list[Scores]]) -> str:
@@ -137,20 +150,18 @@ def main() -> None:
     experiment = Experiment(options)
     experiment.prepare()
     results = {"base model": [experiment.base()]}
-    # Seed by seed, so that an interrupted run has covered every scheme.
-    schemes = dict.fromkeys((UNWEIGHTED, *options.schemes))
-    runs = [(scheme, seed) for seed in range(1, options.seeds + 1) for scheme in schemes]
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for (scheme, _), scores in zip(runs, pool.map(lambda run: experiment.continuation(*run), runs), strict=True):
-            results.setdefault(scheme, []).append(scores)
+    pending = {scheme: [] for scheme in (UNWEIGHTED, *options.schemes)}
+    with lanes(options.jobs) as queue:
+        for seed in range(1, options.seeds + 1):  # Seed by seed, so that an interrupted run has covered every scheme.
+            for scheme, runs in pending.items():
+                runs.append(queue(experiment.continuation, scheme, seed))
+        results |= {scheme: [run.result() for run in runs] for scheme, runs in pending.items()}
 
-    table = markdown_table(results)
-    (options.output / "results.json").write_text(json.dumps(results, indent=1))
-    (options.output / "results.md").write_text(table, encoding="utf-8")
-    chart.save_figure(plot(results), options.output / "results.png")
     rare_tokens = sum(word in experiment.rare_words for line in experiment.references for word in line.split())
-    print(f"\n{table}\nRare: seen 1 to {RARE_COUNT} times in training. The test references hold {rare_tokens}.")
-    print(f"Wrote results.json, results.md and results.png in {options.output}")
+    remark = f"Rare: seen 1 to {RARE_COUNT} times in training. The test references hold {rare_tokens}."
+    write_results(options.output, results, f"{markdown_table(results)}\n{remark}\n")
+    chart.save_figure(plot(results), options.output / "results.png")
+    print("and a chart, results.png")
 
 
 if __name__ == "__main__":

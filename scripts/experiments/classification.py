@@ -3,14 +3,26 @@
 Finished runs are kept, so the same command picks up where an interrupted one stopped.
 """
 
-import hashlib
-import json
+import math
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from experimenting import claim_output, make_parser, markdown, mean_and_spread, positive, run_script, unfinished
+from experimenting import (
+    Scores,
+    claim_output,
+    digest,
+    make_parser,
+    markdown,
+    mean_and_spread,
+    positive,
+    run_script,
+    unfinished,
+    write_results,
+)
 
-from xentw.cli import pipeline
+from xentw import files
+from xentw.demo import pipeline
 from xentw.sweeps import logs
 from xentw.weights import SCHEMES
 
@@ -30,10 +42,13 @@ TRAINING = f"""
     --batch-size {BATCH_SIZE} --valid-subset valid,test --no-save --num-workers 0 --log-format json --cpu
 """.split()
 
-Scores = dict[str, float]
+
+class Example(NamedTuple):
+    text: str
+    label: str
 
 
-def read_examples(path: Path) -> list[tuple[str, str]]:
+def read_examples(path: Path) -> list[Example]:
     """Each line's first words, in lower case and apart from their punctuation, and its label."""
     examples = []
     with path.open(encoding="utf-8-sig") as lines:
@@ -41,16 +56,17 @@ def read_examples(path: Path) -> list[tuple[str, str]]:
             text, tab, label = line.rstrip().rpartition("\t")
             if not tab or len(label.split()) != 1:
                 raise ValueError(f"{path}, line {number}: expected a text, a tab and a label of one word")
-            examples.append((" ".join(re.findall(r"\w+|\S", text.lower())[:MOST_WORDS]), label))
+            words = re.findall(r"\w+|\S", text.lower())
+            examples.append(Example(" ".join(words[:MOST_WORDS]), label))
     return examples
 
 
-def preprocess(examples: dict[str, list[tuple[str, str]]], data: Path) -> None:
-    for column, (part, flags) in enumerate({"input0": ["--thresholdsrc", "3"], "label": []}.items()):
-        for split, rows in examples.items():
-            text = data / f"{split}.{part}"
-            text.write_text("".join(f"{row[column]}\n" for row in rows), encoding="utf-8")
-            flags += [f"--{split}pref", str(text)]
+def preprocess(examples: dict[str, list[Example]], data: Path) -> None:
+    for split, rows in examples.items():
+        files.write_text(data / f"{split}.input0", "".join(f"{row.text}\n" for row in rows))
+        files.write_text(data / f"{split}.label", "".join(f"{row.label}\n" for row in rows))
+    for part, flags in {"input0": ["--thresholdsrc", "3"], "label": []}.items():
+        flags += [f"--{split}pref={data / split}.{part}" for split in examples]
         command = ["fairseq-preprocess", "--only-source", *flags, "--destdir", data / part]
         pipeline.run(command, data.with_name("preprocess.log"))
 
@@ -80,13 +96,13 @@ def main() -> None:
     options = parser.parse_args()
 
     examples = {split: read_examples(options.data / name) for split, name in SPLITS.items()}
-    labels = {label for _, label in examples["train"]}
-    if unseen := {label for rows in examples.values() for _, label in rows} - labels:
+    labels = {example.label for example in examples["train"]}
+    if unseen := {example.label for rows in examples.values() for example in rows} - labels:
         raise ValueError(f"{options.data / SPLITS['train']} has no example of {', '.join(sorted(unseen))}")
-    updates = options.epochs * -(-len(examples["train"]) // BATCH_SIZE)
+    updates = options.epochs * math.ceil(len(examples["train"]) / BATCH_SIZE)
     flags = [*TRAINING, *f"--num-classes {len(labels)} --max-epoch {options.epochs}".split()]
     flags += f"--total-num-update {updates} --warmup-updates {updates // 10}".split()
-    claim_output(options.output, {"flags": flags, "text": hashlib.sha256(json.dumps(examples).encode()).hexdigest()})
+    claim_output(options.output, {"flags": flags, "text": digest(examples)})
     data = options.output / "data-bin"
     if not data.exists():
         with unfinished(data) as draft:
@@ -105,8 +121,7 @@ def main() -> None:
                 print(f"Trained {log.stem}", flush=True)
             results[loss].append(best_epoch(log))
 
-    (options.output / "results.json").write_text(json.dumps(results, indent=1))
-    print(f"\n{markdown_table(results)}\nWrote {options.output / 'results.json'}")
+    write_results(options.output, results, markdown_table(results))
 
 
 if __name__ == "__main__":

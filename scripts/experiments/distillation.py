@@ -1,128 +1,118 @@
-"""Measure whether a second distribution helps: train one small model plainly, with a teacher, and with R-Drop.
+"""Measure whether a second distribution helps: train a small model plainly, with a teacher, and with R-Drop.
 
-Finished runs are kept, so the same command picks up where an interrupted one stopped.
+The teacher is a larger model of the same data, used live and saved. Every run goes on until its dev nll_loss stops
+falling. Finished runs are kept, so the same command picks up where an interrupted one stopped.
 """
 
 import argparse
-import hashlib
-import json
-import resource
 import shutil
+import time
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from experimenting import claim_output, make_parser, markdown, positive, run_script, unfinished
-from sacrebleu.metrics import BLEU, CHRF
+from experimenting import Scores, markdown, mean_and_spread, measured_once, positive, run_script, write_results
+from translating import Experiment, lanes, translation_parser
 
-from xentw.cli import pipeline
-from xentw.sweeps import logs
+from xentw.demo import pipeline
 
-RUNS = ("teacher", "plain", "distillation", "rdrop")
-METRICS = {"BLEU": BLEU(tokenize="none", force=True), "chrF": CHRF()}
-RESAMPLES = 1000
-TRAINING = """
-    --label-smoothing 0.1 --max-tokens 1024 --required-batch-size-multiple 1 --optimizer adam --adam-betas (0.9,0.98)
-    --clip-norm 1 --lr-scheduler polynomial_decay --no-epoch-checkpoints --log-format json --num-workers 0 --cpu
-""".split()
+TEACHER, PLAIN, LIVE, SAVED, RDROP = "teacher", "plain", "live teacher", "saved teacher", "R-Drop"
 
 
-def training_flags(run: str, options: argparse.Namespace) -> list[str | Path]:
-    """The three students differ in their criterion alone."""
-    if run == "teacher":
-        width, updates, flags = options.teacher_width, options.teacher_updates, "--lr 0.004 --dropout 0"
-    else:
-        width, updates, flags = options.width, options.updates, "--lr 0.008 --dropout 0.1"
-    flags += f" --max-update {updates} --total-num-update {updates} --warmup-updates {updates // 10}"
-    flags += " --criterion label_smoothed_xent_w" + ("" if run in ("teacher", "plain") else f"_with_{run}")
-    teacher = ["--teacher", options.output / "teacher" / "checkpoint_last.pt"] if run == "distillation" else []
-    return [*TRAINING, *pipeline.transformer_flags(width, layers=1), *flags.split(), *teacher]
+def schedule(options: argparse.Namespace) -> list[str]:
+    flags = f"--lr-scheduler inverse_sqrt --warmup-updates {options.warmup_updates}"
+    return f"{flags} --patience {options.patience} --max-epoch {options.max_epoch}".split()
 
 
-def cpu_seconds(command: pipeline.Command, log: Path) -> float:
-    """Run a command on one thread. Unlike the clock's time, this leaves out its waiting for a busy machine."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    pipeline.run(command, log, threads=1)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def saved_teacher(experiment: Experiment) -> Path:
+    return experiment.output / "saved-teacher"
 
 
-def train_and_translate(run: str, data: Path, options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    """What training measured, and the translations of the test set."""
-    folder = options.output / run
-    trained, translated = folder / "trained.json", folder / "translated"
-    if not trained.exists():
-        shutil.rmtree(folder, ignore_errors=True)  # the time of a resumed run would cover only its end
-        folder.mkdir()
-        log = folder / "train.log"
-        seconds = cpu_seconds(["fairseq-train", data, *training_flags(run, options), "--save-dir", folder], log)
-        nll_loss = logs.read_records(log, "valid")[-1]["nll_loss"]
-        trained.write_text(json.dumps({"cpu_seconds": seconds, "valid_nll_loss": nll_loss}))
-        print(f"Trained {run} in {seconds:.0f} CPU seconds", flush=True)
-    if not translated.exists():
-        command = pipeline.generate_command(data, folder / "checkpoint_last.pt", folder, beam=2)
-        pipeline.run(command, folder / "generate.log", threads=1)
-        translated.touch()
-    return json.loads(trained.read_text()), pipeline.read_translations(folder)
+def train_and_save_teacher(experiment: Experiment) -> Scores:
+    options = experiment.options
+    model = pipeline.transformer_flags(options.teacher_width, options.teacher_layers)
+    flags = f"--criterion label_smoothed_xent_w --dropout {options.teacher_dropout} --lr {options.teacher_lr}"
+    scores = experiment.run(TEACHER, [*model, *schedule(options), *flags.split()])
+
+    def save() -> Scores:
+        folder = saved_teacher(experiment)
+        shutil.rmtree(folder, ignore_errors=True)  # so that the time is that of all the work
+        command = ["xentw", "teach", experiment.data, "--teacher", experiment.checkpoint(TEACHER), "--cpu"]
+        started = time.monotonic()
+        pipeline.run([*command, "--top-k", options.top_k, "-o", folder], experiment.output / "teach.log", threads=1)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        return {"saving_seconds": time.monotonic() - started, "saved_megabytes": size / 1e6}
+
+    return scores | measured_once(experiment.output / TEACHER / "saved.json", save)
 
 
-def paired_bootstrap(metric: Any, translations: list[str], baseline: list[str], references: list[str]) -> list[float]:
-    """The 95% interval of the gain over `baseline`, when both are scored on the same resampled sentences."""
-    counts = [np.array(metric._extract_corpus_statistics(side, [references])) for side in (translations, baseline)]
-    gains = []
-    for drawn in np.random.default_rng(1).integers(len(references), size=(RESAMPLES, len(references))):
-        ours, theirs = (metric._compute_score_from_stats(side[drawn].sum(axis=0).tolist()).score for side in counts)
-        gains.append(ours - theirs)
-    return np.percentile(gains, [2.5, 97.5]).tolist()
+def train_student(experiment: Experiment, kind: str, seed: int, teacher: Future) -> Scores:
+    """The students differ in their criterion alone, which has its default options."""
+    options = experiment.options
+    criterion = {
+        PLAIN: ["label_smoothed_xent_w"],
+        RDROP: ["label_smoothed_xent_w_with_rdrop"],
+        LIVE: ["label_smoothed_xent_w_with_distillation", "--teacher", experiment.checkpoint(TEACHER)],
+        SAVED: ["label_smoothed_xent_w_with_distillation", "--teacher", saved_teacher(experiment)],
+    }[kind]
+    if kind in (LIVE, SAVED):
+        teacher.result()
+    model = pipeline.transformer_flags(options.width, options.layers)
+    flags = ["--criterion", *criterion, "--seed", seed, "--dropout", options.dropout, "--lr", options.lr]
+    return experiment.run(f"{kind.lower().replace(' ', '-')}-seed{seed}", [*model, *schedule(options), *flags])
 
 
-def markdown_table(results: dict[str, dict[str, Any]]) -> str:
-    def gain(result: dict[str, Any], name: str) -> str:
-        if (interval := result.get(f"{name}_gain_interval")) is None:
-            return ""
-        return f"{result[name] - results['plain'][name]:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
-
+def markdown_table(results: dict[str, list[Scores]]) -> str:
+    """A gain is over the plain student of the same seed."""
     rows = []
-    for run, result in results.items():
-        scores = [cell for name in METRICS for cell in (f"{result[name]:.1f}", gain(result, name))]
-        rows.append([run, *scores, f"{result['valid_nll_loss']:.2f}", f"{result['cpu_seconds']:.0f}"])
-    return markdown(["run", "BLEU", "gain", "chrF", "gain", "dev `nll_loss`", "CPU seconds"], rows)
+    for kind, runs in results.items():
+        gain = ""
+        if kind not in (TEACHER, PLAIN):
+            pairs = zip(runs, results[PLAIN], strict=True)
+            gain = mean_and_spread([run["bleu"] - plain["bleu"] for run, plain in pairs], "+.1f")
+        bleu = mean_and_spread([run["bleu"] for run in runs])
+        nll_loss = mean_and_spread([run["nll_loss"] for run in runs], ".3f")
+        epochs = mean_and_spread([run["epochs"] for run in runs], ".0f")
+        seconds = mean_and_spread([run["seconds"] for run in runs], ".0f")
+        pace = mean_and_spread([run["seconds"] / run["epochs"] for run in runs])
+        rows.append([kind, bleu, gain, nll_loss, epochs, seconds, pace])
+    return markdown(["run", "test BLEU", "gain", "dev `nll_loss`", "epochs", "seconds", "seconds an epoch"], rows)
+
+
+def remarks(results: dict[str, list[Scores]], options: argparse.Namespace) -> str:
+    (teacher,) = results[TEACHER]
+    text = f"Saving the teacher's top {options.top_k} took {teacher['saving_seconds']:.0f} seconds with start-up,"
+    text += f" and {teacher['saved_megabytes']:.1f} MB.\n"
+    for kind, runs in results.items():
+        if cut_short := sum(run["epochs"] - run["best_epoch"] < options.patience for run in runs):
+            text += f"{kind}: {cut_short} of {len(runs)} runs reached --max-epoch before their patience ran out.\n"
+    return text
 
 
 def parse_options() -> argparse.Namespace:
-    parser = make_parser(__doc__, "xentw-distillation")
-    parser.add_argument("--least-count", type=positive, default=15, help="rarer words become <unk>")
-    parser.add_argument("--teacher-width", type=positive, default=128, help="a multiple of 4")
-    parser.add_argument("--teacher-updates", type=positive, default=1800, help="of 1,024 tokens")
-    parser.add_argument("--width", type=positive, default=48, help="of each student; a multiple of 4")
-    parser.add_argument("--updates", type=positive, default=1200, help="of each student")
+    parser = translation_parser(__doc__, "xentw-distillation")
+    parser.add_argument("--teacher-width", type=positive, default=160, help="a multiple of 4")
+    parser.add_argument("--teacher-layers", type=positive, default=2, help="of the encoder, and of the decoder")
+    parser.add_argument("--teacher-dropout", type=float, default=0.3, help="of the teacher")
+    parser.add_argument("--teacher-lr", type=float, default=0.004, help="the teacher's highest learning rate")
+    parser.add_argument("--top-k", type=positive, default=32, help="classes that the saved teacher keeps")
+    parser.add_argument("--warmup-updates", type=positive, default=200, help="of every run")
+    parser.add_argument("--patience", type=positive, default=3, help="epochs without a lower dev nll_loss")
+    parser.add_argument("--max-epoch", type=positive, default=40, help="a bound on the time")
+    parser.set_defaults(pairs=10000, least_count=3, width=96, layers=1, dropout=0.2, lr=0.006)
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    corpus = pipeline.Corpus.find(options.data, options.source, options.target)
-    text = {split: corpus.sentences(split) for split in corpus.prefixes}
-    settings = {name: value for name, value in vars(options).items() if not isinstance(value, Path)}
-    claim_output(options.output, {**settings, "text": hashlib.sha256(json.dumps(text).encode()).hexdigest()})
-    data = options.output / "data-bin"
-    if not data.exists():
-        thresholds = ["--thresholdsrc", options.least_count, "--thresholdtgt", options.least_count]
-        with unfinished(data) as draft:
-            pipeline.run([*pipeline.preprocess_command(corpus, draft), *thresholds], options.output / "preprocess.log")
-
-    _, references = text["test"]
-    results: dict[str, dict[str, Any]] = {}
-    translations: dict[str, list[str]] = {}
-    for run in RUNS:
-        results[run], translations[run] = train_and_translate(run, data, options)
-        for name, metric in METRICS.items():
-            results[run][name] = metric.corpus_score(translations[run], [references]).score
-            if run not in ("teacher", "plain"):
-                interval = paired_bootstrap(metric, translations[run], translations["plain"], references)
-                results[run][f"{name}_gain_interval"] = interval
-    (options.output / "results.json").write_text(json.dumps(results, indent=1))
-    print(f"\n{markdown_table(results)}\nWrote {options.output / 'results.json'}")
+    experiment = Experiment(options)
+    with lanes(options.jobs) as queue:
+        teacher = queue(train_and_save_teacher, experiment)
+        pending = {TEACHER: [teacher], PLAIN: [], LIVE: [], SAVED: [], RDROP: []}
+        for kind in (PLAIN, RDROP, LIVE, SAVED):  # First those that need not wait for the teacher.
+            for seed in range(1, options.seeds + 1):
+                pending[kind].append(queue(train_student, experiment, kind, seed, teacher))
+        results = {kind: [run.result() for run in runs] for kind, runs in pending.items()}
+    write_results(options.output, results, f"{markdown_table(results)}\n{remarks(results, options)}")
 
 
 if __name__ == "__main__":

@@ -1,34 +1,32 @@
-import importlib
-import random
-from pathlib import Path
+import json
+import sys
 
 import pytest
 
-REFERENCES = [" ".join(random.Random(seed).choices("abcdefghij", k=8)) for seed in range(40)]
+
+def test_a_gain_is_over_the_plain_run_of_the_same_seed(experiment):
+    def runs(*scores):
+        return [{"bleu": bleu, "nll_loss": 3, "epochs": 10, "seconds": 25} for bleu in scores]
+
+    table = experiment("distillation").markdown_table({"plain": runs(10, 20, 30), "R-Drop": runs(11, 22, 33)})
+    assert (
+        table.splitlines()[-1] == "| R-Drop | 22.0 ± 11.0 | +2.0 ± 1.0 | 3.000 ± 0.000 | 10 ± 0 | 25 ± 0 | 2.5 ± 0.0 |"
+    )
 
 
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/experiments")
-    module = importlib.import_module("distillation")
-    monkeypatch.setattr(module, "RESAMPLES", 200)
-    return module
+@pytest.mark.slow
+def test_each_kind_of_run_is_trained_once(experiment, commands, text, tmp_path, monkeypatch):
+    flags = "--source src --target tgt --seeds 1 --jobs 1 --least-count 1 --width 8 --teacher-width 16 --top-k 4"
+    flags += " --teacher-layers 1 --max-epoch 2 --warmup-updates 1 --beam 1"
+    monkeypatch.setattr(sys, "argv", ["script", str(text), *flags.split(), "--output", str(tmp_path)])
+    experiment("distillation").main()
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert list(results) == ["teacher", "plain", "live teacher", "saved teacher", "R-Drop"]
+    teachers = [command[command.index("--teacher") + 1] for command in commands if "--teacher" in command]
+    checkpoint = str(tmp_path / "teacher/checkpoint_best.pt")
+    assert teachers == [checkpoint, checkpoint, str(tmp_path / "saved-teacher")]
+    assert "plain: 1 of 1 runs reached --max-epoch" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
-
-def spoilt(lines):
-    return ["x y z x y z x y" if index in lines else line for index, line in enumerate(REFERENCES)]
-
-
-@pytest.mark.parametrize("name", ["BLEU", "chrF"])
-def test_the_paired_bootstrap(script, name):
-    def interval(translations, baseline):
-        return script.paired_bootstrap(script.METRICS[name], translations, baseline, REFERENCES)
-
-    half = spoilt(range(20))
-    assert interval(half, half) == [0, 0]  # unpaired samples would differ
-    # Each sentence is all right or all wrong, so the gain is binomial: 50 +- 1.96 * 100 * sqrt(0.25 / 40).
-    assert interval(REFERENCES, half) == pytest.approx([34.5, 65.5], abs=4)
-    assert interval(half, REFERENCES) == pytest.approx([-65.5, -34.5], abs=4)
-    low, high = interval(spoilt(range(20, 40)), half)
-    assert low < -20
-    assert high > 20
+    commands.clear()
+    experiment("distillation").main()
+    assert not commands
