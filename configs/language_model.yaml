@@ -35,7 +35,7 @@ criterion:
   class_weights: null
   class_weight_scheme: null
   class_weight_param: null
-  class_counts: data
+  class_counts: null
   corpus_weights: null
   normalize_by: tokens
   ignore_prefix_size: 0
@@ -47,6 +47,8 @@ criterion:
   report_frequency_bands: true
   report_median_ppl: false
   fuse_projection: auto
+  recompute_logits: false
+  gradient_samples: null
   loss_backend: auto
 
 optimizer:
