@@ -8,7 +8,7 @@ from torch import Tensor
 from xentw._compat.torch_tensors import in_memory
 from xentw.engine.call import Call, CallGradients, SourceGradients, Sources
 from xentw.engine.objectives import objective_class
-from xentw.engine.objectives.objective import Block, Objective
+from xentw.engine.objectives.objective import Block, Objective, gradients_of
 from xentw.engine.projection import passes as projection
 from xentw.engine.route import Route
 from xentw.engine.statistics import Statistics
@@ -63,14 +63,10 @@ def backward(done: Forward, sources: Sources, route: Route, upstream: Tensor) ->
             grad_output = GradOutput()  # which saves a pass over the weight's gradient
         return projection.backward(objective, sources, done.carried, done.statistics, grad_output)
 
-    block = _readable(whole_block(call, sources))
-    if call.classes:
-        gradients = objective.differentiate(block, done.statistics, grad_output)
-        of_first, of_second = gradients.first, gradients.second
-    else:  # a rank that has no class
-        of_first, of_second = torch.empty_like(block.first), torch.empty_like(block.first)
-    first = _as_gradient_of(sources.first, of_first) if call.wanted.rows else SourceGradients()
-    return CallGradients(first, _as_gradient_of(sources.second, of_second) if call.second_wanted.rows else None)
+    gradients = gradients_of(objective, _readable(whole_block(call, sources)), done.statistics, grad_output)
+    first = _as_gradient_of(sources.first, gradients.first) if call.wanted.rows else SourceGradients()
+    second = _as_gradient_of(sources.second, gradients.second) if call.second_wanted.rows else None
+    return CallGradients(first, second)
 
 
 def whole_block(call: Call, sources: Sources) -> Block:

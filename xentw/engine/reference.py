@@ -208,7 +208,8 @@ def _from_teacher(call: Call, student: Tensor, teacher: Tensor | None, ignored: 
         log_s = _on_saved_outcomes(_log_softmax(student, scale), saved)
         log_t = with_the_others(saved.log_probs, log_s[:, -1])
     divergence = make_divergence(comparison.divergence, comparison.divergence_parameter)
-    return comparison.pair_temperature**2 * divergence.values(Distribution.of(log_s), Distribution.of(log_t)).sum(1)
+    parts = divergence.parts(Distribution.of(log_s), Distribution.of(log_t))
+    return comparison.pair_temperature**2 * parts.values.sum(1)
 
 
 def _on_saved_outcomes(log_probs: Tensor, teacher: TopK) -> Tensor:

@@ -1,6 +1,8 @@
-"""Any divergence from a live teacher, in plain torch on a few rows at a time."""
+"""Any divergence from a live teacher, in plain torch on a slab of a few rows at a time."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from xentw.engine.objectives.teaching import Teaching
 from xentw.engine.statistics import ComparisonTable, Statistics
 from xentw.engine.terms.protocols import Distribution
 from xentw.kernels.arithmetic import cap_slope, capped, poison
-from xentw.kernels.interface import Gradients, GradOutput, RowStatistics
+from xentw.kernels.interface import Gradients, GradOutput, RowFormula, RowStatistics
 from xentw.kernels.lean import is_compiled
 from xentw.kernels.memory import allocate
 from xentw.kernels.tables import Line, RowTable
@@ -19,6 +21,7 @@ from xentw.kernels.tables import Line, RowTable
 # Scores in a slab. On a CPU its temporaries stay in the cache; elsewhere they must outlast the launches.
 _CPU_SLAB = 1 << 18
 _DEVICE_SLAB = 1 << 23
+_LOG2_E = math.log2(math.e)
 
 
 class DivergenceTable(ComparisonTable):
@@ -29,79 +32,126 @@ class DivergenceTable(ComparisonTable):
     slope_sum = Line(6)  # the gradient along the scaled scores is `slopes - s * slope_sum`
 
 
+@dataclass(kw_only=True)
+class _Destination:
+    """A block's gradient, and what each slab needs to write its part."""
+
+    gradient: Tensor
+    formula: RowFormula
+    rows: RowStatistics  # whose coefficients hold the upstream gradient
+    shares: Tensor  # of the divergence's gradient, as a column
+
+
 class BlockDivergence(Teaching):
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
         return Shapes(term=DivergenceTable.height)
 
     def measure(self, block: Block) -> Statistics:
+        statistics = self._with_normalisers(block)
+        self._compare(block, statistics, None)
+        return statistics
+
+    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, Gradients]:
+        """Both at once share the exponentials and logarithms, which are most of the work."""
+        statistics = self._with_normalisers(block)
+        destination = self._destination(block, statistics, GradOutput())
+        self._compare(block, statistics, destination)
+        return statistics, Gradients(first=destination.gradient)
+
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+        assert statistics.term is not None
+        table = DivergenceTable(statistics.term)
+        destination = self._destination(block, statistics, grad_output)
+        for slab in _slabs(block.first):
+            s, t = self._distributions(block, table, slab)
+            slopes = self.divergence.parts(s, t).slopes
+            self._write(block, slab, _along_scores(slopes, s, table.slope_sum[slab]), destination)
+        return Gradients(first=destination.gradient)
+
+    def _with_normalisers(self, block: Block) -> Statistics:
+        """Until `_compare`, the table has the losses of a divergence of 0, or NaN where there is no softmax."""
         assert block.second is not None
         statistics = super().measure(block)
         rows, compared = statistics.rows, self.comparison.compared_classes
-        student, teacher = block.first[:, :compared], block.second
         checked_target = torch.where(rows.checked_target == self.call.classes, compared, 0)
-        of_student = self.kernels.softmax_statistics(
-            student, checked_target, softcap=self.formula.softcap, scale=self.pair_scale
+        student = self.kernels.softmax_statistics(
+            block.first[:, :compared], checked_target, softcap=self.formula.softcap, scale=self.pair_scale
         )
-        of_teacher = self.kernels.softmax_statistics(teacher, checked_target, softcap=0.0, scale=self.pair_scale)
-
-        values, slope_sums = [], []
-        for slab in _slabs(student):
-            s = self._distribution(
-                student[slab], of_student.maximum[slab], of_student.log_sum[slab], self.formula.softcap
-            )
-            t = self._distribution(teacher[slab], of_teacher.maximum[slab], of_teacher.log_sum[slab], 0.0)
-            values.append(self.divergence.values(s, t).sum(1))
-            slope_sums.append(self.divergence.slopes(s, t).sum(1))
-        broken = has_no_softmax(of_student.log_sum) | has_no_softmax(of_teacher.log_sum)
-        losses = self.losses(rows, torch.cat(values) * poison(broken, rows.table.loss.dtype))
+        teacher = self.kernels.softmax_statistics(block.second, checked_target, softcap=0.0, scale=self.pair_scale)
+        broken = has_no_softmax(student.log_sum) | has_no_softmax(teacher.log_sum)
+        losses = self.losses(rows, poison(broken, student.log_sum.dtype) - 1)
         statistics.term = DivergenceTable.of(
             loss=losses.whole,
             divergence=losses.divergence,
-            student_maximum=of_student.maximum,
-            student_log_sum=of_student.log_sum,
-            teacher_maximum=of_teacher.maximum,
-            teacher_log_sum=of_teacher.log_sum,
-            slope_sum=torch.cat(slope_sums),
+            student_maximum=student.maximum,
+            student_log_sum=student.log_sum,
+            teacher_maximum=teacher.maximum,
+            teacher_log_sum=teacher.log_sum,
+            slope_sum=losses.divergence,
         ).buffer
         return statistics
 
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
-        assert block.second is not None
+    def _compare(self, block: Block, statistics: Statistics, destination: _Destination | None) -> None:
         assert statistics.term is not None
-        table, softcap = DivergenceTable(statistics.term), self.formula.softcap
-        factors = row_factors(statistics, grad_output)
-        formula, rows = self.as_seen_by(block, statistics.rows)
-        rows = with_scaled_gradient(rows, factors * self.comparison.own_share())
-        is_ignored = (statistics.rows.checked_target == self.call.classes)[:, None]
-        shares = (factors * self.divergence_factors(rows))[:, None].masked_fill(is_ignored, 0)
-        is_unshared = shares == 0  # Such a row may hold anything, and a product with 0 would keep a NaN.
+        table = DivergenceTable(statistics.term)
+        values, slope_sums = [], []
+        for slab in _slabs(block.first):
+            s, t = self._distributions(block, table, slab)
+            parts = self.divergence.parts(s, t)
+            values.append(parts.values.sum(1))
+            slope_sums.append(parts.slopes.sum(1))
+            if destination is not None:
+                self._write(block, slab, _along_scores(parts.slopes, s, slope_sums[-1]), destination)
+        losses = self.losses(statistics.rows, torch.cat(values) + table.divergence)
+        table = table.replace(loss=losses.whole, divergence=losses.divergence, slope_sum=torch.cat(slope_sums))
+        statistics.term = table.buffer
 
-        scores, compared = block.first, block.second.shape[-1]
-        gradient = scores if block.is_ours else allocate(scores.shape, scores.dtype, scores.device)
-        for slab in _slabs(scores):
-            exact = scores[slab].to(factors.dtype)  # so that the sum of the two parts is rounded once
-            own_rows = RowStatistics(
-                table=RowTable(rows.table.buffer[:, slab].contiguous()), checked_target=rows.checked_target[slab]
-            )
-            whole = self.kernels.row_gradient(exact, own_rows, formula, GradOutput(), overwrite=False)
-            student = exact[:, :compared]
-            s = self._distribution(student, table.student_maximum[slab], table.student_log_sum[slab], softcap)
-            t = self._distribution(block.second[slab], table.teacher_maximum[slab], table.teacher_log_sum[slab], 0.0)
-            pull = torch.addcmul(self.divergence.slopes(s, t), s.probs, table.slope_sum[slab, None], value=-1)
-            if softcap:
-                pull *= cap_slope(student, softcap)
-            whole[:, :compared].addcmul_(pull.masked_fill_(is_unshared[slab], 0), shares[slab])
-            gradient[slab] = whole
-        return Gradients(first=gradient)
+    def _distributions(self, block: Block, table: DivergenceTable, slab: slice) -> tuple[Distribution, Distribution]:
+        assert block.second is not None
+        student = block.first[slab, : block.second.shape[-1]]
+        if self.formula.softcap:
+            student = capped(student.to(table.buffer.dtype), self.formula.softcap)
+        s = self._distribution(student, table.student_maximum[slab], table.student_log_sum[slab])
+        t = self._distribution(block.second[slab], table.teacher_maximum[slab], table.teacher_log_sum[slab])
+        return s, t
 
-    def _distribution(self, scores: Tensor, maximum: Tensor, log_sum: Tensor, softcap: float) -> Distribution:
-        if softcap:
-            scores = capped(scores.to(maximum.dtype), softcap)
-        shifted = scores - maximum[:, None]
+    def _distribution(self, scores: Tensor, maximum: Tensor, log_sum: Tensor) -> Distribution:
+        log_probs = scores - maximum[:, None]
         if self.pair_scale != 1:
-            shifted *= self.pair_scale
-        return Distribution.of(shifted.sub_(log_sum[:, None]))
+            log_probs *= self.pair_scale
+        log_probs -= log_sum[:, None]
+        if not log_probs.is_cpu:
+            return Distribution.of(log_probs)
+        return Distribution(probs=(log_probs * _LOG2_E).exp2_(), log_probs=log_probs)  # `exp` is slower there
+
+    def _destination(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> _Destination:
+        scores, factors = block.first, row_factors(statistics, grad_output)
+        formula, rows = self.as_seen_by(block, statistics.rows)
+        is_ignored = statistics.rows.checked_target == self.call.classes
+        return _Destination(
+            gradient=scores if block.is_ours else allocate(scores.shape, scores.dtype, scores.device),
+            formula=formula,
+            rows=with_scaled_gradient(rows, factors * self.comparison.own_share()),
+            shares=(factors * self.divergence_factors(rows)).masked_fill(is_ignored, 0)[:, None],
+        )
+
+    def _write(self, block: Block, slab: slice, pull: Tensor, destination: _Destination) -> None:
+        """The cross entropy's gradient and the divergence's `pull`, added in float32 and so rounded once."""
+        scores, shares, rows = block.first[slab].to(pull.dtype), destination.shares[slab], destination.rows
+        compared = slice(0, pull.shape[1])
+        if self.formula.softcap:
+            pull *= cap_slope(scores[:, compared], self.formula.softcap)
+        own_table = RowTable(rows.table.buffer[:, slab].contiguous())
+        own_rows = RowStatistics(table=own_table, checked_target=rows.checked_target[slab])
+        whole = self.kernels.row_gradient(scores, own_rows, destination.formula, GradOutput(), overwrite=False)
+        # A row with no share may hold anything, and a product with 0 would keep a NaN.
+        whole[:, compared].addcmul_(pull.masked_fill_(shares == 0, 0), shares)
+        destination.gradient[slab] = whole
+
+
+def _along_scores(slopes: Tensor, s: Distribution, slope_sum: Tensor) -> Tensor:
+    return torch.addcmul(slopes, s.probs, slope_sum[:, None], value=-1)
 
 
 def _slabs(scores: Tensor) -> Iterator[slice]:

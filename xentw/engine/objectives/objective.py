@@ -62,6 +62,11 @@ class Objective(abc.ABC):
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
         """The gradient of the block's scores, from the statistics of its rows."""
 
+    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, Gradients]:
+        """The statistics, and the gradient of the sum of the block's losses."""
+        statistics = self.measure(block)
+        return statistics, self.differentiate(block, statistics, GradOutput())
+
     def position_values(self, statistics: Statistics) -> Tensor:
         """The result before any reduction, in new memory. The positions come last."""
         return statistics.losses().loss.clone()
@@ -76,6 +81,14 @@ class Objective(abc.ABC):
             return formula, rows
         target = narrowed_target(rows.checked_target, self.call.classes, block.first_class, count)
         return formula, RowStatistics(table=rows.table, checked_target=target)
+
+
+def gradients_of(objective: Objective, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+    """`differentiate`, also on a rank that has no class."""
+    if objective.call.classes:
+        return objective.differentiate(block, statistics, grad_output)
+    second = None if block.second is None else torch.empty_like(block.second)
+    return Gradients(first=torch.empty_like(block.first), second=second)
 
 
 def row_factors(statistics: Statistics, grad_output: GradOutput) -> Tensor:

@@ -54,11 +54,11 @@ class SavedTeacher(Teaching):
         s = Distribution.of(unnormalised.log_softmax(1))
         t = Distribution.of(with_the_others(teacher.log_probs, s.log_probs[:, -1]))
         broken = torch.stack(list(faults_of(teacher, self.call.classes).values())).any(0)
-        losses = self.losses(rows, self.divergence.values(s, t).sum(1) * poison(broken, maximum.dtype))
+        parts = self.divergence.parts(s, t)
+        losses = self.losses(rows, parts.values.sum(1) * poison(broken, maximum.dtype))
 
-        slopes = self.divergence.slopes(s, t)
         shares = self.divergence_factors(rows)[:, None]
-        pull = ((slopes - s.probs * slopes.sum(1, keepdim=True)) * shares).masked_fill(shares == 0, 0)
+        pull = ((parts.slopes - s.probs * parts.slopes.sum(1, keepdim=True)) * shares).masked_fill(shares == 0, 0)
         statistics.per_entry = pull[:, :-1].T.contiguous()
         statistics.term = SavedTeacherTable.of(
             loss=losses.whole,

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from xentw.engine.call import CallGradients, SourceGradients, Sources
-from xentw.engine.objectives.objective import Objective
+from xentw.engine.objectives.objective import Objective, gradients_of
 from xentw.engine.projection import float16
-from xentw.engine.projection.chunks import Chunk
+from xentw.engine.projection.chunks import Chunk, by_side
 from xentw.engine.projection.kept_rows import KeptRows
 from xentw.engine.projection.products import into_hidden, into_weight
 from xentw.engine.projection.sides import Side
 from xentw.engine.sources import Projection, Source, rows_of
 from xentw.engine.statistics import Rows, Statistics
-from xentw.kernels.interface import GradOutput, arithmetic_dtype
+from xentw.kernels.interface import Gradients, GradOutput, arithmetic_dtype
 from xentw.kernels.lean import is_compiled
 from xentw.kernels.memory import allocate
 
@@ -34,17 +34,24 @@ class Accumulator:
         self.totals = [_new_totals(side, kept, objective.call.target.device) for side in sides]
         self.is_first_chunk = True  # which overwrites, and so saves zeroing a tensor of the weight's size
 
+    def measure_and_add(self, chunk: Chunk) -> Statistics:
+        if self.weight_unit is None and self.objective.call.classes:
+            statistics, gradients = self.objective.measure_and_differentiate(chunk.block)
+            self._carry_back(chunk, gradients, None)
+        else:
+            statistics = self.objective.measure(chunk.block)
+            self.add(chunk, statistics, GradOutput())
+        return statistics
+
     def add(self, chunk: Chunk, statistics: Statistics, grad_output: GradOutput) -> None:
         unit = None
         if self.weight_unit is not None and chunk.block.first.shape[0]:
             unit = torch.maximum(float16.unit_of_a_chunk(self.objective, statistics), self.weight_unit)
             grad_output = GradOutput(values=grad_output.values, factor=1 / unit)
-        if self.objective.call.classes:
-            gradients = self.objective.differentiate(chunk.block, statistics, grad_output)
-            of_scores = [gradients.first] if gradients.second is None else [gradients.first, gradients.second]
-        else:  # a rank that has no class
-            of_scores = [chunk.block.first for _ in chunk.pieces]
+        self._carry_back(chunk, gradients_of(self.objective, chunk.block, statistics, grad_output), unit)
 
+    def _carry_back(self, chunk: Chunk, gradients: Gradients, unit: Tensor | None) -> None:
+        of_scores = by_side(gradients)
         head = self.totals[0]
         for totals, piece, gradient in zip(self.totals, chunk.pieces, of_scores, strict=False):
             if totals.rows is not None:

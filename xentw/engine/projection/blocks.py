@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from xentw.engine.call import CallGradients, SourceGradients
-from xentw.engine.objectives.objective import Objective
-from xentw.engine.projection.chunks import block_of
+from xentw.engine.objectives.objective import Objective, gradients_of
+from xentw.engine.projection.chunks import block_of, by_side
 from xentw.engine.projection.kept_rows import KeptRows
 from xentw.engine.projection.products import into_hidden, into_weight
 from xentw.engine.projection.sides import Side, ensemble_scores, new_buffer, scores_of, some_rows, with_head_in
@@ -43,18 +43,14 @@ def backward_by_blocks(
     for start in range(0, max(call.classes, 1), step):
         classes = slice(start, start + step)
         block = block_of([worker.scores(classes) for worker in workers], kept.index, first_class=start)
-        if call.classes:
-            gradients = objective.differentiate(block, statistics, grad_output)
-            of_scores = [gradients.first] if gradients.second is None else [gradients.first, gradients.second]
-        else:  # a rank that has no class
-            of_scores = [block.first for _ in workers]
+        of_scores = by_side(gradients_of(objective, block, statistics, grad_output))
         if call.shares_head:
             _write_shared_head(workers, of_scores, classes)
         for worker, gradient in zip(workers, of_scores, strict=False):
             if not call.shares_head:
                 worker.write_head(gradient, classes)
             worker.add_to_rows(gradient, classes)
-    del block, of_scores  # or the buffers would outlive their use
+    del block, of_scores, gradient  # or the buffers would outlive their use
     return CallGradients(*[worker.finish() for worker in workers])
 
 

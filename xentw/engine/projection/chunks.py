@@ -11,6 +11,7 @@ from xentw.engine.projection.kept_rows import KeptRows
 from xentw.engine.projection.sides import Side, ensemble_scores, new_buffer, scores_of, some_rows, with_head_in
 from xentw.engine.sources import Ensemble, Projection, Source, count_classes
 from xentw.engine.statistics import Rows
+from xentw.kernels.interface import Gradients
 
 
 @dataclass(kw_only=True)
@@ -47,6 +48,11 @@ def chunks_of(call: Call, sides: list[Side], kept: KeptRows, step: int, *, blank
 def block_of(scores: list[Tensor], rows: Rows | None, first_class: int = 0) -> Block:
     first, *others = scores
     return Block(first=first, second=others[0] if others else None, rows=rows, first_class=first_class, is_ours=True)
+
+
+def by_side(gradients: Gradients) -> list[Tensor]:
+    """A teacher's side has none."""
+    return [gradients.first] if gradients.second is None else [gradients.first, gradients.second]
 
 
 def _with_heads_in_their_dtypes(call: Call, sides: list[Side]) -> list[Source | Ensemble]:

@@ -54,12 +54,10 @@ def forward(objective: Objective, sources: Sources, carried: Carried) -> Statist
     step = rows_in_a_chunk(call, sides, kept.count(), plan)
     with no_autocast(call.target.device):
         for chunk in chunks_of(call, sides, kept, step, blank_ignored=accumulator is not None):
-            statistics = objective.measure(chunk.block)
+            statistics = objective.measure(chunk.block) if accumulator is None else accumulator.measure_and_add(chunk)
             parts.append(statistics)
             if uniforms is not None:
                 sample.draw(objective, chunk.block, statistics, uniforms)
-            if accumulator is not None:
-                accumulator.add(chunk, statistics, GradOutput())
             if plan is Plan.KEEP:
                 carried.logits = chunk.buffers
     if accumulator is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from xentw.checks import check_number
-from xentw.engine.terms.protocols import Distribution, KernelShares
+from xentw.engine.terms.protocols import Distribution, KernelShares, Parts
 
 
 class JensenShannon:
@@ -16,18 +16,12 @@ class JensenShannon:
             raise ValueError(f"jsd_beta must be between 0 and 1, since at {beta} the divergence is always 0")
         self.beta = beta
 
-    def values(self, s: Distribution, t: Distribution) -> Tensor:
-        log_mixture = self._log_mixture(s, t)
-        return torch.lerp(_against(s, log_mixture), _against(t, log_mixture), self.beta)
-
-    def slopes(self, s: Distribution, t: Distribution) -> Tensor:
-        """The slopes through the mixture cancel."""
-        return (1 - self.beta) * _against(s, self._log_mixture(s, t))
-
-    def _log_mixture(self, s: Distribution, t: Distribution) -> Tensor:
-        """Finite, even where both are 0."""
+    def parts(self, s: Distribution, t: Distribution) -> Parts:
         mixture = torch.lerp(s.probs, t.probs, self.beta)
-        return (mixture + torch.finfo(mixture.dtype).tiny).log()
+        log_mixture = (mixture + torch.finfo(mixture.dtype).tiny).log()  # finite, even where both are 0
+        of_student = (1 - self.beta) * _against(s, log_mixture)
+        values = torch.add(of_student, _against(t, log_mixture), alpha=self.beta)
+        return Parts(values=values, slopes=of_student)  # The slopes through the mixture cancel.
 
 
 def _against(p: Distribution, log_mixture: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xentw._compat.torch_tracing import detached
-from xentw.engine.terms.protocols import Distribution, KernelShares
+from xentw.engine.terms.protocols import Distribution, KernelShares, Parts
 
 
 class ForwardKL:
@@ -14,11 +14,8 @@ class ForwardKL:
 
     kernel_shares: KernelShares | None = KernelShares(forward=1.0, reverse=0.0)
 
-    def values(self, s: Distribution, t: Distribution) -> Tensor:
-        return relative_entropies(t, s)
-
-    def slopes(self, s: Distribution, t: Distribution) -> Tensor:
-        return -t.probs
+    def parts(self, s: Distribution, t: Distribution) -> Parts:
+        return Parts(values=relative_entropies(t, s), slopes=-t.probs)
 
 
 class ReverseKL:
@@ -26,11 +23,9 @@ class ReverseKL:
 
     kernel_shares: KernelShares | None = KernelShares(forward=0.0, reverse=1.0)
 
-    def values(self, s: Distribution, t: Distribution) -> Tensor:
-        return relative_entropies(s, t)
-
-    def slopes(self, s: Distribution, t: Distribution) -> Tensor:
-        return relative_entropies(s, t)
+    def parts(self, s: Distribution, t: Distribution) -> Parts:
+        values = relative_entropies(s, t)
+        return Parts(values=values, slopes=values)
 
 
 def relative_entropies(p: Distribution, q: Distribution) -> Tensor:

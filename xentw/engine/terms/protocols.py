@@ -61,6 +61,14 @@ class KernelShares:
     reverse: float
 
 
+@dataclass(kw_only=True)
+class Parts:
+    """For each outcome."""
+
+    values: Tensor  # whose sum is the divergence
+    slopes: Tensor  # of the value along `log s`. A multiple of `s` may be left out, since the softmax cancels it
+
+
 class Divergence(Protocol):
     """A sum over outcomes of a function of the student's probability `s` and the teacher's `t`.
 
@@ -69,8 +77,5 @@ class Divergence(Protocol):
 
     kernel_shares: KernelShares | None  # None, unless it is such a sum of KLs
 
-    def values(self, s: Distribution, t: Distribution) -> Tensor:
-        """Each outcome's part of the divergence."""
-
-    def slopes(self, s: Distribution, t: Distribution) -> Tensor:
-        """The slope of `values` along `log s`. A multiple of `s` may be left out, since the softmax cancels it."""
+    def parts(self, s: Distribution, t: Distribution) -> Parts:
+        """In new tensors, of the distributions' shape."""
