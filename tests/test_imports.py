@@ -1,6 +1,7 @@
 """Which way imports point."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ import pytest
 from tests.support.commands import run
 
 PACKAGE = Path(__file__).parents[1] / "xentw"
-LAYERS = "kernels losses weights utils transformers repairs corpora criterions tasks plugin cli".split()
+LAYERS = (
+    "_compat checks files metrics kernels engine losses weights utils transformers trl "
+    "repairs corpora checkpoints criterions tasks plugin sweeps demo cli"
+).split()
 
 
 def imported_names(path):
@@ -34,6 +38,17 @@ def test_imports_point_up(layer):
         for top, *rest in imported_names(path):
             assert not (top == "xentw" and rest and rest[0] in LAYERS[rank + 1 :]), f"{path} imports xentw.{rest[0]}"
             assert not (top.startswith("fairseq") and rank < LAYERS.index("repairs")), f"{path} imports fairseq"
+
+
+def test_no_files_import_each_other():
+    """Even inside a function, or by way of others. A package's `__init__` gathers its files, so it is left out."""
+    files = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {}
+    for module, path in files.items():
+        names = {".".join(parts[:length]) for parts in imported_names(path) for length in range(len(parts) + 1)}
+        graph[module] = names & files.keys()
+    assert sum(map(len, graph.values())) > len(files)
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_library_works_with_torch_alone():

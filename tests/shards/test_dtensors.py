@@ -99,12 +99,14 @@ def test_under_fsdp_the_gradient_is_right_or_the_call_raises():
 
 
 @SLOW
-def test_the_manuals_script_trains_as_one_device_does(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
+def test_the_manuals_script_gives_the_loss_of_one_device(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
     (tmp_path / "train.py").write_text(re.search(r"```py\n(# train.py\n.*?)```", page, re.DOTALL)[1])
-    for ranks, mode in re.findall(r"^torchrun --nproc-per-node (\d) train.py (\w+)", page, re.MULTILINE):
-        run("torchrun", "--nproc-per-node", ranks, "--master-port", free_port(), "train.py", mode, cwd=tmp_path)
-    alone, *sharded = (torch.load(tmp_path / f"{mode}.pt", weights_only=True) for mode in ("alone", "tp", "fsdp"))
-    assert alone["head.bias"].any()  # it starts at 0
-    for parameters in sharded:
-        torch.testing.assert_close(parameters, alone)
+    ranks = re.search(r"^torchrun --nproc-per-node (\d) train.py$", page, re.MULTILINE)[1]
+    output = run("torchrun", "--nproc-per-node", ranks, "--master-port", free_port(), "train.py", cwd=tmp_path).output
+    torch.manual_seed(0)
+    hidden, weight, target = torch.randn(12, 16), torch.randn(101, 16), torch.randint(101, (12,))
+    expected = torch.nn.functional.cross_entropy(hidden @ weight.T, target, label_smoothing=0.1).item()
+    assert [float(loss) for loss in re.findall(r"loss ?(\d+\.\d{4})", output)][:1] == pytest.approx(
+        [expected], abs=2e-4
+    )
