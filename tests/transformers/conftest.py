@@ -1,6 +1,15 @@
+import gc
 import logging
 
 import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """A trainer collects garbage several times, which takes far longer than to train a tiny model."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
 
 CLASSES = 23
 TOKENS = {"vocab_size": CLASSES, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -55,6 +56,12 @@ FAMILIES = {
         "MobileBertForMaskedLM", {**BERT, "embedding_size": 4, "intra_bottleneck_size": 4}, "tokens", False
     ),
     "esm": Family("EsmForMaskedLM", {**BERT, "mask_token_id": 1}, "tokens"),
+    "deberta-sequence": Family(
+        "DebertaV2ForSequenceClassification",
+        {**BERT, "num_labels": CLASSES, "pooler_hidden_size": 8},
+        "sequence",
+        False,
+    ),
     "deberta": Family("DebertaV2ForMaskedLM", {**BERT, "legacy": False}, "tokens", False),
 }
 
@@ -78,8 +85,8 @@ def build(name, seed=0, **changes):
     return model.train()
 
 
-def tokenizer(side="right"):
-    words = models.WordLevel({f"w{index}": index for index in range(CLASSES)}, unk_token="w3")
+def tokenizer(side="right", ids=range(CLASSES)):
+    words = models.WordLevel({f"w{word}": index for word, index in enumerate(ids)}, unk_token="w3")
     special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
     splitting = Tokenizer(words)
     splitting.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -142,3 +149,33 @@ def gradients(model):
 
 def assert_same(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def with_fixed_logits(row):
+    """A causal model whose every position has these logits."""
+    model = build("gpt2", vocab_size=len(row), n_embd=4, tie_word_embeddings=False)
+    model.lm_head.weight.data = torch.eye(len(row), 4)
+    hidden = F.pad(torch.tensor(row, dtype=torch.float32), (0, 4 - len(row)))
+    model.transformer.ln_f.register_forward_hook(lambda _module, _inputs, output: hidden.expand_as(output))
+    return model
+
+
+def ragged_examples(rows=6):
+    """Tokenised examples of a causal model with 3 to 8 tokens, of which the first two are a prompt."""
+    generator = torch.Generator().manual_seed(3)
+    examples = []
+    for row in range(rows):
+        tokens = torch.randint(3, CLASSES, (3 + row * 5 % 6,), generator=generator).tolist()
+        examples.append({"input_ids": tokens, "labels": [-100, -100, *tokens[2:]]})
+    return examples
+
+
+def padded(examples):
+    """The same examples as one batch."""
+    blanks = {"input_ids": 0, "labels": -100, "position_weight": 0.0}
+    batch = {
+        name: pad_sequence([torch.tensor(example[name]) for example in examples], True, blank)
+        for name, blank in blanks.items()
+        if name in examples[0]
+    }
+    return batch | {"attention_mask": (batch["input_ids"] != 0).long()}

@@ -124,6 +124,45 @@ def test_labels_that_come_shifted():
     assert_same(outcome(model, model_loss(model, shifted)), outcome(model, plain_loss("llama", model, batch)))
 
 
+@pytest.mark.parametrize("logits_to_keep", [3, torch.tensor([0, 3, 4])])
+def test_case_92_logits_to_keep_with_shorter_shift_labels(logits_to_keep):
+    model, batch = build("llama"), batch_for("llama")
+    kept = slice(-3, None) if isinstance(logits_to_keep, int) else logits_to_keep
+    batch["shift_labels"] = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)[:, kept].contiguous()
+    batch["logits_to_keep"] = logits_to_keep
+    output = model(**batch)
+    weight = token_weight(batch)
+    kept_weight = weight.roll(-1, 1)[:, kept] * (batch["shift_labels"] != -100)
+    losses = F.cross_entropy(output.logits.transpose(1, 2), batch["shift_labels"], reduction="none")
+    assert_same(model_loss(model, batch), output.loss)
+    expected = outcome(model, (kept_weight * losses).sum() / kept_weight.sum())
+    assert_same(outcome(model, model_loss(model, {**batch, "position_weight": weight})), expected)
+
+
+def test_case_88_a_count_in_the_batch_does_not_scale_the_loss_again():
+    model, batch = build("llama"), batch_for("llama")
+    batch["num_items_in_batch"] = 40
+    expected = outcome(model, model(**batch).loss)
+    assert_same(outcome(model, model_loss(model, batch)), expected)
+    assert_same(outcome(model, model_loss(model, batch, denominator=40)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("lora-on-head", "they are needed by add"),
+        ("bert-sequence", "it has no vocabulary head"),
+        ("mobilebert", "no plain Linear head is called"),
+    ],
+)
+def test_a_gradient_is_never_sampled_without_fusing(name, reason):
+    model, batch, loss = build(name), batch_for(name), xentw.CrossEntropyLoss(gradient_samples=4)
+    with pytest.raises(ValueError, match=f"gradient_samples needs .* since {reason}"):
+        model_loss(model, batch, loss)
+    with torch.no_grad():
+        assert_same(model_loss(model, batch, loss), model(**batch).loss)
+
+
 @pytest.mark.parametrize("convention", ["nonpad", "torch"])
 def test_a_denominator_makes_the_parts_add_up(convention):
     """The second part weighs nothing, yet under torch's convention it has a loss."""
@@ -198,6 +237,7 @@ def test_a_compiled_model_is_fused_and_not_compiled_again(name, said):
         ({}, {"loss": xentw.CrossEntropyLoss(reduction="none")}, ValueError, "needs the reduction 'mean'"),
         ({}, {"loss": xentw.CrossEntropyLoss(torch.ones(5))}, ValueError, "23 classes"),
         ({}, {"denominator": -1}, ValueError, "denominator"),
+        ({}, {"normalize_by": "sentences"}, ValueError, "normalize_by must be one of weights, tokens"),
     ],
 )
 def test_bad_input(changes, options, error, message):

@@ -1,28 +1,19 @@
 """The page's examples as they are written, with tiny models in folders that have the real models' names."""
 
+import doctest
 import inspect
 import math
-import re
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 import xentw.transformers
 from tests.support.commands import run
-from tests.transformers.models import TOKENS, build, tokenizer
-
-PAGE = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8")
-TRANSLATION, CLASSIFICATION = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
-
-
-def run_example(code, name, model):
-    model.save_pretrained(name)
-    tokenizer().save_pretrained(name)
-    namespace = {}
-    exec(code, namespace)
-    assert namespace["trainer"].state.global_step == 3
-    return namespace
+from tests.transformers import examples
+from tests.transformers.models import TOKENS, assert_same, build, padded, ragged_examples, tokenizer
+from tests.transformers.training import one_step, taught_by, trainer_for
 
 
 @pytest.fixture(autouse=True)
@@ -30,25 +21,85 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_translation():
-    namespace = run_example(TRANSLATION, "google-t5/t5-small", build("t5"))
-    assert math.isfinite(namespace["result"].metrics["test_loss"])
-    assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in Path("translator").iterdir()}
-
-
-def test_classification(capsys):
+def test_the_classifier(capsys):
     config = transformers.DistilBertConfig(**TOKENS, dim=8, hidden_dim=8, n_layers=1, n_heads=2)
-    run_example(CLASSIFICATION, "distilbert/distilbert-base-uncased", transformers.DistilBertModel(config))
-    assert "eval_recall_1" in capsys.readouterr().out
+    examples.save("distilbert/distilbert-base-uncased", transformers.DistilBertModel(config), tokenizer())
+    exec(examples.CLASSIFIER, {})
+    assert "eval_token_accuracy" in capsys.readouterr().out
+
+
+def test_the_translator():
+    examples.save("google-t5/t5-small", build("t5"), tokenizer())
+    namespace = {}
+    exec(examples.TRANSLATOR, namespace)
+    assert namespace["trainer"].state.global_step == 3
+    assert math.isfinite(namespace["result"].metrics["test_nll_loss"])
+
+
+def test_teachers_and_dpo():
+    words = tokenizer(ids=range(70))
+    words.add_special_tokens({"pad_token": "<|endoftext|>"})
+    examples.save("distilbert/distilgpt2", build("gpt2", vocab_size=71), words)
+    examples.save("openai-community/gpt2", build("gpt2", seed=1, vocab_size=71), words)
+    namespace = {}
+    for example in (examples.LIVE_TEACHER, examples.SAVED_TEACHER):
+        exec(example, namespace)
+        *steps, _summary = namespace["trainer"].state.log_history
+        assert [step["distillation_loss"] > 0 for step in steps] == [True, True, True]
+    exec(examples.DPO, namespace)
+    assert namespace["dpo_loss"].item() == pytest.approx(math.log(2), abs=0.01)  # The student has hardly moved.
+    assert namespace["student"].lm_head.weight.grad.any()
+
+
+@pytest.mark.parametrize("source", ["vllm", "axolotl"])
+def test_the_converters(source, tmp_path):
+    namespace = {}
+    exec(examples.CONVERTERS, namespace)
+    teacher, data, converted = build("llama", seed=1), ragged_examples(2), []
+    for example in data:
+        top = teacher(**padded([example])).logits[0, :-1].log_softmax(-1).topk(4)
+        entries = [dict(zip(*row, strict=True)) for row in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
+        if source == "vllm":
+            entries = [{token: SimpleNamespace(logprob=value) for token, value in entry.items()} for entry in entries]
+            columns = namespace["from_vllm"]([None, *entries])
+        else:
+            answer = [
+                [{"token": f"token_id:{token}", "logprob": value} for token, value in entry.items()]
+                for entry in entries[1:]
+            ]
+            columns = namespace["from_axolotl"](example["input_ids"], answer)
+        converted.append(example | columns)
+    options = {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer())}
+    found, expected = (
+        one_step(trainer_for(build("llama"), rows, tmp_path, options))
+        for rows in (converted, taught_by(teacher, data, 4))
+    )
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("module", ["scores", "step", "trainer"])
+def test_the_docstrings(module):
+    torch.manual_seed(0)
+    result = doctest.testmod(getattr(xentw.transformers, module))
+    assert result.attempted
+    assert not result.failed
 
 
 def test_the_public_names_and_their_keywords():
     """Users' programs rely on these."""
-    assert xentw.transformers.__all__ == ["Seq2SeqTrainer", "Trainer", "model_loss"]
-    expected = {"loss": None, "teacher": None, "distillation_alpha": 0.5, "distillation_divergence": "forward_kl"}
-    expected["distillation_temperature"] = 1.0
-    assert re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE) == list(expected)
-    for name in xentw.transformers.__all__:
+    assert xentw.transformers.__all__ == ["Seq2SeqTrainer", "Trainer", "model_loss", "model_scores", "model_top_k"]
+    expected = {
+        "loss": None,
+        "normalize_by": "weights",
+        "teacher": None,
+        "teacher_tokenizer": None,
+        "distillation_alpha": 0.5,
+        "distillation_divergence": "forward_kl",
+        "distillation_temperature": 1.0,
+        "distillation_jsd_beta": 0.5,
+    }
+    assert [name for name in expected if f"`{name}" not in examples.PAGE] == []
+    for name in ("Seq2SeqTrainer", "Trainer", "model_loss"):
         parameters = inspect.signature(getattr(xentw.transformers, name)).parameters
         assert {key: parameters[key].default for key in expected} == expected
 

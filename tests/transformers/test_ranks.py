@@ -2,11 +2,15 @@
 
 import os
 import tempfile
+from functools import partial
+from unittest import mock
 
 import pytest
-import torch
+import torch.nn.functional as F
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import xentw
 from tests.support.ranks import call_on_ranks
@@ -16,15 +20,21 @@ from tests.transformers.models import (
     build,
     class_weight,
     outcome,
+    padded,
     plain_loss,
+    ragged_examples,
     rows_of,
+    scored,
     token_weight,
 )
-from tests.transformers.training import examples_of, one_step, trainer_for
-from xentw.transformers import head, model_loss
+from tests.transformers.test_log import plain_log, taught
+from tests.transformers.training import become_rank, examples_of, one_step, trainer_for
+from xentw.transformers import head, model_loss, model_scores
 
 pytestmark = pytest.mark.slow
 TRAINED = ["gpt2", "t5", "bert-sequence", "lora-on-head"]
+# The batch size and even_batches. Without it, 3 gives one rank fewer batches, and 8 gives it none.
+EVALUATIONS = [(2, False), (3, False), (8, False), (2, True), (8, True)]
 # The modules that are sharded apart from the root, and whether the head is then fused.
 LAYOUTS = {
     "root": ("llama", lambda model: [], True),
@@ -62,16 +72,93 @@ def shard(layout, rank):
     return found, head._logged[model]
 
 
-def on_a_rank(rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1")
-    torch.set_num_threads(1)
-    return {name: train(name) for name in TRAINED} | {layout: shard(layout, rank) for layout in LAYOUTS}
+def log_under_a_teacher(folder, teacher_folder):
+    """The teacher is loaded as under FSDP's cpu_ram_efficient_loading."""
+    model, batch, options = taught("gpt2", 8)
+    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true"):
+        options["teacher"] = transformers.AutoModelForCausalLM.from_pretrained(teacher_folder)
+    trainer = trainer_for(model, batch, folder, options, gradient_accumulation_steps=2, ddp_backend="gloo")
+    trainer.train()
+    step, _summary = trainer.state.log_history
+    return step
 
 
-def test_two_ranks_equal_one_large_batch(subtests):
-    """One test, so that the ranks start once however the tests are spread over workers."""
-    ranks = call_on_ranks(on_a_rank)
+def evaluate_seven(folder, batch_size, even_batches):
+    model, batch, options = taught("gpt2", 7)
+    arguments = {"per_device_eval_batch_size": batch_size, "accelerator_config": {"even_batches": even_batches}}
+    return trainer_for(model, batch, folder, options, ddp_backend="gloo", **arguments).evaluate()
+
+
+def evaluate_joined(folder):
+    options = {"data_collator": transformers.DataCollatorWithFlattening()}
+    trainer = trainer_for(build("llama", use_cache=False), ragged_examples(7), folder, options, ddp_backend="gloo")
+    return trainer.evaluate()["eval_loss"]
+
+
+def score(wrapping, rank):
+    model = build("llama")
+    if wrapping == "ddp":
+        wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    else:
+        wrapped = fully_shard(model, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    for _ in range(2):  # DDP reports a gradient that it missed at the next forward.
+        model.zero_grad()
+        model_scores(wrapped, rows_of(batch_for("llama"), slice(2 * rank, 2 * rank + 2))).log_probs.mean().backward()
+    return {
+        name: tensor.grad if wrapping == "ddp" else tensor.grad.full_tensor()
+        for name, tensor in model.named_parameters()
+    }
+
+
+def on_a_rank(teacher_folder, rank):
+    become_rank(rank)
+    results = {name: train(name) for name in TRAINED} | {layout: shard(layout, rank) for layout in LAYOUTS}
+    results |= {wrapping: score(wrapping, rank) for wrapping in ("ddp", "fsdp")}
+    with tempfile.TemporaryDirectory() as folder:
+        results["log"] = log_under_a_teacher(folder, teacher_folder)
+        results["joined"] = evaluate_joined(folder)
+        results |= {sizes: evaluate_seven(folder, *sizes) for sizes in EVALUATIONS}
+    return results
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    teacher_folder = tmp_path_factory.mktemp("teacher")
+    build("gpt2", seed=1).save_pretrained(teacher_folder)
+    return call_on_ranks(partial(on_a_rank, teacher_folder))
+
+
+def test_case_90_the_log_is_that_of_all_ranks_under_one_teacher(ranks):
+    model, batch, options = taught("gpt2", 8)
+    expected = plain_log("gpt2", model, options["teacher"], batch)
+    for results in ranks:
+        assert {key: results["log"][key] for key in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("sizes", EVALUATIONS)
+def test_case_91_evaluation_gives_the_data_sets_mean(sizes, ranks):
+    model, batch, options = taught("gpt2", 7)
+    expected = plain_log("gpt2", model, options["teacher"], batch)
+    for results in ranks:
+        assert {key: results[sizes][f"eval_{key}"] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_examples_that_fill_up_a_joined_row_do_not_count(ranks):
+    expected = plain_loss("llama", build("llama"), padded(ragged_examples(7))).item()
+    assert [results["joined"] for results in ranks] == pytest.approx([expected, expected], rel=1e-5)
+
+
+@pytest.mark.parametrize("wrapping", ["ddp", "fsdp"])
+def test_model_scores_has_the_gradient_of_all_ranks(wrapping, ranks):
+    model, batch = build("llama"), batch_for("llama")
+    logits, target, _, _ = scored("llama", model, batch)
+    expected = outcome(model, -F.cross_entropy(logits, target, reduction="sum") / batch["labels"].numel())
+    del expected["loss"]
+    for results in ranks:
+        assert_same(results[wrapping], expected)
+
+
+def test_two_ranks_equal_one_large_batch(ranks, subtests):
     for name in TRAINED:
         with subtests.test(name):
             model, batch, _ = prepared(name)

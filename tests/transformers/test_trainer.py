@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import xentw
@@ -17,12 +18,11 @@ from tests.transformers.models import (
 )
 from tests.transformers.test_unseen_models import SHIFTED, UNSHIFTED, Unseen, flat_loss
 from tests.transformers.training import one_step, trainer_for
-from xentw.transformers import model_loss
-from xentw.transformers.weighting import WeightCollator
+from xentw.transformers import Trainer, model_loss
 
 
-def weighted():
-    return {"loss": xentw.CrossEntropyLoss(class_weight(), label_smoothing=0.1)}
+def weighted(**options):
+    return {"loss": xentw.CrossEntropyLoss(class_weight(), label_smoothing=0.1, **options)}
 
 
 def weighted_batch(name, rows):
@@ -79,7 +79,9 @@ def test_training_modes_agree(arguments, tolerance, tmp_path, said):
     expected = outcome(model, plain_loss("gpt2", model, batch, class_weight(), 0.1))
     trainer = trainer_for(model, batch, tmp_path, weighted(), gradient_accumulation_steps=2, **arguments)
     assert_same(one_step(trainer), expected, tolerance)
-    assert said() == ["GPT2LMHeadModel: its head is fused with the loss"]
+    fused, plan = said()
+    assert fused == "GPT2LMHeadModel: its head is fused with the loss"
+    assert plan.startswith("GPT2LMHeadModel: the loss runs on the cpu backend, by the plan")
 
 
 def test_label_smoothing_factor_alone_is_stocks(tmp_path):
@@ -114,11 +116,13 @@ def test_metrics_and_predictions_are_stocks(name, arguments, tmp_path):
     assert_same(trainers[0].predict(unlabelled).predictions, stock.predictions)
 
 
-def test_resuming_and_loading_without_xentw(tmp_path):
+@pytest.mark.parametrize("samples", [None, 2])
+def test_resuming_and_loading_without_xentw(samples, tmp_path):
     def train(folder, **options):
         arguments = {"max_steps": 4, "learning_rate": 0.01, "optim": "adamw_torch", "gradient_accumulation_steps": 2}
         saving = {"save_strategy": "steps", "save_steps": 2}
-        trainer = trainer_for(build("gpt2"), weighted_batch("gpt2", 12), folder, weighted(), **arguments, **saving)
+        loss = weighted(gradient_samples=samples)
+        trainer = trainer_for(build("gpt2"), weighted_batch("gpt2", 12), folder, loss, **arguments, **saving)
         trainer.train(**options)
         return trainer.model.state_dict()
 
@@ -168,32 +172,127 @@ def test_ragged_token_weights_reach_the_loss(tmp_path):
     assert_same(one_step(trainer_for(model, examples, tmp_path, options, gradient_accumulation_steps=2)), expected)
 
 
-@pytest.mark.parametrize(
-    ("collator", "expected"),
-    [
-        (transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False), [[1, 2, 3], [4, 4, 0]]),
-        (transformers.DataCollatorForLanguageModeling(tokenizer("left"), mlm=False), [[1, 2, 3], [0, 4, 4]]),
-        (transformers.DataCollatorWithFlattening(), [[1, 2, 3, 4, 4]]),
-    ],
-)
-def test_weights_are_laid_out_as_the_labels(collator, expected):
-    examples = [{"input_ids": [5, 6, 7], "position_weight": [1, 2, 3]}, {"input_ids": [8, 9], "position_weight": 4}]
-    assert WeightCollator(collator)(examples)["position_weight"].tolist() == expected
+class OwnLoss:
+    """A user's subclass, as transformers' documentation writes one."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        total = F.cross_entropy(logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:], reduction="sum")
+        return total / num_items_in_batch
 
 
-def test_ones_own_collator_may_drop_the_column_or_return_it():
-    examples = [{"label": 1, "position_weight": 0.5}, {"label": 0, "position_weight": 2}]
-    dropping = WeightCollator(lambda rows: {"labels": torch.tensor([1, 0])})
-    returning = WeightCollator(lambda rows: {"position_weight": [2 * row["position_weight"] for row in rows]})
-    assert dropping(examples)["position_weight"].tolist() == [0.5, 2]
-    assert returning(examples)["position_weight"] == [1, 4]
+class AddedTerm:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        added = output.logits.square().sum() / (num_items_in_batch or output.logits.numel())
+        return (loss + added, output) if return_outputs else loss + added
 
 
-@pytest.mark.parametrize(
-    ("weight", "message"),
-    [(-1, "at least 0, not -1"), (float("nan"), "finite"), (None, "not None"), ([1, 1], "3 labels, but .* shape .2,.")],
-)
-def test_bad_weights(weight, message):
-    collator = WeightCollator(transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False))
-    with pytest.raises(ValueError, match=message):
-        collator([{"input_ids": [5, 6, 7], "position_weight": weight}])
+@pytest.mark.parametrize(("name", "mixin"), [("llama", OwnLoss), ("llama", AddedTerm), ("bert-sequence", AddedTerm)])
+def test_case_88_a_subclass_sees_transformers_own_count(name, mixin, tmp_path):
+    model, batch = build(name), batch_for(name)
+    if name == "llama":
+        batch["labels"][:, 0] = -100  # Some versions of transformers count it.
+    else:
+        model.accepts_loss_kwargs = False
+    ours, theirs = (
+        trainer_for(model, batch, tmp_path, cls=type("Own", (mixin, base), {}), gradient_accumulation_steps=2)
+        for base in (Trainer, transformers.Trainer)
+    )
+    assert_same(one_step(ours), one_step(theirs))
+
+
+def test_a_term_that_a_subclass_adds_is_in_eval_loss(tmp_path):
+    class PlusOne(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return loss + 1, output
+
+    metrics = trainer_for(build("gpt2"), batch_for("gpt2"), tmp_path, cls=PlusOne).evaluate()
+    assert metrics["eval_loss"] == pytest.approx(metrics["eval_nll_loss"] + 1)
+
+
+def image_model(name, **settings):
+    cls = getattr(transformers, name)
+    torch.manual_seed(0)
+    return cls(cls.config_class(num_labels=3, hidden_sizes=[4], depths=[1], drop_path_rate=0.0, **settings))
+
+
+def segformer():
+    stages = {"num_encoder_blocks": 1, "patch_sizes": [3], "strides": [2], "sr_ratios": [1], "mlp_ratios": [1]}
+    model = image_model(
+        "SegformerForSemanticSegmentation",
+        num_attention_heads=[1],
+        decoder_hidden_size=4,
+        classifier_dropout_prob=0.0,
+        **stages,
+    )
+    model.decode_head.batch_norm = torch.nn.Identity()  # It would see other statistics in smaller batches.
+    labels = torch.randint(3, (4, 4, 4))
+    labels[0, 1:] = model.config.semantic_loss_ignore_index
+    return model, {"pixel_values": torch.randn(4, 3, 4, 4), "labels": labels}
+
+
+def test_case_89_a_model_that_takes_no_count_gets_the_whole_gradient(tmp_path):
+    model = image_model("ConvNextForImageClassification", num_stages=1)
+    batch = {"pixel_values": torch.randn(8, 3, 4, 4), "labels": torch.randint(3, (8,))}
+    expected = outcome(model, model(**batch).loss)
+    assert_same(one_step(trainer_for(model, batch, tmp_path, gradient_accumulation_steps=4)), expected)
+
+
+def test_case_92_the_void_label_of_a_config_is_not_counted(tmp_path):
+    model, batch = segformer()
+    expected = outcome(model, model(**batch).loss)
+    assert_same(one_step(trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2)), expected)
+
+
+def test_case_92_debertas_classifier_under_accumulation(tmp_path):
+    model, batch = build("deberta-sequence"), batch_for("deberta-sequence", 8)
+    batch["labels"][0] = -100
+    expected = outcome(model, model(**batch).loss)
+    trainer = trainer_for(model, batch, tmp_path, gradient_accumulation_steps=4, per_device_eval_batch_size=1)
+    assert_same(one_step(trainer), expected)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["loss"].item(), rel=1e-5)
+
+
+def test_case_93_weights_of_pixels(tmp_path):
+    model, batch = segformer()
+    weight = token_weight(batch)
+    logits = F.interpolate(model(batch["pixel_values"]).logits, size=(4, 4), mode="bilinear")
+    losses = F.cross_entropy(logits, batch["labels"], ignore_index=255, reduction="none")
+    expected = outcome(model, (weight * losses).sum() / weight[batch["labels"] != 255].sum())
+    trainer = trainer_for(model, {**batch, "position_weight": weight}, tmp_path, gradient_accumulation_steps=2)
+    assert_same(one_step(trainer), expected)
+
+
+@pytest.mark.parametrize(("normalize_by", "factor"), [("weights", 1), ("tokens", 0.01)])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_case_94_a_light_example_makes_a_small_update(normalize_by, factor, rows, tmp_path):
+    model, batch = build("gpt2"), batch_for("gpt2", rows)
+    expected = outcome(model, model(**batch).loss)
+    batch["position_weight"] = torch.full((rows,), 0.01)
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows}
+    found = one_step(trainer_for(model, batch, tmp_path, {"normalize_by": normalize_by}, **sizes))
+    assert_same({name: value / factor for name, value in found.items()}, expected)
+
+
+def test_recompute_comes_through_the_loss_and_is_logged_once(tmp_path, said):
+    model, batch = build("gpt2"), weighted_batch("gpt2", 4)
+    expected = outcome(model, plain_loss("gpt2", model, batch, class_weight(), 0.1))
+    trainer = trainer_for(model, batch, tmp_path, weighted(recompute=True), gradient_accumulation_steps=2, max_steps=2)
+    assert_same(one_step(trainer), expected)
+    _fused, plan = said()
+    assert plan.endswith('by the plan "recompute"')
+
+
+def test_a_sampled_gradient_leaves_the_loss_and_evaluation_exact(tmp_path):
+    model, batch = build("gpt2"), weighted_batch("gpt2", 2)
+    expected = outcome(model, plain_loss("gpt2", model, batch, class_weight(), 0.1))
+    assert_same(one_step(trainer_for(model, batch, tmp_path, weighted(gradient_samples=CLASSES))), expected)
+
+    metrics = {"compute_metrics": lambda found: {}}  # which needs the logits
+    trainer = trainer_for(model, batch, tmp_path, weighted(gradient_samples=2) | metrics)
+    found = one_step(trainer)
+    assert_same(found["loss"], expected["loss"])
+    assert not torch.allclose(found["transformer.wte.weight"], expected["transformer.wte.weight"], atol=1e-3)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["loss"].item(), rel=1e-5)

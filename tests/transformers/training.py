@@ -1,11 +1,14 @@
 """One step of a trainer, made so that its gradient can be read."""
 
+import os
+
 import torch
 import transformers
 
-from tests.transformers.models import gradients, rows_of
-from xentw.transformers import Seq2SeqTrainer, Trainer
+from tests.transformers.models import gradients, padded, rows_of
+from xentw.transformers import Seq2SeqTrainer, Trainer, model_top_k
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 ONE_STEP = {
     "max_steps": 1,
     "logging_steps": 1,  # The ranks' losses are gathered only when they are logged.
@@ -26,6 +29,13 @@ class KeepGradients(transformers.TrainerCallback):
         self.found = gradients(getattr(model, "_orig_mod", model))
 
 
+def become_rank(rank):
+    """Set what torchrun would, on one of two ranks."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    torch.set_num_threads(1)
+
+
 def examples_of(batch):
     return [rows_of(batch, row) for row in range(len(batch["labels"]))]
 
@@ -43,3 +53,14 @@ def one_step(trainer):
     keeper = KeepGradients()
     trainer.add_callback(keeper)
     return {"loss": torch.tensor(trainer.train().training_loss), **keeper.found}
+
+
+def taught_by(teacher, examples, k):
+    """The examples with a saved teacher's columns, as lists."""
+    taught = []
+    for example in examples:
+        top = model_top_k(teacher, padded([example]), k)
+        taught.append(
+            {**example, "teacher_classes": top.classes[0].tolist(), "teacher_log_probs": top.log_probs[0].tolist()}
+        )
+    return taught

@@ -1,11 +1,13 @@
 """A stand-in for a head's logits, which follows what the model does to them without computing them.
 
 It is no tensor, so code that goes round `__torch_function__` fails on it, and never reads made-up numbers.
+`Any` stands here for the arguments and the result of whichever torch function the model calls.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,32 +17,58 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xentw import Projection
-from xentw.transformers.labels import LOSSES, TrackedLabels, map_arguments, untracked
+from xentw._compat.transformers_torch import changes_in_place
+from xentw.transformers.labels import calls_the_loss, map_arguments, untracked
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Operation:
+    """A torch function, and its arguments other than the logits."""
+
+    func: Callable[..., Any]
+    others: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    logits_come_last: bool
+
+    def __call__(self, logits: Tensor) -> Any:
+        if self.logits_come_last:
+            return self.func(*self.others, logits)
+        return self.func(logits, *self.others, **self.kwargs)
+
+    def operand(self) -> object:
+        """The other argument, if there is exactly one."""
+        return self.others[0] if len(self.others) == 1 and not self.kwargs else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Step:
+    parent: int  # the index of the value that the operation takes
+    operation: _Operation
 
 
 class HeadCall:
     """One call of a linear head and the steps after it, which are run for real once anything needs the logits."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
+        self.hidden = hidden
+        self.weight = weight
+        self.bias = bias
         kind = hidden.device.type
-        self.lowered = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
-        self.dtype = torch.get_autocast_dtype(kind) if self.lowered else weight.dtype
-        self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), self.lowered)
-        self.steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []
-        self.values: list[Tensor] = []
+        is_lowered = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
+        self.dtype = torch.get_autocast_dtype(kind) if is_lowered else weight.dtype
+        self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), is_lowered)
+        self.steps: list[_Step] = []
+        self.values: list[Tensor] = []  # the head's logits, and then the result of each step
         self.needed_by: str | None = None
         self.unsound: str | None = None  # why the stand-in may have changed the model's result
-        self._state = self._current_state()
-
-    def _current_state(self) -> tuple[bool, int]:
-        return torch.is_grad_enabled(), 0 if self.hidden.is_inference() else self.hidden._version
+        self._with_gradients = torch.is_grad_enabled()
+        self._changes = changes_in_place(hidden)
 
     def is_pending(self) -> bool:
         # Gradients are off inside an autograd.Function, which would take the stand-in for a constant.
-        if self._current_state() != self._state:
+        if torch.is_grad_enabled() != self._with_gradients or changes_in_place(self.hidden) != self._changes:
             self.unsound = "the model uses the logits outside autograd, or changes the head's input in place"
         return not self.values and self.unsound is None
 
@@ -50,8 +78,8 @@ class HeadCall:
             self.needed_by = needed_by
             with self.autocast():
                 self.values.append(F.linear(self.hidden, self.weight, self.bias))
-            for parent, step in self.steps:
-                self.values.append(step(self.values[parent]))
+            for step in self.steps:
+                self.values.append(step.operation(self.values[step.parent]))
         return self.values[index]
 
 
@@ -68,13 +96,14 @@ class _Form:
 
 class DeferredLogits:
     def __init__(self, call: HeadCall, form: _Form | None = None, position: int = 0) -> None:
-        self._call, self._position = call, position
+        self._call = call
         self._form = form or _Form(call.hidden, call.bias, call.dtype)
+        self._position = position  # among the call's values
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in LOSSES and isinstance(args[1], TrackedLabels):
+        if calls_the_loss(func, args):
             return NotImplemented  # The labels answer.
         return _dispatch(getattr(func, "__name__", "").replace("__", ""), func, *args, **(kwargs or {}))
 
@@ -85,25 +114,42 @@ class DeferredLogits:
         return _attribute(self, name)
 
 
-def head_call(logits: DeferredLogits) -> HeadCall:
-    return logits._call
+@dataclass(frozen=True, kw_only=True)
+class ClassScores:
+    """What torch's loss was given, as positions x classes."""
+
+    source: Tensor | Projection
+    cap: float | None = None  # the model's, which is still to be applied
+    autocast: Callable[[], AbstractContextManager[object]] = nullcontext  # the one under which the head was called
 
 
-def computed(logits: Any, needed_by: str) -> Any:
-    return logits._call.value(logits._position, needed_by) if isinstance(logits, DeferredLogits) else logits
-
-
-def as_projection(logits: DeferredLogits, may_cap: bool) -> tuple[Projection | Tensor, float | None]:
+def class_scores(scores: Tensor | DeferredLogits, *, may_cap: bool) -> ClassScores:
     """A projection and the cap that follows it; or, where those would not be the same, the logits and no cap."""
-    form = logits._form
-    if not logits._call.is_pending() or form.hidden.dim() != 2:
-        return computed(logits, "a cross entropy whose classes are not on the last axis"), None
+    if isinstance(scores, Tensor):
+        return ClassScores(source=_classes_last(scores))
+    form, call = scores._form, scores._call
+    if not call.is_pending() or form.hidden.dim() != 2:
+        logits = _computed(scores, "a cross entropy whose classes are not on the last axis")
+        return ClassScores(source=_classes_last(logits), autocast=call.autocast)
     if form.cap is not None and not may_cap:
-        return computed(logits, "a cap that the loss cannot take over"), None
-    hidden, bias, scale = form.hidden, form.bias, form.scale * (form.cap or 1.0)
+        return ClassScores(source=_computed(scores, "a cap that the loss cannot take over"), autocast=call.autocast)
+    hidden, bias = form.hidden, form.bias
+    scale = form.scale * (form.cap or 1.0)
     if not math.isclose(scale, 1.0, rel_tol=1e-12):
-        hidden, bias = hidden * scale, None if bias is None else bias * scale
-    return Projection(hidden, logits._call.weight, bias), form.cap
+        hidden = hidden * scale
+        bias = None if bias is None else bias * scale
+    return ClassScores(source=Projection(hidden, call.weight, bias), cap=form.cap, autocast=call.autocast)
+
+
+def _classes_last(logits: Tensor) -> Tensor:
+    """torch's loss has the classes on axis 1, unless there is only one axis."""
+    if logits.dim() == 1:
+        return logits.unsqueeze(0)
+    return logits.movedim(1, -1).flatten(0, -2)
+
+
+def _computed(value: Any, needed_by: str) -> Any:
+    return value._call.value(value._position, needed_by) if isinstance(value, DeferredLogits) else value
 
 
 def _outline(logits: DeferredLogits) -> Tensor:
@@ -118,77 +164,83 @@ def _attribute(logits: DeferredLogits, name: str) -> Any:
         return getattr(_outline(logits), name)
     if callable(getattr(Tensor, name)):
         return partial(_dispatch, name, getattr(Tensor, name), logits)
-    return getattr(computed(logits, name), name)
+    return getattr(_computed(logits, name), name)
 
 
 @torch.compiler.disable
-def _dispatch(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = untracked(args), untracked(kwargs)
-    ordered = args[::-1] if name in _COMMUTING and not isinstance(args[0], DeferredLogits) else args
-    logits = ordered[0] if ordered else None
-    if name in _RULES and isinstance(logits, DeferredLogits) and logits._call.is_pending():
-        rest = ordered[1:]
-        form = _RULES[name](logits, func, rest, kwargs)
-        if form is not None:
-            swapped, call = ordered is not args, logits._call
-            call.steps.append((logits._position, lambda z: func(*rest, z) if swapped else func(z, *rest, **kwargs)))
-            return DeferredLogits(call, form, len(call.steps))
-    real = partial(computed, needed_by=name)
+    if name in _RULES and args:
+        is_swapped = name in _COMMUTING and not isinstance(args[0], DeferredLogits)
+        logits, *others = reversed(args) if is_swapped else args
+        if isinstance(logits, DeferredLogits) and logits._call.is_pending():
+            operation = _Operation(func=func, others=tuple(others), kwargs=kwargs, logits_come_last=is_swapped)
+            form = _RULES[name](logits, operation)
+            if form is not None:
+                call = logits._call
+                call.steps.append(_Step(parent=logits._position, operation=operation))
+                return DeferredLogits(call, form, len(call.steps))
+    real = partial(_computed, needed_by=name)
     return func(*map_arguments(real, args), **map_arguments(real, kwargs))
 
 
-def _operand(rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return rest[0] if len(rest) == 1 and not kwargs else None
+# Each rule gives the form of the operation's result, or None if that needs the real logits.
 
 
-def _scale(power: int, logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
-    form, number = logits._form, _operand(rest, kwargs)
+def _scale(power: int, logits: DeferredLogits, operation: _Operation) -> _Form | None:
+    form, number = logits._form, operation.operand()
     if not isinstance(number, (int, float)) or not 0 < number < math.inf:
         return None
     factor = number**power
     return replace(form, scale=form.scale * factor) if form.cap is None else replace(form, cap=form.cap * factor)
 
 
-def _add(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
-    form, call, bias = logits._form, logits._call, _operand(rest, kwargs)
-    if type(bias) not in PLAIN_TENSORS or form.cap is not None or bias.device != call.weight.device:
+def _add(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+    form, weight, bias = logits._form, logits._call.weight, operation.operand()
+    if not isinstance(bias, Tensor) or type(bias) not in PLAIN_TENSORS or form.cap is not None:
         return None
-    classes = len(call.weight)
-    by_class = bias.shape[-1:] == (classes,) and bias.numel() == classes and bias.dim() <= form.hidden.dim()
-    if not by_class or bias.dtype != call.weight.dtype:
+    classes = len(weight)
+    is_by_class = bias.shape[-1:] == (classes,) and bias.numel() == classes and bias.dim() <= form.hidden.dim()
+    if not is_by_class or bias.dtype != weight.dtype or bias.device != weight.device:
         return None
-    bias, dtype = bias.reshape(classes) / form.scale, torch.promote_types(form.dtype, bias.dtype)
-    return replace(form, bias=bias if form.bias is None else form.bias + bias, dtype=dtype)
+    added = bias.reshape(classes) / form.scale
+    total = added if form.bias is None else form.bias + added
+    return replace(form, bias=total, dtype=torch.promote_types(form.dtype, bias.dtype))
 
 
-def _tanh(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
+def _tanh(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+    form = logits._form
     # An added bias may hold -inf, which tanh would revive and the loss's cap keeps as a mask.
-    form = logits._form
-    return replace(form, cap=1.0) if form.cap is None and form.bias is logits._call.bias and not kwargs else None
-
-
-def _cast(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
-    form = logits._form
-    if any(isinstance(item, DeferredLogits) for item in rest) or "memory_format" in kwargs:
+    has_added_bias = form.bias is not logits._call.bias
+    if form.cap is not None or has_added_bias or operation.kwargs:
         return None
-    cast = func(form.hidden.new_empty(0, dtype=form.dtype), *rest, **kwargs)
+    return replace(form, cap=1.0)
+
+
+def _cast(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+    form = logits._form
+    if any(isinstance(item, DeferredLogits) for item in operation.others) or "memory_format" in operation.kwargs:
+        return None
+    cast = operation(form.hidden.new_empty(0, dtype=form.dtype))
     if not isinstance(cast, Tensor) or cast.device != form.hidden.device:
         return None
     return replace(form, dtype=cast.dtype) if cast.dtype in (logits._call.dtype, torch.float32) else None
 
 
-def _reshape(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
+def _reshape(logits: DeferredLogits, operation: _Operation) -> _Form | None:
     form, outline = logits._form, _outline(logits)
-    if any(isinstance(item, torch.dtype) for item in rest) or "dtype" in kwargs:
+    if any(isinstance(item, torch.dtype) for item in operation.others) or "dtype" in operation.kwargs:
         return None
-    shape = func(outline, *rest, **kwargs).shape
+    shape = operation(outline).shape
     if shape[-1:] != outline.shape[-1:]:
         return None
     return replace(form, hidden=form.hidden.reshape(*shape[:-1], form.hidden.shape[-1]))
 
 
-def _select(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form | None:
-    form, index = logits._form, rest[0] if isinstance(rest[0], tuple) else rest
+def _select(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+    form = logits._form
+    (given,) = operation.others
+    index = given if isinstance(given, tuple) else (given,)
     if not index or not all(item is ... or type(item) in (int, slice, Tensor) for item in index):
         return None
     masks = [item for item in index if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)]
@@ -199,7 +251,7 @@ def _select(logits: DeferredLogits, func: Any, rest: Any, kwargs: Any) -> _Form 
 
 
 _COMMUTING = ("add", "mul", "radd", "rmul")
-_RULES: dict[str, Callable[..., _Form | None]] = {
+_RULES: dict[str, Callable[[DeferredLogits, _Operation], _Form | None]] = {
     **dict.fromkeys(("mul", "rmul"), partial(_scale, 1)),
     **dict.fromkeys(("div", "truediv"), partial(_scale, -1)),
     **dict.fromkeys(("add", "radd"), _add),
@@ -210,7 +262,7 @@ _RULES: dict[str, Callable[..., _Form | None]] = {
 }
 
 
-def _method(name: str, func: Any) -> Callable[..., Any]:
+def _method(name: str, func: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(lambda *args: _dispatch(name, func, *args))
 
 
