@@ -10,7 +10,6 @@ import argparse
 import itertools
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from results import save, use_huge_pages
 
@@ -22,10 +21,12 @@ from measuring import measure  # noqa: E402
 
 import xentw.transformers  # noqa: E402
 
-TRAINERS = {"stock transformers": transformers.Trainer, "xentw": xentw.transformers.Trainer}
+TRAINERS = {"transformers": transformers.Trainer, "xentw": xentw.transformers.Trainer}
 
 
-def padded_batch(tokenizer: Any, text: Path, positions: int) -> dict[str, torch.Tensor]:
+def padded_batch(
+    tokenizer: transformers.PreTrainedTokenizerBase, text: Path, positions: int
+) -> dict[str, torch.Tensor]:
     """The first sentences, as many as fit into `positions` once they are padded to the longest."""
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     with text.open(encoding="utf-8") as file:

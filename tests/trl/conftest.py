@@ -1,0 +1,3 @@
+from tests.transformers.conftest import quick_collections, said
+
+__all__ = ["quick_collections", "said"]
