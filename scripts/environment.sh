@@ -77,3 +77,10 @@ ensure_lowest_environment() (
     diff <(echo "$before") <(others)
     echo "Installing xentw kept" $(grep -E '^(torch|numpy|numba)==' <<<"$before")
 )
+
+# A folder for PYTHONPATH, which puts the lowest transformers and accelerate before those of the default environment.
+lowest_transformers=$root/.venv/lowest-transformers
+ensure_lowest_transformers() {
+    "$root/.venv/bin/uv" pip install --quiet -p "$root/.venv" --no-deps --target "$lowest_transformers" \
+        -r "$root/constraints/lowest-transformers.txt"
+}
