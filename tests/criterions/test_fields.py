@@ -52,6 +52,8 @@ CASES = {
     "sentence_avg": ("gradient", True, {}),
     "alignment_lambda": ("gradient", 2.0, {}),
     "teacher": ("gradient", "other.pt", {}),
+    "teacher_data": ("gradient", "absent", {}),
+    "distillation_jsd_beta": ("gradient", 0.1, {"distillation_divergence": "jsd"}),
     "distillation_alpha": ("gradient", 0.9, {}),
     "distillation_temperature": ("gradient", 4.0, {}),
     "distillation_divergence": ("gradient", "reverse_kl", {}),
@@ -63,6 +65,7 @@ CASES = {
 }
 # Where the other value is an error instead, and what that names.
 REFUSED = {
+    ("label_smoothed_xent_w_with_distillation", "teacher_data"): "--teacher-data absent",
     (CLASSIFYING, "regression_target"): "--regression-target",
     (CLASSIFYING, "train_subset"): "absent",
     ("label_smoothed_xent_w_with_rdrop", "gradient_samples"): "--gradient-samples",

@@ -56,8 +56,8 @@ def test_the_commands_of_the_manual_run_with_a_tiny_model(data, tmp_path, name):
     launch_folder(tmp_path, data)
     (tmp_path / "big").mkdir()
     save_teacher(tmp_path / "big/checkpoint_best.pt", data, TRANSFORMER)
-    page = (CONFIGS.parent / "docs/distillation.md").read_text(encoding="utf-8").replace("\\\n", "")
-    by_flags, by_config = (line for line in page.splitlines() if line.startswith("fairseq-") and name in line)
+    page = (CONFIGS.parent / "docs/teachers.md").read_text(encoding="utf-8").replace("\\\n", "")
+    by_flags, by_config, *_ = (line for line in page.splitlines() if line.startswith("fairseq-") and name in line)
     tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1", "--dropout", "0.1"])
     assert run(*shlex.split(by_flags.replace("...", tiny)), cwd=tmp_path).series("xent_loss")[0] > 0
     run(*shlex.split(by_config), *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)

@@ -1,17 +1,36 @@
-"""Checkpoints of untrained models that are far from uniform, written in this process."""
+"""Checkpoints of untrained models that are far from uniform, written in this process, and criterions that use them."""
+
+import logging
 
 import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf
 
+from tests.support.training import TRANSFORMER
+from xentw.checkpoints.dictionaries import dictionary_digests
+from xentw.checkpoints.format import Record
+from xentw.checkpoints.loading import read_plain
+from xentw.cli import teach as teach_command
+from xentw.criterions.label_smoothed_xent_w_with_distillation import (
+    LabelSmoothedXentWWithDistillationConfig,
+    LabelSmoothedXentWWithDistillationCriterion,
+)
 
-def save_teacher(path, data, model, *flags, seed=7):
-    """Write what a teacher needs of a checkpoint, and return the model."""
-    arguments = options.parse_args_and_arch(options.get_training_parser(), [str(data), *model, *flags])
-    cfg = convert_namespace_to_omegaconf(arguments)
+DISTILLATION = "label_smoothed_xent_w_with_distillation"
+WIDER = [*TRANSFORMER, "--encoder-embed-dim", "24", "--decoder-embed-dim", "24", "--dropout", "0.3"]
+EVERY_CLASS = 10_000  # as --top-k
+
+
+def save_teacher(path, data, model, *flags, seed=7, stock=False):
+    """Write what a teacher needs of a checkpoint, and return the model. With `stock`, as fairseq without xentw does."""
+    flags = [str(data), *model, "--save-dir", str(path.parent), *map(str, flags)]
+    level = logging.root.level
+    cfg = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), flags))
+    logging.root.setLevel(level)
     torch.manual_seed(seed)
-    built = tasks.setup_task(cfg.task).build_model(cfg.model)
+    task = tasks.setup_task(cfg.task)
+    built = task.build_model(cfg.model)
     for parameter in built.parameters():
         parameter.data.add_(0.3 * torch.randn_like(parameter))
     state = {
@@ -20,5 +39,29 @@ def save_teacher(path, data, model, *flags, seed=7):
         "optimizer_history": [{"criterion_name": "CrossEntropyCriterion", "lr_scheduler_state": {}, "num_updates": 1}],
         "extra_state": {},
     }
+    if not stock:
+        Record(dictionaries=dictionary_digests(task)).store(state)
     torch.save(state, path)
     return built.eval()
+
+
+def with_options(checkpoint, path, section, **changes):
+    """Copy `checkpoint` to `path`, with other options in one section of its config."""
+    state = read_plain(checkpoint)
+    saved = state["cfg"][section]
+    (saved if isinstance(saved, dict) else vars(saved)).update(changes)
+    torch.save(state, path)
+    return path
+
+
+def distillation(task, teacher, **flags):
+    flags = {"sentence_avg": False, "label_smoothing": 0.1, "teacher": teacher and str(teacher)} | flags
+    cfg = LabelSmoothedXentWWithDistillationConfig(_name=DISTILLATION, **flags)
+    return LabelSmoothedXentWWithDistillationCriterion(cfg, task)
+
+
+def teach(data, teacher, folder, *flags, top_k=EVERY_CLASS):
+    """Run `xentw teach` in this process."""
+    arguments = [data, "--teacher", teacher, "--top-k", top_k, "-o", folder, "--cpu", *flags]
+    assert teach_command.main([str(argument) for argument in arguments]) == 0
+    return folder

@@ -8,4 +8,5 @@ import xentw.criterions.label_smoothed_xent_w_with_rdrop
 import xentw.criterions.reports.gathering
 import xentw.criterions.reports.xla_logs
 import xentw.criterions.sentence_prediction_xent_w
-import xentw.criterions.task_check  # noqa: F401
+import xentw.criterions.task_check
+import xentw.criterions.teachers.trainer  # noqa: F401

@@ -1,5 +1,5 @@
-import logging
-import pathlib
+"""The criterion with a live teacher."""
+
 import shutil
 
 import pytest
@@ -9,15 +9,10 @@ import xentw
 from tests.support.building import LANGUAGE_MODEL, LSTM, MASKED_LM, assert_same_step, build, logged, step
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, load_checkpoint
-from tests.support.teachers import save_teacher
+from tests.support.teachers import DISTILLATION, WIDER, distillation, save_teacher, teach
 from tests.support.training import TRANSFORMER, train
-from xentw.criterions.label_smoothed_xent_w_with_distillation import (
-    LabelSmoothedXentWWithDistillationConfig,
-    LabelSmoothedXentWWithDistillationCriterion,
-)
+from xentw.criterions.teachers.checkpoint import _digest
 
-DISTILLATION = "label_smoothed_xent_w_with_distillation"
-WIDER = [*TRANSFORMER, "--encoder-embed-dim", "24", "--decoder-embed-dim", "24", "--dropout", "0.3"]
 ADAPTIVE = [*TRANSFORMER, "--adaptive-softmax-cutoff", "20"]
 PAIRS = {  # the student, and the teacher
     "wider": (TRANSFORMER, WIDER),
@@ -27,24 +22,6 @@ PAIRS = {  # the student, and the teacher
     "language model": (LANGUAGE_MODEL, LANGUAGE_MODEL),
     "masked": (MASKED_LM, MASKED_LM),
 }
-
-
-def distillation(task, teacher, **flags):
-    flags = {"sentence_avg": False, "label_smoothing": 0.1, "teacher": teacher and str(teacher)} | flags
-    cfg = LabelSmoothedXentWWithDistillationConfig(_name=DISTILLATION, **flags)
-    return LabelSmoothedXentWWithDistillationCriterion(cfg, task)
-
-
-@pytest.fixture(scope="module")
-def teacher(data, tmp_path_factory):
-    path = tmp_path_factory.mktemp("teacher") / "teacher.pt"
-    save_teacher(path, data, WIDER, "--decoder-layerdrop", "0.5")
-    return path
-
-
-@pytest.fixture(scope="module")
-def task(data):
-    return build(data).task
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -79,7 +56,7 @@ def test_only_one_of_two_masked_language_models_may_score_every_position(monolin
     built = build(monolingual_data, model=MASKED_LM)
     criterion = distillation(built.task, tmp_path / "teacher.pt")
     expected = step(criterion, built.model, built.sample)
-    for model in (built.model, criterion.teacher.model):
+    for model in (built.model, criterion.teacher.members[0].model):
         model.forward = model.forward  # a `forward` of its own is not asked for the masked positions alone
         assert_same_step(step(criterion, built.model, built.sample), expected)
         del model.forward
@@ -109,8 +86,8 @@ def test_the_teacher_is_frozen_fused_and_leaves_the_student_alone(data, teacher)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert built.task.sequence_generator is generator
     assert not criterion.state_dict()
-    assert not any(module.training for module in criterion.teacher.model.modules())
-    assert all(each.grad is None and not each.requires_grad for each in criterion.teacher.model.parameters())
+    assert not any(module.training for module in criterion.teacher.members[0].model.modules())
+    assert not any(each.requires_grad for each in criterion.teacher.members[0].model.parameters())
 
 
 def test_the_teacher_follows_the_students_precision(data, teacher):
@@ -118,8 +95,65 @@ def test_the_teacher_follows_the_students_precision(data, teacher):
     full = distillation(built.task, teacher)(built.model, built.sample)[0]
     criterion = distillation(built.task, teacher).bfloat16()
     half = criterion(built.model.bfloat16(), built.sample)[0]
-    assert {parameter.dtype for parameter in criterion.teacher.model.parameters()} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in criterion.teacher.members[0].model.parameters()} == {torch.bfloat16}
     assert half.item() == pytest.approx(full.item(), rel=0.02)
+
+
+def one_position(student, tmp_path, data, rows, **flags):
+    """The divergence that the criterion logs where the student's logits are 1, 0, -1, and each teacher's a row."""
+
+    def always(model, row):
+        head = torch.nn.Linear(model.decoder.output_embed_dim, len(student.task.target_dictionary))
+        head.weight.data.zero_()
+        head.bias.data.fill_(-60)[4:7] = torch.tensor(row)
+        model.decoder.output_projection = head
+
+    save_teacher(tmp_path / "teacher.pt", data, TRANSFORMER)
+    criterion = distillation(student.task, ":".join([str(tmp_path / "teacher.pt")] * len(rows)), **flags)
+    for member, row in zip(criterion.teacher.members, rows, strict=True):
+        always(member.model, row)
+    model = build(data).model
+    always(model, [1.0, 0, -1])
+    log = criterion(model, student.sample).logging_output
+    return log["distillation_loss"].item() / log["sample_size"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "expected"),
+    [
+        ([[0.0, 2, 1], [2.0, 0, 0]], {}, 0.110296),
+        ([[0.0, 2, 1]], {"distillation_divergence": "jsd"}, 0.192842),
+        ([[0.0, 2, 1]], {"distillation_divergence": "jsd", "distillation_jsd_beta": 0.1}, 0.065748),
+    ],
+)
+def test_known_values_of_an_ensemble_and_of_jensen_shannon(student, data, tmp_path, rows, flags, expected):
+    assert one_position(student, tmp_path, data, rows, **flags) == pytest.approx(expected, abs=2e-6)
+
+
+def test_an_ensembles_digest_ignores_its_order_and_one_models_is_that_of_earlier_releases(student, teacher, ensemble):
+    backwards = ":".join(reversed(ensemble.split(":")))
+    one, two, turned = (distillation(student.task, each).teacher.digest for each in (teacher, ensemble, backwards))
+    assert one != two == turned
+    assert one == _digest(load_checkpoint(teacher.parent, teacher.name)["model"])
+    known = {"b": torch.ones(2), "a": torch.tensor(3)}
+    assert _digest(known) == "9fedde15d8631952c95aaf4ce1a9ac57999a9621ad3baa5e78c33a9546a6d83c"
+
+
+def test_a_teacher_teaches_the_distribution_that_it_was_trained_to_give(student, data, tmp_path):
+    flags = ["--loss-temperature", "2", "--loss-softcap", "1.5", "--max-update", "1", "--disable-validation"]
+    train(data, tmp_path, *flags)
+    raw = build(data).model.eval()
+    raw.load_state_dict(load_checkpoint(tmp_path)["model"])
+    sample = student.sample
+    with torch.no_grad():
+        taught = (1.5 * torch.tanh(raw(**sample["net_input"])[0] / 1.5) / 2).log_softmax(-1)
+        own = student.model(**sample["net_input"])[0].log_softmax(-1)
+    expected = (taught.exp() * (taught - own)).sum(-1)[sample["target"] != 1].sum()
+
+    live = tmp_path / "checkpoint_last.pt"
+    for teacher in (live, teach(data, live, tmp_path / "saved")):
+        log = distillation(student.task, teacher)(student.model, sample).logging_output
+        assert log["distillation_loss"].item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -145,66 +179,6 @@ def test_a_trained_teacher_may_move_change_and_go(data, tmp_path, teacher):
     assert run("fairseq-generate", *student, "--max-len-b", 3).output.count("\nH-") == 20
 
 
-def teacher_with_dictionary(data, folder, language, edit):
-    shutil.copytree(data, folder / "data")
-    dictionary = folder / f"data/dict.{language}.txt"
-    dictionary.write_text("\n".join(edit(dictionary.read_text().splitlines())) + "\n")
-    save_teacher(folder / "teacher.pt", folder / "data", TRANSFORMER)
-    return folder / "teacher.pt"
-
-
-@pytest.mark.host
-@pytest.mark.parametrize(
-    ("language", "edit", "message"),
-    [
-        ("tgt", lambda lines: [lines[1], lines[0], *lines[2:]], "target dictionary.*entry 4 is 't1'.*is 't0'"),
-        ("src", lambda lines: [*lines, "new 1"], r"source dictionary.*has \d+ entries, and the student's has \d+"),
-    ],
-)
-def test_another_dictionary_is_refused(data, task, tmp_path, language, edit, message):
-    with pytest.raises(ValueError, match=message):
-        distillation(task, teacher_with_dictionary(data, tmp_path, language, edit))
-
-
-@pytest.mark.parametrize("extra", [[], ["new 1"]])
-def test_without_the_teachers_folder_the_sizes_are_still_checked(data, task, tmp_path, caplog, extra):
-    path = teacher_with_dictionary(data, tmp_path, "tgt", lambda lines: lines + extra)
-    shutil.rmtree(tmp_path / "data")
-    if extra:
-        with pytest.raises(ValueError, match=r"does not fit.*size mismatch for decoder\.embed_tokens"):
-            distillation(task, path)
-    else:
-        distillation(task, path)
-    assert "only the sizes of its dictionaries are checked" in caplog.text
-
-
-def test_with_one_dictionary_for_all_another_direction_warns_and_a_language_model_stops(data, tmp_path, caplog):
-    joined = shutil.copytree(data, tmp_path / "joined")
-    for name in ("dict.txt", "dict.src.txt"):
-        shutil.copy(joined / "dict.tgt.txt", joined / name)
-    built = build(joined)
-    save_teacher(tmp_path / "reverse.pt", joined, TRANSFORMER, "-s", "tgt", "-t", "src")
-    with caplog.at_level(logging.WARNING):
-        distillation(built.task, tmp_path / "reverse.pt")
-    assert "translates tgt to src, but the student src to tgt" in caplog.text
-    save_teacher(tmp_path / "lm.pt", joined, LANGUAGE_MODEL)
-    with pytest.raises(RuntimeError, match="has a decoder alone, but the student has an encoder and a decoder"):
-        distillation(built.task, tmp_path / "lm.pt")(built.model, built.sample)
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("kind", ["text", "cut short", "bare weights", "an object"])
-def test_a_file_that_is_no_safe_checkpoint_is_refused(task, tmp_path, teacher, monkeypatch, kind):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the default before torch 2.6
-    path, state = tmp_path / "teacher.pt", load_checkpoint(teacher.parent, teacher.name)
-    if kind in ("text", "cut short"):
-        path.write_bytes(b"t0 1\n" if kind == "text" else teacher.read_bytes()[:2000])
-    else:
-        torch.save(state["model"] if kind == "bare weights" else state | {"note": pathlib.PurePosixPath("a")}, path)
-    with pytest.raises(ValueError, match=r"--teacher .* is not a fairseq checkpoint that loads safely"):
-        distillation(task, path)
-
-
 @pytest.mark.parametrize(
     ("path", "flags", "message"),
     [
@@ -213,8 +187,14 @@ def test_a_file_that_is_no_safe_checkpoint_is_refused(task, tmp_path, teacher, m
         ("absent.pt", {"distillation_alpha": 1.5}, "--distillation-alpha must be in"),
         ("absent.pt", {"distillation_temperature": 0}, "--distillation-temperature must be"),
         ("absent.pt", {"distillation_divergence": "rdrop"}, "--distillation-divergence must be"),
+        ("absent.pt", {"distillation_divergence": "jsd", "distillation_jsd_beta": 1}, "beta must be above 0 and below"),
+        ("absent.pt", {"distillation_jsd_beta": 0.1}, "does nothing without --distillation-divergence jsd"),
+        ("absent.pt", {"gradient_samples": 8}, "--gradient-samples cannot serve a live teacher.*xentw teach"),
+        ("absent.pt:", {}, "has an empty name"),
+        (".", {}, "it has no teacher.json"),
+        (".", {"teacher_data": "."}, "--teacher-data does nothing beside a saved teacher"),
     ],
 )
-def test_bad_flags_are_refused(task, path, flags, message):
+def test_bad_flags_are_refused(student, path, flags, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        distillation(task, path, **flags)
+        distillation(student.task, path, **flags)

@@ -1,0 +1,248 @@
+"""`xentw teach`, and the folder that it writes, as a teacher."""
+
+import errno
+import json
+import os
+import pickle
+import shutil
+import time
+
+import pytest
+import torch
+from fairseq import utils
+
+from tests.support.building import assert_same_step, build, step
+from tests.support.commands import Process, run
+from tests.support.teachers import DISTILLATION, distillation, save_teacher, teach, with_options
+from tests.support.training import TRANSFORMER, train
+from xentw.criterions.teachers import folder as folder_format
+from xentw.criterions.teachers import saving
+from xentw.criterions.teachers.live import LiveTeacher
+from xentw.criterions.teachers.saved import SavedTeacher
+
+MULTILINGUAL = "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr --encoder-langtok src --decoder-langtok"
+TASKS = {
+    "backwards": "-s de -t en",
+    "truncated": "-s en -t de --truncate-source --max-source-positions 5",
+    "mbart": "--task translation_from_pretrained_bart -s en -t de --langs en,de,fr --prepend-bos --upsample-primary 1",
+    "tags in front": MULTILINGUAL,
+    "tags for eos": f"{MULTILINGUAL} --lang-tok-replacing-bos-eos --lang-tok-style mbart --langs fr,en,de",
+}
+SLOW_TASKS = ("backwards", "truncated", "mbart", "tags in front")
+
+
+def entries(folder, student):
+    return SavedTeacher(folder, student.task, 1.0).with_entries(student.sample)["saved_teacher"]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["tags for eos", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_TASKS)])
+def test_with_every_class_each_shard_of_each_task_gives_the_live_step(languages, tmp_path, name):
+    data, flags = f"{languages}/pairs:{languages}/pairs2", TASKS[name].split()
+    save_teacher(tmp_path / "teacher.pt", data, TRANSFORMER, *flags)
+    teach(data, tmp_path / "teacher.pt", tmp_path / "saved", "--max-tokens", 60, "--distillation-temperature", 2)
+    built = build(data, *flags)
+    live, saved = (
+        distillation(built.task, tmp_path / each, distillation_temperature=2.0) for each in ("teacher.pt", "saved")
+    )
+    samples = [built.sample]
+    for epoch in (1, 2):
+        built.task.load_dataset("train", epoch=epoch, combine=True)
+        dataset = built.task.dataset("train")
+        dataset.set_epoch(epoch)
+        samples.append(dataset.collater([dataset[index] for index in range(len(dataset))]))
+    for sample in samples:
+        assert_same_step(step(saved, built.model, sample), step(live, built.model, sample))
+
+
+def test_a_saved_ensemble_is_its_likeliest_classes_and_one_more_for_the_rest(data, student, ensemble, tmp_path):
+    teach(data, ensemble, tmp_path, top_k=4)
+    sample = student.sample
+    with torch.no_grad():
+        members = [member.model for member in distillation(student.task, ensemble).teacher.members]
+        first, second, own = (
+            model(**sample["net_input"])[0].double().softmax(-1) for model in (*members, student.model)
+        )
+    top, classes = ((first + second) / 2).topk(4)
+    t, s = (torch.cat([kept, 1 - kept.sum(-1, keepdim=True)], -1) for kept in (top, own.gather(-1, classes)))
+    m = (t + s) / 2
+    expected = {
+        "forward_kl": t * (t / s).log(),
+        "reverse_kl": s * (s / t).log(),
+        "jsd": (t * (t / m).log() + s * (s / m).log()) / 2,
+    }
+    for divergence, terms in expected.items():
+        criterion = distillation(student.task, tmp_path, distillation_divergence=divergence)
+        found = criterion(student.model, sample).logging_output["distillation_loss"]
+        assert found.item() == pytest.approx(terms[sample["target"] != 1].sum().item(), rel=1e-5)
+
+
+def test_it_is_fused_and_sampling_changes_only_the_gradient(student, saved):
+    exact = step(distillation(student.task, saved, fuse_projection="on"), student.model, student.sample)
+    assert_same_step(
+        step(distillation(student.task, saved, fuse_projection="off"), student.model, student.sample), exact
+    )
+    assert_same_step(
+        step(distillation(student.task, saved, gradient_samples=999), student.model, student.sample), exact
+    )
+    loss, gradients, _ = step(distillation(student.task, saved, gradient_samples=4), student.model, student.sample)
+    torch.testing.assert_close(loss, exact[0])
+    head = "decoder.output_projection.weight"
+    assert 0.9 < torch.cosine_similarity(gradients[head].flatten(), exact[1][head].flatten(), dim=0) < 0.99999
+
+
+def test_the_entries_survive_the_trainers_cast_and_the_way_into_a_worker(student, saved):
+    teacher = SavedTeacher(saved, student.task, 1.0)
+    before = len(pickle.dumps(teacher))
+    sample = teacher.with_entries(student.sample)
+    assert len(pickle.dumps(teacher)) == before
+    cast = utils.apply_to_sample(lambda each: each.half() if each.dtype is torch.float32 else each, sample)
+    again = pickle.loads(pickle.dumps(teacher)).with_entries(student.sample)
+    torch.testing.assert_close(cast["saved_teacher"], again["saved_teacher"], rtol=0, atol=0)
+
+
+def test_the_whole_folder_takes_under_six_bytes_an_entry(data, text, teacher, tmp_path, capsys):
+    teach(data, teacher, tmp_path, top_k=32)
+    lines = [line for split in ("train", "valid") for line in (text / f"{split}.tgt").read_text().splitlines()]
+    tokens = sum(len(line.split()) + 1 for line in lines)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 6 * 32 * tokens
+    printed = capsys.readouterr()
+    assert f"top 32 classes for {tokens} tokens of 76 sentences" in printed.out
+    assert "76/76" in printed.err
+
+
+def test_a_folder_with_any_file_cut_short_or_missing_is_refused(student, saved, tmp_path):
+    files = sorted(file.name for file in saved.iterdir())
+    assert len(files) == 4
+    for name in files:
+        copy = shutil.copytree(saved, tmp_path / name)
+        (copy / name).write_bytes((saved / name).read_bytes()[:-3])
+        with pytest.raises(ValueError, match=f"{name} is (missing or cut short|damaged)"):
+            distillation(student.task, copy)
+        (copy / name).unlink()
+        with pytest.raises(ValueError, match=name):
+            distillation(student.task, copy)
+
+
+def test_another_temperature_dictionary_direction_task_or_format_is_refused(data, student, saved, tmp_path):
+    with pytest.raises(ValueError, match=r"saved at temperature 1\.0, not 2.*--distillation-temperature 1\.0"):
+        distillation(student.task, saved, distillation_temperature=2)
+    with pytest.raises(ValueError, match="translates src-tgt, but not the student's tgt-src"):
+        distillation(build(data, "-s", "tgt", "-t", "src").task, saved)
+    other = shutil.copytree(data, tmp_path / "data")
+    (other / "dict.tgt.txt").write_text((data / "dict.src.txt").read_text())
+    with pytest.raises(ValueError, match="another target dictionary"):
+        distillation(build(other).task, saved)
+    manifest = shutil.copytree(saved, tmp_path / "newer") / "teacher.json"
+    manifest.write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match=r"format 2.*upgrade xentw"):
+        distillation(student.task, manifest.parent)
+
+
+def test_a_sentence_that_was_not_saved_is_never_given_anothers_entries(student, saved):
+    source = student.sample["net_input"]["src_tokens"].clone()
+    source[3, -2] = 3
+    sample = student.sample | {"net_input": student.sample["net_input"] | {"src_tokens": source}}
+    with pytest.raises(RuntimeError, match="lacks a sentence of this batch"):
+        distillation(student.task, saved)(student.model, sample)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("shards", "flags", "message"),
+    [
+        (2, "", "was not saved from {other}/train.src-tgt (src to tgt)"),
+        pytest.param(1, "--valid-subset valid,test", "was not saved from {data}/test.src-tgt", marks=pytest.mark.slow),
+        pytest.param(1, "--truncate-source --max-source-positions 5", "no --truncate-source", marks=pytest.mark.slow),
+    ],
+)
+def test_other_data_stops_the_run_before_it_begins(data, saved, tmp_path, shards, flags, message):
+    other = shutil.copytree(data, tmp_path / "other")
+    for file in other.glob("test.*"):
+        file.replace(other / file.name.replace("test", "train"))
+    folders = ":".join(map(str, [data, other][:shards]))
+    flags = ["--teacher", saved, "--max-update", 1, *flags.split()]
+    result = train(folders, tmp_path / "run", *flags, criterion=DISTILLATION, check=False)
+    assert message.format(data=data, other=other) in result.output
+    assert result.returncode
+    assert not result.records("train_inner")
+
+
+def test_a_full_disk_at_any_write_is_carried_on_from(data, student, teacher, saved, tmp_path, monkeypatch):
+    """Each attempt gets one write further than the last, so every kind of file fails once."""
+    monkeypatch.setattr(folder_format, "_MOST_OPEN_PARTS", 3)
+    sync, allowed = os.fsync, []
+
+    def fill_up(descriptor):
+        if not allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        allowed.pop()
+        sync(descriptor)
+
+    live = LiveTeacher(str(teacher), student.task)
+    sizes = {"top_k": 4, "max_tokens": 320, "seconds_between_parts": 0, "dtype": torch.float32}
+    job = saving.Job(folder=tmp_path, splits=["train", "valid"], temperature=1.0, device=torch.device("cpu"), **sizes)
+    monkeypatch.setattr(os, "fsync", fill_up)
+    failed = []
+    for writes in (0, 1, 1, 2, 3, 6, 1, 2):
+        allowed[:] = range(writes)
+        with pytest.raises(OSError, match="No space") as error:
+            saving.save_teacher(live, student.task, job)
+        failed.append(error.value.filename.rpartition("/")[2].removesuffix(".npy").rpartition(".")[2])
+    assert set(failed) == {"json", "entries", "pairs", "keys", "places"}
+    with pytest.raises(ValueError, match="not finished: run the same `xentw teach`"):
+        distillation(student.task, tmp_path)
+    allowed[:] = range(3)
+    teach(data, teacher, tmp_path, top_k=4)
+    torch.testing.assert_close(entries(tmp_path, student), entries(saved, student), rtol=0, atol=1e-5)
+    assert not list(tmp_path.glob("*.pairs.npy"))
+
+
+@pytest.mark.slow
+def test_the_command_carries_on_after_a_kill(data, student, teacher, saved, tmp_path):
+    shards = ":".join([str(data)] * 4)
+    arguments = ["teach", shards, "--teacher", teacher, "--top-k", 4, "-o", tmp_path, "--cpu"]
+    process = Process("xentw", *arguments, "--max-tokens", 1, "--save-every", 0)
+    deadline = time.monotonic() + 300
+    while not list(tmp_path.glob("00003-*")) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    process.kill()
+    assert process.finish(check=False).returncode
+    manifest = folder_format.read_manifest(tmp_path)
+    assert 3 <= manifest.pairs < 268
+    first = tmp_path / f"{manifest.parts[0]}.entries.npy"
+    written = first.stat().st_mtime_ns
+
+    assert f" {manifest.pairs}/268" in run("xentw", *arguments).output
+    assert first.stat().st_mtime_ns == written
+    assert folder_format.read_manifest(tmp_path).pairs == 268
+    torch.testing.assert_close(entries(tmp_path, student), entries(saved, student), rtol=0, atol=1e-5)
+
+
+def test_teach_leaves_a_folder_alone_that_is_not_this_jobs(data, teacher, saved, tmp_path):
+    before = {file.name: file.stat().st_mtime_ns for file in saved.iterdir()}
+    teach(data, teacher, saved, top_k=4)
+    with pytest.raises(ValueError, match=r"other settings \(top_k\): name another folder"):
+        teach(data, teacher, saved, top_k=5)
+    assert {file.name: file.stat().st_mtime_ns for file in saved.iterdir()} == before
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="holds other files"):
+        teach(data, teacher, tmp_path)
+
+
+def test_teach_refuses_bad_input(data, teacher, tmp_path):
+    out = tmp_path / "saved"
+    with pytest.raises(ValueError, match="--top-k must be"):
+        teach(data, teacher, out, top_k=0)
+    with pytest.raises(FileNotFoundError, match="absent: no such folder"):
+        teach(tmp_path / "absent", teacher, out)
+    with pytest.raises(FileNotFoundError, match="Dataset not found: dev"):
+        teach(data, teacher, out, "--valid-subset", "dev")
+    with pytest.raises(ValueError, match="cannot be set up"):
+        teach(data, with_options(teacher, tmp_path / "fr.pt", "task", target_lang="fr"), out)
+    assert not out.exists()
+    state = torch.load(teacher, weights_only=True)
+    state["model"]["decoder.output_projection.weight"][9] = torch.nan
+    torch.save(state, tmp_path / "nan.pt")
+    with pytest.raises(ValueError, match="scores are NaN"):
+        teach(data, tmp_path / "nan.pt", out)

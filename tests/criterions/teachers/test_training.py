@@ -1,0 +1,109 @@
+"""Whole runs with each kind of teacher: saved against live, on two ranks, and on XLA."""
+
+import shlex
+import shutil
+
+import pytest
+
+from tests.support.commands import run
+from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.ranks import train_on_two_ranks
+from tests.support.sweeps import CONFIGS, launch_folder
+from tests.support.teachers import DISTILLATION, WIDER, save_teacher, teach
+from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
+
+SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --report-accuracy".split()
+KINDS = ("ensemble", "saved", "saved, with jsd", "live, with jsd")
+
+
+@pytest.fixture
+def flags(kind, teacher, ensemble, saved):
+    path = {"ensemble": ensemble, "saved": saved, "live": teacher}[kind.partition(",")[0]]
+    jsd = ["--distillation-divergence", "jsd", "--distillation-jsd-beta", "0.3"] if "jsd" in kind else []
+    return [*SGD, "--criterion", DISTILLATION, "--class-weight-scheme", "inverse_sqrt", "--teacher", path, *jsd]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("task", "more"),
+    [
+        (
+            "-s en -t de",
+            "--upsample-primary 3 --num-batch-buckets 2 --max-tokens 80 --max-source-positions 10 --num-workers 1"
+            " --skip-invalid-size-inputs-valid-test --dropout 0.1",
+        ),
+        pytest.param(
+            "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr --encoder-langtok tgt --decoder-langtok",
+            "--sampling-method temperature --sampling-temperature 5 --ignore-prefix-size 1",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["bilingual", "multilingual"],
+)
+def test_with_every_class_a_saved_teacher_trains_to_the_live_ones_losses(languages, tmp_path, task, more):
+    data = f"{languages}/pairs:{languages}/pairs2"
+    save_teacher(tmp_path / "teacher.pt", data, WIDER, *task.split())
+    teach(data, tmp_path / "teacher.pt", tmp_path / "teacher")
+    flags = [*SGD, *task.split(), *more.split(), "--max-epoch", 3, "--criterion", DISTILLATION]
+    live = train(data, tmp_path / "live", *flags, "--teacher", tmp_path / "teacher.pt")
+    saved = train(data, tmp_path / "saved", *flags, "--teacher", tmp_path / "teacher")
+    assert len(live.records("valid")) == 3
+    for tag in ("train_inner", "valid"):
+        assert_same_logs(logged(saved, tag), logged(live, tag))
+    assert_same_parameters(tmp_path / "saved", tmp_path / "live", atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_ranks_equal_one_with_twice_the_update_freq(data, tmp_path, flags):
+    """An epoch of three batches ends with a dummy on rank 1."""
+    flags += ["--batch-size", 24, "--max-epoch", 2]
+    one = train(data, tmp_path / "one", *flags, "--update-freq", 2)
+    two = train_on_two_ranks(data, tmp_path / "two", *flags, "--ddp-backend", "pytorch_ddp")
+    assert len(two.series("distillation_loss")) == 4
+    assert_same_logs(logged(two), logged(one))
+    assert two.series("valid_loss", "valid") == pytest.approx(one.series("valid_loss", "valid"), abs=0.0011)
+    assert_same_parameters(tmp_path / "two", tmp_path / "one", atol=1e-5)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("kind", KINDS)
+def test_xla_logs_what_the_cpu_logs(data, tmp_path, flags):
+    on_cpu = train_arguments(data, tmp_path, *flags, "--max-update", 2, "--no-save")
+    on_xla = ["--tpu" if argument == "--cpu" else argument for argument in on_cpu]
+    expected = run("fairseq-train", *on_cpu)
+    actual = run("fairseq-train", *on_xla)
+    assert "on the lean backend" in actual.output
+    assert len(actual.series("distillation_loss")) == 2
+    for tag in ("train_inner", "valid"):
+        assert_same_logs(logged(actual, tag), logged(expected, tag))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["saved"])
+def test_a_saved_teacher_serves_moved_and_weighted_data_bf16_sampling_and_fairseq_validate(data, tmp_path, flags):
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "train.weights").write_text("1\n2\n" * 32)
+    flags += ["--task", "translation_w", "--data-weights", "weights"]
+    exact = train(data, tmp_path / "exact", *flags, "--max-update", 2)
+    cheap = train(data, tmp_path / "cheap", *flags, "--max-update", 2, "--bf16", "--gradient-samples", 16)
+    assert cheap.series("distillation_loss") == pytest.approx(exact.series("distillation_loss"), rel=0.02)
+    student = ["--path", tmp_path / "exact/checkpoint_last.pt", "--task", "translation_w", "--batch-size", 8]
+    validated = run("fairseq-validate", data, *student, "--num-workers", 0, "--log-format", "json")
+    assert validated.series("valid_loss", "valid") == pytest.approx(exact.series("valid_loss", "valid"), abs=0.0011)
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_for_an_ensemble_and_a_saved_teacher_run(data, tmp_path):
+    launch_folder(tmp_path, data)
+    for seed, name in enumerate(("big", "big2")):
+        (tmp_path / name).mkdir()
+        save_teacher(tmp_path / name / "checkpoint_best.pt", data, TRANSFORMER, seed=seed)
+    page = (CONFIGS.parent / "docs/teachers.md").read_text(encoding="utf-8").replace("\\\n", "")
+    sections = page[page.index("## An ensemble") : page.index("## Which teachers")]
+    commands = [line for line in sections.splitlines() if line.startswith(("fairseq-train ", "xentw teach "))]
+    assert len(commands) == 3
+    tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1", "--no-save"])
+    for command in commands:
+        result = run(*shlex.split(command.replace("...", tiny)), cwd=tmp_path)
+        assert command.startswith("xentw") or result.series("distillation_loss")[0] > 0

@@ -1,0 +1,93 @@
+"""What a teacher needs of fairseq's trainer: the whole run before it starts, and a place in the data loader."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from fairseq import utils
+from fairseq.data.iterators import EpochBatchIterator
+from fairseq.dataclass.configs import FairseqConfig
+from fairseq.trainer import Trainer
+
+from xentw.checkpoints.format import Record, State
+from xentw.criterions.model_output.running import Sample
+from xentw.criterions.teachers.saved import SavedTeacher
+from xentw.criterions.teachers.teacher import FACT, Limit, Student, Teacher
+from xentw.repairs.patching import Call, Patches, around, repair
+
+logger = logging.getLogger("xentw")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Collater:
+    """A class, so that it pickles into a data worker."""
+
+    collate: Callable[[Sequence[object]], Sample]
+    teacher: SavedTeacher
+
+    def __call__(self, samples: Sequence[object]) -> Sample:
+        return self.teacher.with_entries(self.collate(samples))
+
+
+def _teacher(trainer: Trainer) -> Teacher | None:
+    teacher = getattr(trainer.get_criterion(), "teacher", None)
+    return teacher if isinstance(teacher, Teacher) else None
+
+
+def _settle_doubt(call: Call, self: Trainer) -> State | None:
+    """A run that has been learning from this very teacher goes on without `--teacher-data`. A new one stops."""
+    extra_state = call()
+    teacher = _teacher(self)
+    if teacher is None or teacher.doubt is None:
+        return extra_state
+    facts = Record.of({"extra_state": extra_state or {}}).facts
+    if self.get_num_updates() == 0 or facts.get(FACT) != teacher.digest:
+        raise ValueError(teacher.doubt)
+    logger.info("the teacher is the one that this run has learned from so far")
+    teacher.doubt = None
+    return extra_state
+
+
+def _train_batches(call: Call, self: Trainer) -> EpochBatchIterator:
+    batches = call()
+    teacher = _teacher(self)
+    if teacher is None:
+        return batches
+    if not teacher.has_met_student:
+        teacher.check_student(_student(self))
+        teacher.has_met_student = True
+    return _prepared_by(teacher, batches)
+
+
+def _valid_batches(call: Call, self: Trainer) -> EpochBatchIterator:
+    teacher = _teacher(self)
+    return call() if teacher is None else _prepared_by(teacher, call())
+
+
+def _student(trainer: Trainer) -> Student:
+    """By now the task has loaded every split that the run reads."""
+    model = trainer.get_model()
+    limit = utils.resolve_max_positions(trainer.task.max_positions(), model.max_positions())
+    limits: dict[str, Limit | None] = dict.fromkeys(trainer.task.datasets, limit)
+    limits[trainer.cfg.dataset.train_subset] = utils.resolve_max_positions(limit, trainer.cfg.dataset.max_tokens)
+    return Student(task=trainer.task, model=model, limits=limits)
+
+
+def _prepared_by(teacher: Teacher, batches: EpochBatchIterator) -> EpochBatchIterator:
+    """A task hands out the same iterator in every epoch, and it is wrapped once."""
+    if isinstance(teacher, SavedTeacher) and not isinstance(batches.collate_fn, _Collater):
+        batches.collate_fn = _Collater(collate=batches.collate_fn, teacher=teacher)
+    return batches
+
+
+def _has_a_teacher(cfg: FairseqConfig) -> bool:
+    return bool(getattr(cfg.criterion, "teacher", None))
+
+
+@repair("fairseq.trainer", is_feature=True, protects=_has_a_teacher)
+def teachers(module: ModuleType) -> Patches:
+    """Check a teacher against all of a run's data before it starts, and read a saved one in the data loader."""
+    yield around(module.Trainer, "load_checkpoint", _settle_doubt)
+    yield around(module.Trainer, "get_train_iterator", _train_batches)
+    yield around(module.Trainer, "get_valid_iterator", _valid_batches)
