@@ -107,6 +107,24 @@ def test_float16_gradients_wait_for_the_loss_scale(backend, plan, position_weigh
     assert gradient[1].item() == pytest.approx(2 * 2**20 * 2.0612e-9, rel=5e-3)
 
 
+@pytest.mark.parametrize("scores", [False, True])
+def test_float16_under_autocast_needs_no_loss_scale(backend, plan, scores):
+    hidden, weight = torch.ones(8, 1, device=backend.device), torch.tensor([[20.0], [0], [0]], requires_grad=True)
+    source, target = xentw.Projection(hidden, weight), torch.zeros(8, dtype=torch.int64)
+    with torch.autocast(backend.device, torch.float16):
+        if scores:
+            loss = -backend.token_scores(source, target, **plan).log_probs.mean()
+        else:
+            loss = backend.cross_entropy(source, target, **plan)
+    assert gradient_of(loss, weight)[1].item() == pytest.approx(2.0612e-9, rel=5e-3)
+
+
+def test_a_float16_loss_scale_that_is_too_large_shows(backend, plan):
+    leaves = projection((9,), 20, dtype=torch.float16)
+    loss = backend.cross_entropy(xentw.Projection(*leaves), torch.arange(9), **plan)
+    assert not any(gradient.isfinite().all() for gradient in gradient_of(loss * 2.0**30, *leaves))
+
+
 def test_the_weight_gradient_accumulates_in_float32(backend, plan):
     rows = 6 * (600 if backend.name != "triton" else 40)  # a bfloat16 sum would drift, then stall
     weight = torch.zeros(2, 1).bfloat16().requires_grad_()

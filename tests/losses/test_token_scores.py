@@ -99,6 +99,13 @@ def test_a_class_out_of_range_raises_or_gives_nan(backend, source):
         assert backend.token_scores(source(P), classes).log_probs.isnan().all()
 
 
+def test_the_classes_may_be_reused_before_the_backward_pass(compiled_backend):
+    logits, classes = P.clone().requires_grad_(), torch.tensor([3])
+    found = compiled_backend.token_scores(logits, classes).log_probs.sum()
+    classes.zero_()
+    assert gradient_of(found, logits)[0].tolist() == pytest.approx([-0.1, -0.2, -0.3, 0.6])
+
+
 def test_double_backward(backend):
     logits = P.clone().requires_grad_()
     results = []

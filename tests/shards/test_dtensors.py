@@ -55,9 +55,9 @@ def test_collectives_are_few_and_small():
 
 
 def test_what_needs_whole_rows_raises_by_name():
-    names = ["'jsd' cannot run over shards", "TopK teacher", "token_scores", "top_k", "classes are sharded"]
+    names = ["'jsd' cannot run over shards", "TopK teacher", "token_scores", "top_k", "classes are sharded", "copies"]
     for errors in call_on_ranks(meshes.refusals):
-        assert [name in error for name, error in zip(names, errors, strict=True)] == [True] * 5
+        assert [name in error for name, error in zip(names, errors, strict=True)] == [True] * 6
 
 
 def test_shards_skip_ignored_rows():

@@ -180,6 +180,7 @@ def refusals(rank):
         lambda: xentw.token_scores(logits, target),
         lambda: xentw.top_k(logits, 2),
         lambda: xentw.linear_cross_entropy(hidden, spread(weight, mesh, Shard(0)), target, gradient_samples=2),
+        lambda: xentw.linear_cross_entropy(hidden, spread(weight, mesh, Replicate()), target, gradient_samples=2),
     ]
     errors = []
     for call in calls:

@@ -115,9 +115,9 @@ def _wanted(source: Source) -> Wanted:
 
 
 def _by_position(entries: Tensor, extent: Extent) -> Tensor:
-    """Positions x K, from the positions' shape with or without one more axis."""
+    """Positions x K. A copy, because the backward pass reads it, and by then the caller may have changed it."""
     count = entries.shape[-1] if entries.dim() > len(extent.positions) else 1
-    return entries.reshape(-1, count)
+    return entries.reshape(-1, count).clone(memory_format=torch.contiguous_format)
 
 
 def _target(request: Request, chosen: Tensor | None, extent: Extent, device: torch.device) -> Tensor:

@@ -58,12 +58,13 @@ class TokenScores(Objective):
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
         """Along the scaled scores, `log p[c]` has the gradient `onehot(c) - p`, and the entropy `-p * (log p + H)`."""
         assert grad_output.values is not None
+        upstream = grad_output.values if grad_output.factor is None else grad_output.values * grad_output.factor
         chosen = self._checked_classes(block)
         is_present = chosen < self.call.classes
-        of_log_probs = grad_output.values[: chosen.shape[1]].T.masked_fill(~is_present, 0)
+        of_log_probs = upstream[: chosen.shape[1]].T.masked_fill(~is_present, 0)
         k, tilt = -of_log_probs.sum(1), None
         if statistics.entropy is not None:
-            tilt = -grad_output.values[-1]
+            tilt = -upstream[-1]
             k = k + tilt * statistics.entropy
         formula, rows = self.as_seen_by(block, statistics.rows)
         rows = with_scaled_gradient(rows, k)

@@ -46,8 +46,8 @@ class Accumulator:
     def add(self, chunk: Chunk, statistics: Statistics, grad_output: GradOutput) -> None:
         unit = None
         if self.weight_unit is not None and chunk.block.first.shape[0]:
-            unit = torch.maximum(float16.unit_of_a_chunk(self.objective, statistics), self.weight_unit)
-            grad_output = GradOutput(values=grad_output.values, factor=1 / unit)
+            unit = torch.maximum(float16.unit_of_rows(self.objective, statistics, grad_output), self.weight_unit)
+            grad_output = float16.in_unit(grad_output, unit)
         self._carry_back(chunk, gradients_of(self.objective, chunk.block, statistics, grad_output), unit)
 
     def _carry_back(self, chunk: Chunk, gradients: Gradients, unit: Tensor | None) -> None:

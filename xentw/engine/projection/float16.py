@@ -1,7 +1,7 @@
-"""Units in which a float16 gradient is measured when it is made before its loss scale is known.
+"""Units in which the gradient of float16 scores is measured.
 
 A unit is a power of two that puts the largest possible entry near the top of float16's range, so that small
-probabilities do not underflow.
+probabilities do not underflow, even before a loss scale is known.
 """
 
 import torch
@@ -11,6 +11,7 @@ from xentw.engine.call import Call
 from xentw.engine.objectives.objective import Objective
 from xentw.engine.statistics import ComparisonTable, Statistics
 from xentw.kernels import arithmetic
+from xentw.kernels.interface import GradOutput
 
 _CEILING = 2.0**15
 
@@ -35,15 +36,26 @@ def unit_of_a_call(objective: Objective) -> Tensor:
     return _unit(bound + _of_the_divergence(call, weight))
 
 
-def unit_of_a_chunk(objective: Objective, statistics: Statistics) -> Tensor:
+def unit_of_rows(objective: Objective, statistics: Statistics, grad_output: GradOutput) -> Tensor:
     call, table = objective.call, statistics.rows.table
     bound = table.weight + table.a.abs() + table.k.abs()
+    if call.chosen is not None and statistics.entropy is not None:
+        bound += statistics.entropy
     if statistics.second_rows is not None:
         bound += statistics.second_rows.a.abs() + statistics.second_rows.k.abs()
     bound = bound * objective.formula.scale + _of_the_divergence(call, table.weight)
     if call.comparison is not None and statistics.term is not None:
         bound += ComparisonTable(statistics.term).loss.abs().nan_to_num(posinf=0) / call.comparison.pair_temperature
-    return _unit(bound)
+    if grad_output.values is not None:
+        upstream = grad_output.values.abs()
+        by_row = upstream.sum(0) if call.chosen is not None else upstream
+        bound = (bound * by_row).masked_fill(statistics.rows.checked_target == call.classes, 0)
+    return _unit(bound if grad_output.factor is None else bound * abs(grad_output.factor))
+
+
+def in_unit(grad_output: GradOutput, unit: Tensor) -> GradOutput:
+    factor = 1.0 if grad_output.factor is None else grad_output.factor
+    return GradOutput(values=grad_output.values, factor=factor / unit)
 
 
 def _of_the_divergence(call: Call, weight: Tensor) -> Tensor | float:

@@ -64,7 +64,7 @@ def evaluate(request: Request) -> Outcome:
     except _FAULTS as error:
         fault = error
         call, own_sources = _poisoned_call(pieces, layout, own_extent)
-    _refuse_what_needs_whole_rows(call)
+    _refuse_what_cannot_be_spread(call, layout)
 
     outcome = _run(call, own_sources, layout, own_extent, failed=fault is not None)
     assert isinstance(outcome.loss, DTensor)
@@ -148,7 +148,12 @@ def _poisoned_call(pieces: Request, layout: Layout, own_extent: Extent) -> tuple
     return arrange(poisoned, own_extent, layout.shard())
 
 
-def _refuse_what_needs_whole_rows(call: Call) -> None:
+def _refuse_what_cannot_be_spread(call: Call, layout: Layout) -> None:
+    if layout.copy_groups and call.options.gradient_samples is not None and call.wants_gradients():
+        raise ValueError(
+            "gradient_samples cannot serve this call: ranks that hold copies of the same rows would draw different "
+            "gradients, and their parameters would drift apart. Shard the rows"
+        )
     if call.spread_classes() is None:
         return
     if call.comparison is not None and objective_class(call) is BlockDivergence:
