@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from measuring import extra_peak_mib
+from measuring import observe
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -173,7 +173,7 @@ def real_peak_mib(loss: Loss, problem: Problem) -> float | None:
 
     with mock.patch.object(plans, "CPU_BUDGET", plans.DEVICE_BUDGET):
         step()
-        return extra_peak_mib(step, torch.device("cpu"))
+        return observe(step, torch.device("cpu")).mib
 
 
 def _row(name: str, problem: object, found: Counter) -> dict[str, object]:
