@@ -8,7 +8,6 @@ operator that is not a product. With --check, the counted peaks stand beside rea
 
 import argparse
 import contextlib
-import json
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,13 +18,13 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from measuring import observe
+from results import save
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import xentw
 from xentw.engine.projection import plans
-from xentw.files import write_text
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 MIB = 2**20
@@ -176,48 +175,49 @@ def real_peak_mib(loss: Loss, problem: Problem) -> float | None:
         return observe(step, torch.device("cpu")).mib
 
 
-def _row(name: str, problem: object, found: Counter) -> dict[str, object]:
-    return {
-        "problem": str(problem),
-        "name": name,
-        "peak_mib": round(found.peak / MIB),
-        "gflop": round(found.operations / 1e9),
-        "moved_mib": round(found.moved / MIB),
-        "waits": found.waits,
-    }
+def _row(label: str, problem: Problem, losses: dict[str, Loss]) -> dict[str, object]:
+    counts = {name: count(loss, problem) for name, loss in losses.items()}
+    one_matmul = 2 * problem.rows * problem.classes * problem.width
+    row: dict[str, object] = {"name": label}
+    for name, found in counts.items():
+        row[name] = round(found.peak / MIB)
+        row[f"{name}, moved"] = round(found.moved / MIB)
+        row[f"{name}, matmuls"] = round(found.operations / one_matmul, 3)
+    return row
+
+
+def _check(problem: Problem, output: Path | None) -> None:
+    rows: list[dict[str, object]] = []
+    for name, loss in LOSSES.items():
+        real = real_peak_mib(loss, problem)
+        rows.append({"name": name, "counted": round(count(loss, problem).peak / MIB), "real": real and round(real)})
+    save(output, "checked", rows, columns={"name": str(problem), "counted": "counted MiB", "real": "real MiB"})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "sizes", nargs="*", type=int, metavar="SIZE", help="rows, classes and width; by default, a list"
-    )
+    parser.add_argument("sizes", nargs="*", type=int, metavar="SIZE", help="rows, classes and width")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--check", action="store_true", help="measure the same steps in float32 on this CPU")
-    parser.add_argument("--json", type=Path, help="write the rows to this file")
+    parser.add_argument("--output", type=Path, help="keep the tables in this JSON file")
     options = parser.parse_args()
     if len(options.sizes) not in (0, 3):
         parser.error("give rows, classes and width, or no size")
-
     if options.check:
-        problem = Problem(*options.sizes or (2048, 65536, 128), torch.float32)
-        for name, loss in LOSSES.items():
-            counted, real = count(loss, problem).peak / MIB, real_peak_mib(loss, problem)
-            print(f"{name:12} counted {counted:6.0f} MiB, real {real:6.0f} MiB")
-        return
+        return _check(Problem(*options.sizes or (2048, 65536, 128), torch.float32), options.output)
+
     problems = [Problem(*options.sizes, getattr(torch, options.dtype))] if options.sizes else PROBLEMS
-    rows = [_row(name, problem, count(loss, problem)) for problem in problems for name, loss in LOSSES.items()]
+    rows = [_row(str(problem), problem, LOSSES) for problem in problems]
     if not options.sizes:
         many = Problem(50 * 16, 32768, 256)
-        rows += [
-            _row(name, f"{many}, in 50 losses", count(in_parts(LOSSES[name], 50), many))
-            for name in ("fused", "unfused")
-        ]
-    print(f"{'':56}{'peak MiB':>10}{'GFLOP':>10}{'other MiB moved':>17}{'waits':>7}")
-    for row in rows:
-        print("{problem:44}{name:12}{peak_mib:10}{gflop:10}{moved_mib:17}{waits:7}".format(**row))
-    if options.json:
-        write_text(options.json, json.dumps({"command": "scripts/benchmarks/device_memory.py", "rows": rows}, indent=1))
+        rows.append(_row(f"{many}, as 50 losses", many, {name: in_parts(loss, 50) for name, loss in LOSSES.items()}))
+    sizes = {"name": "rows x classes x width"}
+    peaks = sizes | {name: name for name in LOSSES}
+    work = sizes | {f"{name}, matmuls": f"matmuls: {name}" for name in ("fused", "recompute", "sampled")}
+    work |= {f"{name}, moved": f"MiB moved: {name}" for name in ("fused", "unfused", "plain torch")}
+    for key, columns in (("peak MiB", peaks), ("work", work)):
+        shown = [{column: row[column] for column in columns} for row in rows]
+        save(options.output, key, shown, columns=columns, hardware="no device: counted, not measured")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from omegaconf import open_dict
 from torch import Tensor
 
 from xentw import weights
+from xentw._compat.torch_tensors import ExactBuffers
 from xentw.checkpoints.runs import Run
 from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora
@@ -22,7 +23,6 @@ from xentw.criterions.class_counts import CLASS_COUNTS, label_classes, token_cla
 from xentw.criterions.flags import flag
 from xentw.criterions.objections import Objections
 from xentw.criterions.reports.sums import log_bits
-from xentw.losses.modules import ExactBuffers
 from xentw.weights.classes import check_scheme
 from xentw.weights.corpora import corpus_weights
 from xentw.weights.objections import OnObjection

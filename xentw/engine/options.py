@@ -76,7 +76,3 @@ def _check_class_vector(name: str, vector: Tensor) -> None:
         raise ValueError(f"{name} must have one number a class, not shape {tuple(vector.shape)}")
     if vector.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, which the loss does not give it: pass {name}.detach()")
-
-
-Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
-DIVERGENCES: tuple[str, ...] = get_args(Divergence)

@@ -231,12 +231,3 @@ def _request(
         position_weight=position_weight,
         denominator=denominator,
     )
-
-
-def evaluate_pair(module, first, second, target, *, divergence, alpha, distillation_temperature=1.0, **others):  # type: ignore[no-untyped-def]
-    from xentw.engine.sources import Distillation, RDrop
-
-    pairing = Distillation(teacher=second, alpha=alpha, divergence=divergence, temperature=distillation_temperature)
-    return evaluate_terms(
-        module, first, target, pairing=RDrop(second=second, alpha=alpha) if divergence == "rdrop" else pairing, **others
-    )
