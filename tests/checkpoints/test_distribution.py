@@ -34,7 +34,7 @@ def load(path, **overrides):
 @pytest.fixture(scope="module")
 def translator(data, tmp_path_factory):
     save_dir = tmp_path_factory.mktemp("translator")
-    bleu = ["--eval-bleu", "--eval-bleu-args", SAMPLING, "--eval-bleu-print-samples", "--fixed-validation-seed", 1]
+    bleu = ["--eval-bleu", "--eval-bleu-args", SAMPLING, "--batch-size-valid", 4]  # Later batches follow a generation.
     return train(data, save_dir, *BOTH, *bleu), save_dir / "checkpoint_last.pt"
 
 
@@ -69,16 +69,16 @@ def test_validating_and_scoring_give_trainings_loss(translator, data):
 
 @pytest.mark.slow
 def test_eval_bleu_samples_from_it(translator, data, tmp_path):
-    """At a temperature near 0, sampling is the greedy search. That is not so if the temperature is left out."""
+    """With one seed, it draws what a plain model draws under the generator's own temperature."""
     flags = ["--max-update", 1, "--no-save", "--lr", 0, "--finetune-from-model", translator[1], "--eval-bleu"]
-    flags += ["--eval-bleu-print-samples", "--eval-bleu-args"]
+    flags += ["--eval-bleu-print-samples", "--fixed-validation-seed", 1, "--eval-bleu-args"]
 
     def hypotheses(search, temperature):
         output = train(data, tmp_path, *flags, search, "--loss-temperature", temperature).output
         return re.findall("example hypothesis: (.*)", output)
 
-    greedy = hypotheses('{"beam": 1, "sampling": true, "sampling_topk": 1, "max_len_b": 8}', 1)
-    assert hypotheses(SAMPLING, 0.0001) == greedy != hypotheses(SAMPLING, 1)
+    by_the_generator = hypotheses(SAMPLING.replace("{", '{"temperature": 0.5, '), 1)
+    assert hypotheses(SAMPLING, 0.5) == by_the_generator != hypotheses(SAMPLING, 1)
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def test_fine_tuning_wav2vec_resumes(tmp_path):
     pretraining = (
         "--task audio_pretraining --arch wav2vec2 --criterion wav2vec --encoder-layers 1 --encoder-embed-dim 16"
         " --encoder-ffn-embed-dim 16 --encoder-attention-heads 2 --conv-feature-layers [(8,10,10)] --conv-pos 4"
-        " --conv-pos-groups 2 --num-negatives 2"
+        " --conv-pos-groups 2 --num-negatives 2 --infonce"
     )
     run("fairseq-train", *shared, *pretraining.split(), "--save-dir", tmp_path / "pretrained")
     tuning = [*shared, *"--task audio_finetuning --labels ltr --arch wav2vec_ctc --criterion ctc".split()]

@@ -60,7 +60,7 @@ def test_no_checkpoint_is_lost_and_the_run_resumes(data, unbroken, halfway, faul
     assert result.returncode == EXIT_CODES[fault], result.output[-3000:]
     if fault.startswith("full"):
         assert f"{name} could not be written" in result.output.splitlines()[-1]
-        assert not list(halfway.glob(".*"))
+    assert len(list(halfway.glob(".xentw-draft-*"))) == (0 if fault.startswith("full") else 1)
     written = dict.fromkeys(WRITES[: WRITES.index(name)], 6)
     assert updates_in(halfway) == {"checkpoint_best.pt": 3, "checkpoint_last.pt": 3} | written
 

@@ -23,7 +23,12 @@ def dictionary_digest(dictionary: Dictionary) -> str:
 
 
 def dictionary_digests(task: FairseqTask) -> dict[str, str]:
-    """The digests of the "source" and "target" dictionaries of `task`. A side that it does not have is left out."""
+    """The digests of the "source" and "target" dictionaries of `task`. A side that it does not have is left out.
+
+    >>> from types import SimpleNamespace
+    >>> list(dictionary_digests(SimpleNamespace(source_dictionary=None, target_dictionary=Dictionary())))
+    ['target']
+    """
     digests = {}
     for side in SIDES:
         try:

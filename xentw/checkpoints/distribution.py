@@ -215,7 +215,8 @@ def _keep_it_for_generating(call: Call, self: Trainer) -> None:
     call()
     distribution = Distribution.of(self.cfg)
     if not distribution.is_plain and distribution.head is None:
-        _attach(self.get_model(), distribution)
+        model = self.get_model()
+        _attach(getattr(model, "unwrapped_module", model), distribution)  # The generator holds what FSDP wraps.
 
 
 def _generate_with_it(call: Call, self: SequenceGenerator) -> object:

@@ -6,6 +6,7 @@ then on. So each function of fairseq's that reads a checkpoint is given this loa
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -22,6 +23,8 @@ from xentw.repairs.patching import Call, Patches, around, repair, swapped
 
 # In a config that was read from a checkpoint of an xentw criterion, for whoever is handed the config alone.
 STORED_DIGEST_KEY = "xentw_stored_weights_digest"
+
+_SWAPPING = threading.RLock()  # A server may load models in several threads, and each load swaps a global name.
 
 
 def _under_its_old_name(meter: type) -> type:
@@ -42,7 +45,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
     Raises:
         ValueError: the file is damaged, unsafe, or no checkpoint of `fairseq-train`. The message begins with `path`.
     """
-    with swapped(torch, "load", _in_place_of_torch_load):
+    with _SWAPPING, swapped(torch, "load", _in_place_of_torch_load):
         try:
             return checkpoint_utils.load_checkpoint_to_cpu(os.fspath(path))
         except (AttributeError, LookupError, TypeError, RuntimeError) as error:
@@ -53,6 +56,12 @@ def read_plain(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool = False)
     """What was saved in `source`, upgraded, but with none of fairseq's conversions: the config is a dictionary.
 
     With `mmap`, tensors stay on disk until they are used, which makes it cheap to look at the config.
+
+    >>> import io
+    >>> file = io.BytesIO()
+    >>> torch.save({"task_state": {"target_dictionary": Dictionary()}}, file)
+    >>> read_plain(io.BytesIO(file.getvalue()))["task_state"]["target_dictionary"].symbols
+    ['<s>', '<pad>', '</s>', '<unk>']
     """
     allow(_FAIRSEQ_TYPES)
     content = load_weights_only(source, mmap=mmap)
@@ -67,16 +76,17 @@ def on_reading(visit: Callable[[State], None], filename: str) -> Iterator[None]:
 
     In training, rank 0 alone may read the file. It then sends the state on, with these changes.
     """
-    read = checkpoint_utils.load_checkpoint_to_cpu
+    with _SWAPPING:
+        read = checkpoint_utils.load_checkpoint_to_cpu
 
-    def read_and_visit(path: str, *arguments: object, **options: object) -> State:
-        state = read(path, *arguments, **options)
-        if path == filename:
-            visit(state)
-        return state
+        def read_and_visit(path: str, *arguments: object, **options: object) -> State:
+            state = read(path, *arguments, **options)
+            if path == filename:
+                visit(state)
+            return state
 
-    with swapped(checkpoint_utils, "load_checkpoint_to_cpu", read_and_visit):
-        yield
+        with swapped(checkpoint_utils, "load_checkpoint_to_cpu", read_and_visit):
+            yield
 
 
 def _in_place_of_torch_load(f: str | BinaryIO, map_location: object = None, **_: object) -> Any:
@@ -88,7 +98,7 @@ def _in_place_of_torch_load(f: str | BinaryIO, map_location: object = None, **_:
 
 
 def _load_safely(call: Call) -> Any:
-    with swapped(torch, "load", _in_place_of_torch_load):
+    with _SWAPPING, swapped(torch, "load", _in_place_of_torch_load):
         return call()
 
 
