@@ -1,17 +1,19 @@
-"""Carry a transformer between fairseq 0.12.2 and later versions, optimizer and all.
+"""Carry a checkpoint between fairseq 0.12.2 and later versions, optimizer and all.
 
-In 0.12.2 each encoder layer has eight more parameters. They are copies of its attention and feed-forward weights for
+In 0.12.2 each layer of a transformer's encoder has eight more parameters. They are copies of its weights for
 a fused path, which get no gradient and are made anew on loading. But they have places in the optimizer's state.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any
 
 import torch
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+from fairseq.tasks import TASK_DATACLASS_REGISTRY
 from fairseq.trainer import Trainer
+from omegaconf import DictConfig, open_dict
 from torch import Tensor, nn
 
 from xentw.checkpoints.format import State
@@ -126,3 +128,22 @@ def encoder_copies(module: ModuleType) -> Patches:
     """Load a transformer of fairseq 0.12.2 on a later fairseq, and the other way round, with its optimizer."""
     yield around(TransformerEncoderLayerBase, "_load_from_state_dict", _without_copies)
     yield around(module.Trainer, "load_checkpoint", _with_the_optimizer_rearranged)
+
+
+@repair("fairseq.checkpoint_utils")
+def later_task_options(module: ModuleType) -> Patches:
+    """Load a checkpoint whose task has options that this fairseq lacks, as long as they were off."""
+
+    def without_them(call: Call) -> State:
+        state = call()
+        task = state["cfg"].get("task") if state.get("cfg") else None
+        if not isinstance(task, DictConfig) or task.get("_name") not in TASK_DATACLASS_REGISTRY:
+            return state
+        known = {field.name for field in fields(TASK_DATACLASS_REGISTRY[task._name])}
+        with open_dict(task):
+            for key in set(task) - known:
+                if task[key] is None or task[key] is False:
+                    del task[key]
+        return state
+
+    yield around(module, "load_checkpoint_to_cpu", without_them)
