@@ -61,8 +61,9 @@ def test_fine_tuning_wav2vec_resumes(tmp_path):
         with wave.open(str(tmp_path / f"{index}.wav"), "wb") as file:
             file.setparams((1, 2, 16000, 0, "NONE", ""))
             file.writeframes(random.Random(index).randbytes(2 * 800))
-    (tmp_path / "train.tsv").write_text(f"{tmp_path}\n" + "".join(f"{index}.wav\t800\n" for index in range(4)))
-    (tmp_path / "train.ltr").write_text("A B |\n" * 4)
+    for split in ("train", "valid"):
+        (tmp_path / f"{split}.tsv").write_text(f"{tmp_path}\n" + "".join(f"{index}.wav\t800\n" for index in range(4)))
+        (tmp_path / f"{split}.ltr").write_text("A B |\n" * 4)
     (tmp_path / "dict.ltr.txt").write_text("A 1\nB 1\n| 1\n")
     shared = [tmp_path, *COMMON, "--user-dir", Path(__file__).parents[1] / "support/wave_as_soundfile"]
     shared += "--disable-validation --batch-size 2 --max-update 1".split()

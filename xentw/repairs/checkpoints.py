@@ -1,6 +1,5 @@
 """Repairs of writing checkpoints: each file is whole or absent, and the one that it replaces survives a failure."""
 
-import argparse
 import contextlib
 import logging
 import shutil
@@ -8,9 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-import numpy as np
 import torch
 
 from xentw.files import atomic_write
@@ -24,14 +22,6 @@ logger = logging.getLogger("xentw.repairs")
 _PAUSES = (1.0, 4.0)  # seconds before each further try of a write
 _DRAFTS = ".xentw-draft-*"  # what `atomic_write` leaves when its process is killed
 _ABANDONED_AFTER = 600  # seconds since a draft last grew. Another rank or job may be writing a younger one
-
-
-def allow_checkpoint_types() -> None:
-    """A checkpoint holds options as an `argparse.Namespace` and, after `--eval-bleu`, NumPy counts in its meters."""
-    # NumPy names the functions that rebuild its arrays and scalars only in their pickles.
-    rebuilders: list[Any] = [value.__reduce__()[0] for value in (np.zeros(0), np.float64(0))]
-    dtypes = [type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")]
-    torch.serialization.add_safe_globals([argparse.Namespace, np.ndarray, np.dtype, *rebuilders, *dtypes])
 
 
 @repair("fairseq.checkpoint_utils", protects=every_run)
