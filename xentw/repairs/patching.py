@@ -142,6 +142,7 @@ class Repair:
 
 REPAIRS: dict[str, Repair] = {}
 _after_import: AfterImport | None = None
+_applied_by = ""
 
 
 def repair(target: str, *, is_feature: bool = False, protects: RunTest = no_run) -> Callable[[Generator], Repair]:
@@ -163,15 +164,18 @@ def repair(target: str, *, is_feature: bool = False, protects: RunTest = no_run)
     return register
 
 
-def apply(after_import: AfterImport) -> None:
+def apply(after_import: AfterImport, *, applied_by: str) -> None:
     """From now on, install each repair as soon as it has been defined and its target has been imported.
 
-    `after_import(name, callback)` must call `callback` with the module of that name, now or when it is imported.
+    Args:
+        after_import: given a name and a callback, calls that with the module of that name, now or once it is imported.
+        applied_by: the calling module, which a new process imports to get the same repairs.
     """
-    global _after_import
+    global _after_import, _applied_by
     if _after_import is not None:
         return
     _after_import = after_import
+    _applied_by = applied_by
     for listed in list(REPAIRS.values()):
         _schedule(listed)
 
@@ -190,6 +194,20 @@ def _schedule(listed: Repair) -> None:
 
     # The generator may use names that its own module defines further down.
     after_import(listed.patches.__module__, wait_for_the_target)
+
+
+def for_new_process(function: Callable[..., object]) -> Callable[..., object]:
+    """`function`, in a form that brings the repairs along when it is sent to a spawned process.
+
+    With the start-up hook off, nothing else would: receiving a function of xentw's imports the package, and fairseq
+    then takes `--user-dir xentw` as done.
+    """
+    return functools.partial(_import_and_call, _applied_by, function)
+
+
+def _import_and_call(module: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    importlib.import_module(module)
+    return function(*args, **kwargs)
 
 
 def import_targets() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from xentw.repairs.patching import Call, Patch, Patches, around, repair
+from xentw.repairs.patching import Call, Patch, Patches, around, for_new_process, repair
 
 if TYPE_CHECKING:
     from fairseq.data.iterators import CountingIterator
@@ -49,18 +49,16 @@ def xla_launch(multiprocessing: ModuleType) -> Patches:
 
     def on_every_device(call: Call, fn: Callable[..., None], nprocs: int | None) -> object:
         if fn is distributed.distributed_main:
-            return call(fn=_run_rank, nprocs=None)
+            return call(fn=for_new_process(_run_rank), nprocs=None)
         return call()
 
     yield around(multiprocessing, "spawn", on_every_device)
 
 
 def _run_rank(index: int, main: Callable[..., None], cfg: "FairseqConfig", *others: object) -> None:
-    from fairseq import utils
     from fairseq.distributed import utils as distributed
     from torch_xla import runtime
 
-    utils.import_user_module(cfg.common)  # With the start-up hook off, the repairs would come after the ranks have met.
     threads = runtime.addressable_device_count()
     if threads > 1:
         raise ValueError(
