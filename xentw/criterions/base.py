@@ -191,9 +191,7 @@ class XentwCriterion(FairseqCriterion):
         outcome = self.outcome_of(batch)
         return LossOutput(loss=outcome.loss, nll=outcome.nll, weight=outcome.weight, prediction=outcome.prediction), {}
 
-    def outcome_of(
-        self, batch: Batch, *, scores: Source | None = None, pairing: Pairing | None = None
-    ) -> Outcome:
+    def outcome_of(self, batch: Batch, *, scores: Source | None = None, pairing: Pairing | None = None) -> Outcome:
         """The batch's cross entropy under the flags. The log says once how it is computed.
 
         Args:

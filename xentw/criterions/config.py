@@ -42,11 +42,3 @@ class LossConfig(ClassWeightsConfig):
     loss_backend: str = flag(
         "auto", "the kernels that compute the loss. auto takes the fastest for the device", BACKENDS, option="backend"
     )
-
-
-def __getattr__(name: str) -> object:
-    if name != "LabelSmoothedXentWConfig":
-        raise AttributeError(name)
-    import xentw.criterions
-
-    return xentw.criterions.LabelSmoothedXentWConfig

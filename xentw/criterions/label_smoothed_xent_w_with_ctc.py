@@ -39,7 +39,7 @@ class LabelSmoothedXentWWithCtcCriterion(LabelSmoothedXentWCriterion):
         super().__init__(cfg, task)
         self.ctc_weight = cfg.ctc_weight
 
-    def forward(self, model: BaseFairseqModel, sample: dict[str, Any], reduce: bool = True) -> tuple[Any, ...]:
+    def forward(self, model: BaseFairseqModel, sample: dict[str, Any], reduce: bool = True) -> Any:
         head = getattr(getattr(model, "encoder", None), "ctc_proj", None)
         if head is None or not self.ctc_weight:
             return super().forward(model, sample, reduce)

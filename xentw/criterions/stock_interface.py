@@ -21,16 +21,16 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from xentw.checkpoints.distribution import has_trained_distribution
+from xentw.corpora.settings import Flags
 from xentw.criterions.base import Scored, Step, XentwCriterion
 from xentw.criterions.flags import chosen, flag_name
 from xentw.criterions.model_output.running import ModelOutput, NetOutput, Sample, read_output
 from xentw.criterions.refusing import Refusal
 
-Config = FairseqDataclass | DictConfig | Namespace
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 # A stock subclass's constructor passes on a few values, and not the config that they came from.
-_config_being_built: contextvars.ContextVar[Config | None] = contextvars.ContextVar("config", default=None)
+_config_being_built: contextvars.ContextVar[Flags | None] = contextvars.ContextVar("config", default=None)
 
 # Fields whose flags take effect in our cross entropy, and those that take effect in our `forward`.
 _FIELDS_OF_THE_LOSS = (
@@ -66,7 +66,7 @@ class StockInterface(XentwCriterion):
         self._loss_has_run = False
 
     @classmethod
-    def build_criterion(cls, cfg: Config, task: FairseqTask) -> "StockInterface":
+    def build_criterion(cls, cfg: Flags, task: FairseqTask) -> "StockInterface":
         token = _config_being_built.set(cfg)
         try:
             return super().build_criterion(cfg, task)
@@ -232,7 +232,7 @@ def _data_weights(arguments: Iterable[object]) -> list[str]:
 def takes_stock_arguments(constructor: _Constructor) -> _Constructor:
     """Let `__init__(cfg, task)` also be called as the stock criterion's is, and with a config that lacks our fields."""
 
-    def from_config(self: StockInterface, cfg: Config, task: FairseqTask) -> None:
+    def from_config(self: StockInterface, cfg: Flags, task: FairseqTask) -> None:
         constructor(self, _completed(cfg, self.config_class), task)
 
     def from_values(
@@ -254,14 +254,16 @@ def takes_stock_arguments(constructor: _Constructor) -> _Constructor:
 
     @functools.wraps(constructor)
     def either(self: StockInterface, *arguments: Any, **keywords: Any) -> None:
-        has_config = "cfg" in keywords or any(isinstance(argument, Config) for argument in arguments)
+        has_config = "cfg" in keywords or any(
+            isinstance(argument, FairseqDataclass | DictConfig | Namespace) for argument in arguments
+        )
         initialise: Callable[..., None] = from_config if has_config else from_values
         initialise(self, *arguments, **keywords)
 
     return cast(_Constructor, either)
 
 
-def _completed(cfg: Config, config_class: type[FairseqDataclass]) -> Config:
+def _completed(cfg: Flags, config_class: type[FairseqDataclass]) -> Flags:
     """`cfg`, if it has all our fields. One that extends the stock config gets the values that give stock's loss."""
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
     given = cfg if isinstance(cfg, DictConfig) else vars(cfg)

@@ -5,10 +5,7 @@ import dataclasses
 from torch import Tensor
 
 from xentw import Projection
-from xentw.engine.sources import Source, rows_of
-
-__all__ = ["Scores", "rows_of", "with_rows"]
-Scores = Source
+from xentw.engine.sources import Source
 
 
 def with_rows(scores: Source, rows: Tensor) -> Source:

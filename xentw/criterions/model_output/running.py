@@ -77,7 +77,12 @@ class ModelOutput:
 
 
 def run_model(
-    model: BaseFairseqModel, sample: Sample, *, fuse: str, pad: int, every_position: bool = False, backend: str = "auto"
+    model: BaseFairseqModel,
+    sample: Sample,
+    *,
+    fuse: str,
+    pad: int,
+    every_position: bool = False,
 ) -> ModelOutput:
     """Call the model once, leaving its output projection to the loss where that changes nothing.
 
