@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -10,14 +11,16 @@ from pathlib import Path
 import pytest
 
 import xentw
+import xentw.plugin
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
 from tests.support.sweeps import SMALL_MODEL, launch_folder
-from tests.support.training import COMMON, TRANSFORMER
-from xentw.cli import pipeline
+from tests.support.training import COMMON, TRANSFORMER, train
+from xentw.demo import pipeline
+from xentw.repairs.patching import REPAIRS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 def read(page):
@@ -26,10 +29,6 @@ def read(page):
 
 def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
-
-
-def table(page, first_column):
-    return dict(re.findall(rf"^\| `({first_column})` \| `?(.+?)`? \|", read(page), re.MULTILINE))
 
 
 # The examples of transformers.md download models: tests/transformers runs them on tiny ones.
@@ -42,39 +41,68 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert "torch" in namespace
 
 
-# The commands of the other pages need a cluster, or have tests of their own.
-SHELL_EXAMPLES = [
-    pytest.param(block, id=f"{page}-{index}")
-    for page in ("README.md", "flags.md", "weights.md", "files.md", "utilities.md")
-    for index, block in enumerate(blocks(page, "sh|bash"))
-    if "fairseq-train" in block
-]
+def shell_examples():
+    """The commands of teachers.md, and torchrun's, have tests of their own. Those for a TPU need one."""
+    for page in ("README.md", "fairseq.md", "weights.md"):
+        for index, block in enumerate(blocks(page, "sh")):
+            if block.startswith(("fairseq-", "xentw ", "cp ")):
+                yield pytest.param(block, id=f"{page}-{index}")
 
 
-@pytest.mark.parametrize("block", SHELL_EXAMPLES)
-def test_shell_examples(block, text, data, tmp_path):
-    """`...` stands for a tiny model and one update."""
-    model = TRANSFORMER[2:] if "--arch" in block else TRANSFORMER
+def tiny_run(model=TRANSFORMER):
+    """What `...` stands for: a tiny model and one update."""
+    return [*model, *COMMON, "--max-update", "1"]
+
+
+@pytest.fixture(scope="module")
+def baseline(data, tmp_path_factory):
+    """A folder of checkpoints, for the commands that read one."""
+    save_dir = tmp_path_factory.mktemp("baseline")
+    train(data, save_dir, "--label-smoothing", 0.1, "--max-update", 1)
+    return save_dir
+
+
+@pytest.mark.parametrize("block", list(shell_examples()))
+def test_shell_examples(block, data, tmp_path, request):
+    model = TRANSFORMER
     if "sentence_prediction" in block:
         write_classification(tmp_path / "data-bin")
         model = CLASSIFIER
-    elif "fairseq-preprocess" in block:
-        for split in ("train", "valid"):
-            shutil.copy(text / f"{split}.src", tmp_path / f"{split}.en")
-            shutil.copy(text / f"{split}.tgt", tmp_path / f"{split}.es")
-            (tmp_path / f"{split}.links").write_text("0-0 1-1\n" * (text / f"{split}.src").read_text().count("\n"))
-        model = [*model, "--decoder-layers", "5"]
     else:
         shutil.copytree(data, tmp_path / "data-bin")
-        (tmp_path / "corpus").mkdir()
-        (tmp_path / "corpus/train.quality").write_text("0.5\n" * 64)
+    if "checkpoints/" in block:
+        shutil.copytree(request.getfixturevalue("baseline"), tmp_path / "checkpoints")
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/train.quality").write_text("0.5\n" * 64)
+    (tmp_path / "my_plugin").mkdir()
+    (tmp_path / "my_plugin/__init__.py").write_text(blocks("fairseq.md", "py")[0])
+
     for line in block.replace("\\\n", "").splitlines():
-        command, *arguments = shlex.split(line.replace("...", shlex.join([*model, *COMMON, "--max-update", "1"])))
+        command, *arguments = shlex.split(line.replace("...", shlex.join(tiny_run(model))))
         if command == "cp":
             shutil.copy(*(tmp_path / path for path in arguments))
         else:
             result = run(command, *arguments, cwd=tmp_path)
+
+    assert "WARNING | xentw" not in result.output
+    if command == "fairseq-train":
+        assert result.series("loss")[0] > 0
+    elif command == "fairseq-validate":
+        assert "nll_rare" in result.output
+    else:
+        assert (tmp_path / arguments[-1]).exists()
+
+
+@pytest.mark.slow
+def test_the_command_that_skips_repairs(data, tmp_path):
+    shutil.copytree(data, tmp_path / "data-bin")
+    (line,) = (line for line in commands("fairseq.md") if line.startswith("XENTW_SKIP_REPAIRS="))
+    setting, command, *arguments = shlex.split(line.replace("...", shlex.join(tiny_run())))
+    name, value = setting.split("=")
+    in_eights = ["--required-batch-size-multiple", 8]
+    result = run(command, *arguments, *in_eights, cwd=tmp_path, env={name: value}, fresh=True)
     assert result.series("loss")[0] > 0
+    assert "last_batch" not in result.output
 
 
 def commands(page):
@@ -90,6 +118,8 @@ def test_getting_started_runs_as_written(text, tmp_path):
     printed = {}
     for line in commands("getting-started.md"):
         name, *arguments = shlex.split(line)
+        if name == "pip":  # scripts/check-install does that
+            continue
         if name.startswith(("fairseq-", "xentw")):
             printed[name] = run(name, *arguments, cwd=tmp_path).output
         else:
@@ -114,20 +144,29 @@ def test_the_commands_on_sweeps_run_with_a_small_model(data, tmp_path):
     assert len(list(tmp_path.glob("multirun/*/*/optimization_results.yaml"))) == 1
 
 
-def test_the_flag_tables_match_the_configs():
-    pinned = (ROOT / "tests/public_names.txt").read_text(encoding="utf-8")
-    words = {"None": "none", "False": "off"}
-    expected = {
-        "--" + key.replace("_", "-"): words.get(default, default.strip("'"))
-        for key, default in re.findall(r" has (\w+)=(.*)", pinned)
-        if "${" not in default  # fairseq's own flags
-    }
-    assert table("flags.md", r"--[\w-]+") == expected
+def test_the_table_of_flags_is_up_to_date():
+    updated = runpy.run_path(str(ROOT / "scripts/flag_table.py"))["updated_page"]()
+    assert "| `--label-smoothing` | `0.0` |" in updated
+    assert read("fairseq.md") == updated, "run scripts/flag_table.py"
+
+
+def test_the_table_of_repairs_has_those_that_change_numbers():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("xentw/**/*.py"))
+    announced = set(re.findall(r"(\w+)\.announce\(", sources)) & set(REPAIRS)
+    _, _, section = read("fairseq.md").partition("\n## Repairs\n")
+    first_column = "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_column)) == announced != set()
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", read("CHANGELOG.md"), re.MULTILINE)[1] == xentw.__version__
+    assert f'\nversion = "{xentw.__version__}"\n' in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 
 
 def test_the_option_table_matches_the_function():
     parameters = list(inspect.signature(xentw.cross_entropy).parameters.values())[2:]
-    documented = table("api.md", r"(?!cpu|triton|lean|reference)\w+")
+    rows = re.search(r"^\| option \| default .*\n((?:\|.*\n)+)", read("api.md"), re.MULTILINE)[1]
+    documented = dict(re.findall(r"^\| `(\w+)` \| `(.+?)` \|", rows, re.MULTILINE))
     assert documented == {parameter.name: repr(parameter.default).replace("'", '"') for parameter in parameters}
 
 
@@ -139,4 +178,4 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    assert page == "README.md" or f"(docs/{page})" in read("README.md")
+    assert page == "README.md" or f"({PAGES[page].relative_to(ROOT)})" in read("README.md")

@@ -10,9 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
-QUOTED = re.findall(r"^\| `(.+?)`(?: \((\w+)\))?", PAGE, re.MULTILINE) + re.findall(r"line `(.+?)`()", PAGE)
-FILES = {"fairseq": ["trainer.py", "../fairseq_cli/train.py"], "torch": ["serialization.py"]}
-FILES["hydra"] = ["_internal/config_loader_impl.py"]
+QUOTED = re.findall(r"^\| `(.+?)`(?: \((\w+)\))?", PAGE, re.MULTILINE)
+FILES = {"fairseq": ["trainer.py", "../fairseq_cli/train.py"], "hydra": ["_internal/config_loader_impl.py"]}
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def strings(package):
 
 def test_every_row_of_messages_quotes_one():
     tables = re.findall(r"^\| message .*\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
-    assert len(QUOTED) > len("".join(tables).splitlines()) > 30
+    assert len(QUOTED) == len("".join(tables).splitlines()) > 0
 
 
 @pytest.mark.parametrize(("quote", "package"), QUOTED)

@@ -63,7 +63,7 @@ def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, dat
     with_xentw = translations(run("fairseq-generate", *generation(data, save_dir)))
     assert len(with_xentw) == 20
 
-    # The command of docs/checkpoints.md, in a process where importing xentw fails.
+    # The script of docs/troubleshooting.md, in a process where importing xentw fails.
     script = save_dir / "generate.py"
     script.write_text("import sys; sys.modules['xentw'] = None\n" + manual_script())
     without = run("python", script, *generation(data, save_dir), "--required-batch-size-multiple", 1, env=WITHOUT_XENTW)
@@ -71,8 +71,8 @@ def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, dat
 
 
 def manual_script():
-    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text(encoding="utf-8")
-    return re.search(r"<<'EOF'\n(.*?)^EOF$", page, re.DOTALL | re.MULTILINE)[1]
+    page = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    return re.search(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
 def test_a_checkpoint_with_bleu_counts_loads(data, tmp_path):

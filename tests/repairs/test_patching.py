@@ -19,11 +19,6 @@ from xentw.repairs import guards, patching
 from xentw.repairs.patching import Patch, Repair, State, around, swapped
 
 
-def test_the_manual_lists_every_repair():
-    page = (Path(__file__).parents[2] / "docs/repairs.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^\| `([a-z_]+)` \|", page, re.MULTILINE)) == sorted(repairs.REPAIRS)
-
-
 @pytest.fixture
 def host():
     class Host:
