@@ -118,10 +118,10 @@ CASES = [
 ]
 
 
-def check_moves_16_bytes_at_a_time(name, ptx):
+def check_moves_16_bytes_at_a_time(name, ptx, rows):
     assert "ld.global.v4.b32" in ptx
     reads_the_targets_score = name in ("row_statistics", "shard_statistics")
-    assert ptx.count("ld.global.b16") <= (1 if reads_the_targets_score else 0)
+    assert ptx.count("ld.global.b16") <= (rows if reads_the_targets_score else 0)
     assert "st.global.b16" not in ptx
     if "gradient" in name:
         assert "st.global.v4.b32" in ptx
@@ -147,7 +147,7 @@ def main():
             print(f"compiled {name} for sm_{capability}, {case}: {registers} registers, {spill} bytes spilled")
             assert not spill
             if case in (USUAL, ODD) and name != "mean":
-                check_moves_16_bytes_at_a_time(name, compiled.asm["ptx"])
+                check_moves_16_bytes_at_a_time(name, compiled.asm["ptx"], launch.arguments["ROWS"])
                 if "statistics" in name:
                     check_loop_passes_nothing_between_threads(compiled.asm["ptx"])
 

@@ -78,6 +78,28 @@ def statistics(
     tl.store(line(entry, ENTROPY, count), tl.where(kept, entropy, 0.0), mask=inside)
 
 
+@triton.jit
+def _scatter(
+    out: tl.tensor,
+    places: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Write each class of a block to its place in its row of `out`, unless that is negative.
+
+    A thread writes its classes one at a time. For a single store, Triton would pass them all through shared memory.
+    """
+    places = by_thread(places, THREADS, VECTOR)
+    steps = tl.arange(0, BLOCK // (THREADS * VECTOR))[None, :, None]
+    firsts = start + (steps * THREADS + tl.arange(0, THREADS)[None, None, :]) * VECTOR
+    lanes = tl.arange(0, VECTOR)[None, None, None, :]
+    for lane in tl.static_range(VECTOR):
+        at = tl.sum(tl.where(lanes == lane, places, 0), 3)
+        tl.store(out[:, :, None] + at, (firsts + lane).to(tl.int64), mask=at >= 0)
+
+
 @triton.jit(do_not_specialize=[*SIZES, "table", "checked_target", "uniform"])
 def draw(
     scores: tl.tensor,
@@ -121,8 +143,7 @@ def draw(
         after = running + tl.cumsum(chances, 1)
         found = ((after - chances) >> BITS).to(tl.int32)  # before each class
         passes = ((after >> BITS).to(tl.int32) > found) & (found < SAMPLES)
-        place_in_row = tl.where(passes, found, -1)
-        tl.store(out + place_in_row, c.to(tl.int64), mask=place_in_row >= 0)
+        _scatter(out, tl.where(passes, found, -1), start, BLOCK, THREADS, VECTOR)
         running += tl.sum(chances, 1)[:, None]
 
     for start in range(0, SAMPLES, BLOCK):
