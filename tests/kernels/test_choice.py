@@ -4,7 +4,6 @@ from typing import get_args
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES
 from xentw.kernels import choice, choose_backend, describe_backends, load_backend, trial
 
 
@@ -45,7 +44,10 @@ def test_a_gpu_without_working_kernels_gets_the_lean_form_and_is_told_so(monkeyp
 
 
 @pytest.mark.parametrize("family", get_args(trial.Family))
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float32, torch.float16))],
+)
 def test_sound_kernels_pass_their_trial_and_draw_no_random_numbers(compiled_backend, dtype, family):
     state = torch.get_rng_state()
     kernels, device = load_backend(compiled_backend.name), torch.device(compiled_backend.device)

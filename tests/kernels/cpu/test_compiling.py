@@ -143,6 +143,12 @@ def test_a_folder_that_cannot_be_made(folder):
     assert str(folder) in cache_state()
 
 
+def test_doctor_says_when_numba_has_other_hooks(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba.core.caching", None)
+    assert [use(), use()] == [False, False]
+    assert "compiled anew in every run (this version of Numba" in cache_state()
+
+
 def test_a_closure_is_refused():
     index = 0
     with pytest.raises(TypeError, match="closure"):
@@ -151,7 +157,7 @@ def test_a_closure_is_refused():
 
 RACER = """
 import sys, numpy as np
-from tests.kernels.test_cache import compiled, first
+from tests.kernels.cpu.test_compiling import compiled, first
 print(flush=True), input()
 for dtype in sys.argv[1:]:
     compiled(first)(np.zeros(1, dtype))
