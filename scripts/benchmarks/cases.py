@@ -1,195 +1,271 @@
-"""What library.py times: for each case, forward plus backward of xentw and of its peers, the baseline first."""
+"""What library.py times. xentw has smoothing and class weights, and so has each peer that takes them."""
 
-import functools
 import importlib.util
 import logging
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from measuring import Step
+from problems import (
+    COMPILE,
+    PAD,
+    SMOOTHING,
+    Case,
+    Head,
+    Labels,
+    Loss,
+    Setting,
+    bare_matmuls,
+    compiled,
+    log_softmax,
+    smoothed,
+    with_backward,
+)
+from results import SAMPLED, SAMPLES
 from torch import Tensor
 
 import xentw
 
-PAD, SMOOTHING, ALPHA = 1, 0.1, 0.5
-COMPILE = "`torch.compile`"
-Loss = Callable[..., Tensor]
-Shape = tuple[int, ...]
+ALPHA = 0.5
+SAVED_CLASSES = 32
 
 
-def weighted_sum(losses: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-    return (losses if weight is None else losses * weight[target]).masked_fill(target == PAD, 0).sum()
+def _plain_loss(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+    losses = smoothed(log_softmax(logits), target)
+    if weight is not None:
+        losses = losses * weight[target]
+    return losses.masked_fill(target == PAD, 0).sum()
 
 
-def smoothed(lp: Tensor, target: Tensor) -> Tensor:
-    """fairseq's convention in plain torch, with the same passes over the log-probabilities as its criterion."""
-    each = SMOOTHING / (lp.shape[-1] - 1)
-    return -(1 - SMOOTHING - each) * lp.gather(-1, target[:, None]).squeeze(-1) - each * lp.sum(-1)
-
-
-def log_softmax(logits: Tensor) -> Tensor:
-    return F.log_softmax(logits, -1, dtype=torch.float32)
-
-
-def plain_loss(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-    return weighted_sum(smoothed(log_softmax(logits), target), target, weight)
-
-
-def stock_loss() -> tuple[str, Loss]:
+def _stock_loss() -> tuple[str, Loss]:
     if importlib.util.find_spec("fairseq") is None:
-        return "stock fairseq's formula", plain_loss
+        return "stock fairseq's formula", _plain_loss
     from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
     from fairseq.utils import log_softmax
 
+    def stock(logits: Tensor, target: Tensor) -> Tensor:
+        loss, _ = label_smoothed_nll_loss(log_softmax(logits, -1), target, SMOOTHING, PAD)
+        return loss
+
     logging.getLogger().setLevel(logging.WARNING)  # fairseq leaves it at DEBUG
-    return "stock fairseq", lambda x, y: label_smoothed_nll_loss(log_softmax(x, -1), y, SMOOTHING, PAD)[0]
+    return "stock fairseq", stock
 
 
-def compiled(function: Loss) -> Loss:
-    """One static compilation for each shape: the peer at its best. A run that leaves this peer out compiles nothing."""
-
-    @functools.cache
-    def build() -> Loss:
-        torch.compiler.reset()
-        return torch.compile(function, dynamic=False)
-
-    return lambda *arguments: build()(*arguments)
-
-
-def has_liger(device: torch.device) -> bool:
-    return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
-
-
-def labels(shape: Shape, classes: int, device: torch.device, reduction: str = "sum") -> tuple[Tensor, dict]:
-    target = torch.randint(PAD + 1, classes, shape, device=device)
-    target[torch.rand(shape, device=device) < 0.1] = PAD
-    weight = torch.rand(classes, device=device) + 0.5
-    return target, {"weight": weight, "ignore_index": PAD, "label_smoothing": SMOOTHING, "reduction": reduction}
-
-
-def with_backward(losses: dict[str, Callable[[], Tensor]], *leaves: Tensor) -> dict[str, Step]:
-    return {name: lambda loss=loss: torch.autograd.grad(loss(), leaves) for name, loss in losses.items()}
-
-
-def projection(shape: Shape, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    rows, classes, width = shape
-    hidden = torch.randn(rows, width, dtype=dtype, device=device)
-    weight = torch.randn(classes, width, dtype=dtype, device=device) * width**-0.5
-    return hidden.requires_grad_(), weight.requires_grad_()
-
-
-def bare_matmuls(hidden: Tensor, weight: Tensor, target: Tensor, forward: int, backward: int) -> dict[str, Step]:
-    """So many projections' matmuls, on the rows that are not padding, into memory that has been touched already."""
-    kept, matrix = hidden.detach()[target != PAD], weight.detach()
-    logits, of_kept, of_matrix = (
-        kept.new_zeros(len(kept), len(matrix)),
-        torch.zeros_like(kept),
-        torch.zeros_like(matrix),
-    )
-
-    def matmuls() -> None:
-        for _ in range(forward):
-            torch.mm(kept, matrix.T, out=logits)
-        for _ in range(backward):
-            torch.mm(logits, matrix, out=of_kept)
-            torch.mm(logits.T, kept, out=of_matrix)
-
-    return {f"limit: {forward + 2 * backward} bare matmuls": matmuls}
-
-
-def loss(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
-    x = torch.randn(shape, dtype=dtype, device=device).requires_grad_()
-    y, options = labels(shape[:1], shape[1], device)
-    (stock_name, stock), fast = stock_loss(), compiled(plain_loss)
+def loss(setting: Setting) -> Case:
+    rows, classes = setting.shape
+    x = setting.randn(rows, classes).requires_grad_()
+    labels = Labels(setting, [rows], classes)
+    stock_name, stock = _stock_loss()
+    fast = compiled(_plain_loss, setting)
     losses = {
-        stock_name: lambda: stock(x, y),
-        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), y, **options),
-        COMPILE: lambda: fast(x, y, options["weight"]),
-        "xentw": lambda: xentw.cross_entropy(x, y, **options),
+        stock_name: lambda: stock(x, labels.target),
+        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), labels.target, **labels.options),
+        COMPILE: lambda: fast(x, labels.target, labels.weight),
+        "xentw": lambda: xentw.cross_entropy(x, labels.target, backend=setting.backend, **labels.options),
     }
     steps = with_backward(losses, x)
-    if has_liger(device):
-        from liger_kernel.transformers import LigerCrossEntropyLoss
+    if setting.device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        scratch = x.detach().clone().requires_grad_()  # Liger overwrites the logits
 
-        liger, scratch = LigerCrossEntropyLoss(**options), x.detach().clone().requires_grad_()  # it overwrites them
-        steps |= with_backward({"Liger": lambda: liger(scratch, y)}, scratch)
-    return steps | {"limit: one copy": x.detach().clone}
+        def liger() -> Tensor:
+            from liger_kernel.transformers import LigerCrossEntropyLoss
+
+            return LigerCrossEntropyLoss(**labels.options)(scratch, labels.target)
+
+        steps |= with_backward({"Liger": liger}, scratch)
+    return Case(steps=steps | {"limit: one copy": x.detach().clone})
 
 
-def sizes(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
-    x = torch.randn(shape, dtype=dtype, device=device).requires_grad_()
-    y, options = labels(shape[:1], shape[1], device, "mean")
-    module = xentw.CrossEntropyLoss(convention="torch", **options)
+def sizes(setting: Setting) -> Case:
+    rows, classes = setting.shape
+    x = setting.randn(rows, classes).requires_grad_()
+    labels = Labels(setting, [rows], classes, "mean")
+    target, options = labels.target, labels.options
+    our_options = options | {"convention": "torch", "backend": setting.backend}
+    module = xentw.CrossEntropyLoss(**our_options)
     losses = {
-        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), y, **options),
-        "xentw": lambda: xentw.cross_entropy(x, y, convention="torch", **options),
-        "xentw's module": lambda: module(x, y),
+        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), target, **options),
+        "xentw": lambda: xentw.cross_entropy(x, target, **our_options),
+        "xentw's module": lambda: module(x, target),
     }
-    return with_backward(losses, x)
+    return Case(steps=with_backward(losses, x))
 
 
-def images(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
-    x = torch.randn(shape, dtype=dtype, device=device).requires_grad_()
-    y, options = labels((shape[0], *shape[2:]), shape[1], device, "mean")
+def images(setting: Setting) -> Case:
+    batch, classes, *pixels = setting.shape
+    x = setting.randn(*setting.shape).requires_grad_()
+    labels = Labels(setting, [batch, *pixels], classes, "mean")
+    our_options = labels.options | {"convention": "torch", "backend": setting.backend}
     losses = {
-        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), y, **options),
-        "xentw": lambda: xentw.cross_entropy(x, y, dim=1, convention="torch", **options),
+        "`F.cross_entropy`": lambda: F.cross_entropy(x.float(), labels.target, **labels.options),
+        "xentw": lambda: xentw.cross_entropy(x, labels.target, dim=1, **our_options),
     }
-    return with_backward(losses, x) | {"limit: one copy": x.detach().clone}
+    return Case(steps=with_backward(losses, x) | {"limit: one copy": x.detach().clone})
 
 
-def fused(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
-    h, w = projection(shape, dtype, device)
-    y, options = labels(shape[:1], shape[1], device)
-    stock_name, stock = stock_loss()
-    fast = compiled(lambda h, w, y, weight: plain_loss(F.linear(h, w), y, weight))
-    losses = {
-        stock_name: lambda: stock(F.linear(h, w), y),
-        COMPILE: lambda: fast(h, w, y, options["weight"]),
-        "xentw, not fused": lambda: xentw.cross_entropy(F.linear(h, w), y, **options),
-        "xentw": lambda: xentw.linear_cross_entropy(h, w, y, **options),
-    }
-    if has_liger(device):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-        liger = LigerFusedLinearCrossEntropyLoss(options["weight"], PAD, label_smoothing=SMOOTHING, reduction="sum")
-        losses["Liger"] = lambda: liger(w, h, y)
-    return with_backward(losses, h, w) | bare_matmuls(h, w, y, forward=1, backward=1)
+def _fused_loss(head: Head, labels: Labels, setting: Setting, **options: object) -> Callable[[], Tensor]:
+    options |= labels.options | {"backend": setting.backend}
+    return lambda: xentw.linear_cross_entropy(head.hidden, head.weight, labels.target, **options)
 
 
-def distillation(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
-    student = projection(shape, dtype, device)
-    teacher = [tensor.detach() for tensor in projection(shape, dtype, device)]
-    y, options = labels(shape[:1], shape[1], device)
+def fused(setting: Setting) -> Case:
+    head = Head(setting)
+    labels = Labels(setting, [head.rows], head.classes)
+    stock_name, stock = _stock_loss()
 
     def plain() -> Tensor:
-        ls, lt = log_softmax(F.linear(*student)), log_softmax(F.linear(*teacher))
-        divergence = (lt.exp() * (lt - ls)).sum(-1)
-        return weighted_sum((1 - ALPHA) * smoothed(ls, y) + ALPHA * divergence, y, options["weight"])
+        return labels.weighted_sum(smoothed(head.kept_log_softmax(labels), labels.kept_target))
+
+    def not_fused() -> Tensor:
+        logits = F.linear(head.hidden, head.weight)
+        return xentw.cross_entropy(logits, labels.target, backend=setting.backend, **labels.options)
+
+    losses = {
+        stock_name: lambda: stock(F.linear(head.hidden, head.weight), labels.target),
+        COMPILE: compiled(plain, setting),
+        "xentw, not fused": not_fused,
+        "xentw": _fused_loss(head, labels, setting),
+        "xentw, `recompute=True`": _fused_loss(head, labels, setting, recompute=True),
+    }
+    steps = with_backward(losses, head.hidden, head.weight)
+    return Case(steps=steps | bare_matmuls(head, labels, forward=1, backward=1))
+
+
+def _sampled(head: Head, labels: Labels, setting: Setting) -> Case:
+    losses = {
+        "xentw": _fused_loss(head, labels, setting),
+        SAMPLED: _fused_loss(head, labels, setting, gradient_samples=SAMPLES),
+    }
+    steps = with_backward(losses, head.hidden, head.weight)
+    return Case(steps=steps | bare_matmuls(head, labels, forward=1, backward=0), subject=SAMPLED)
+
+
+def sampled_flat(setting: Setting) -> Case:
+    """As at the start of training: every class is about as likely as any other."""
+    head = Head(setting, spread=0.1)
+    return _sampled(head, Labels(setting, [head.rows], head.classes), setting)
+
+
+def sampled_confident(setting: Setting) -> Case:
+    """As late in training: the target mostly leads, and a few classes hold most of the rest."""
+    head = Head(setting, spread=3.0)
+    labels = Labels(setting, [head.rows], head.classes)
+    with torch.no_grad():
+        head.hidden += 16 * head.weight[labels.target]
+    return _sampled(head, labels, setting)
+
+
+def _beside_plain_torch(plain: Loss, ours: Loss, setting: Setting, *leaves: Tensor) -> dict[str, Callable[[], object]]:
+    return with_backward({"plain torch": plain, COMPILE: compiled(plain, setting), "xentw": ours}, *leaves)
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def _with_divergence(log_s: Tensor, divergence: Tensor, labels: Labels) -> Tensor:
+    return labels.weighted_sum((1 - ALPHA) * smoothed(log_s, labels.kept_target) + ALPHA * divergence)
+
+
+def _distilled(
+    student: Head, teacher: xentw.Projection | xentw.TopK, labels: Labels, setting: Setting, **options: object
+) -> Tensor:
+    options |= labels.options | {"alpha": ALPHA, "convention": "fairseq", "backend": setting.backend}
+    return xentw.distillation_loss(xentw.Projection(student.hidden, student.weight), teacher, labels.target, **options)
+
+
+def _live_teacher(setting: Setting, name: str, divergence: Callable[[Tensor, Tensor], Tensor]) -> Case:
+    student, teacher = Head(setting), Head(setting, learns=False)
+    labels = Labels(setting, [student.rows], student.classes)
+
+    def plain() -> Tensor:
+        log_s, log_t = student.kept_log_softmax(labels), teacher.kept_log_softmax(labels)
+        return _with_divergence(log_s, divergence(log_t, log_s), labels)
 
     def ours() -> Tensor:
-        sides = xentw.Projection(*student), xentw.Projection(*teacher)
-        return xentw.distillation_loss(*sides, y, alpha=ALPHA, convention="fairseq", **options)
+        return _distilled(student, xentw.Projection(teacher.hidden, teacher.weight), labels, setting, divergence=name)
 
-    losses = {"plain torch": plain, COMPILE: compiled(plain), "xentw": ours}
-    return with_backward(losses, *student) | bare_matmuls(*student, y, forward=2, backward=1)
+    steps = _beside_plain_torch(plain, ours, setting, student.hidden, student.weight)
+    return Case(steps=steps | bare_matmuls(student, labels, forward=2, backward=1))
 
 
-def rdrop(shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Step]:
+def distillation(setting: Setting) -> Case:
+    return _live_teacher(setting, "forward_kl", _kl)
+
+
+def jsd(setting: Setting) -> Case:
+    def divergence(log_t: Tensor, log_s: Tensor) -> Tensor:
+        t, s = log_t.exp(), log_s.exp()
+        log_m = ((t + s) / 2).log()
+        return (t * (log_t - log_m) + s * (log_s - log_m)).sum(-1) / 2
+
+    return _live_teacher(setting, "jsd", divergence)
+
+
+def saved_teacher(setting: Setting) -> Case:
+    student = Head(setting)
+    labels = Labels(setting, [student.rows], student.classes)
+    # Distinct classes in each row, which hold about nine tenths of the teacher's probability.
+    count = min(SAVED_CLASSES, student.classes // 2)
+    stretch = student.classes // count
+    classes = (torch.randint(stretch, (student.rows, count)) + stretch * torch.arange(count)).to(setting.device)
+    log_probs = (2 * torch.randn(student.rows, count, device=setting.device)).log_softmax(-1) - 0.1
+
+    def with_the_rest(chosen: Tensor) -> Tensor:
+        return torch.cat([chosen, (-chosen.exp().sum(-1, keepdim=True)).log1p()], -1)
+
+    def plain() -> Tensor:
+        log_s = student.kept_log_softmax(labels)
+        chosen = log_s.gather(-1, labels.kept_rows(classes))
+        return _with_divergence(log_s, _kl(with_the_rest(labels.kept_rows(log_probs)), with_the_rest(chosen)), labels)
+
+    def ours() -> Tensor:
+        return _distilled(student, xentw.TopK(classes, log_probs), labels, setting)
+
+    leaves = student.hidden, student.weight
+    limit = with_backward({"limit: the fused loss with no teacher": _fused_loss(student, labels, setting)}, *leaves)
+    return Case(steps=_beside_plain_torch(plain, ours, setting, *leaves) | limit)
+
+
+def token_scores(setting: Setting) -> Case:
+    """A policy gradient with a bonus for entropy. The logits are not kept, so backward projects them again."""
+    head = Head(setting)
+    labels = Labels(setting, [head.rows], head.classes)
+    advantage = torch.randn(head.rows, device=setting.device)
+
+    def plain() -> Tensor:
+        log_p = head.kept_log_softmax(labels)
+        chosen = log_p.gather(-1, labels.kept_target[:, None]).squeeze(-1)
+        entropy = -(log_p.exp() * log_p).sum(-1)
+        return -(labels.kept_rows(advantage) * chosen + 0.1 * entropy).sum()
+
+    def ours() -> Tensor:
+        scores = xentw.token_scores(
+            xentw.Projection(head.hidden, head.weight), labels.target, entropy=True, ignore_index=PAD
+        )
+        return -(advantage * scores.log_probs + 0.1 * scores.entropy).sum()
+
+    steps = _beside_plain_torch(plain, ours, setting, head.hidden, head.weight)
+    return Case(steps=steps | bare_matmuls(head, labels, forward=2, backward=1))
+
+
+def rdrop(setting: Setting) -> Case:
     """Two passes of one model, which share the output matrix."""
-    first, w = projection(shape, dtype, device)
-    second = (first.detach() + 0.3 * torch.randn_like(first)).requires_grad_()
-    y, options = labels(shape[:1], shape[1], device)
+    head = Head(setting)
+    second = (head.hidden.detach() + 0.3 * torch.randn_like(head.hidden)).requires_grad_()
+    labels = Labels(setting, [head.rows], head.classes)
 
     def plain() -> Tensor:
-        lp, lq = log_softmax(F.linear(first, w)), log_softmax(F.linear(second, w))
-        divergence = ((lp.exp() - lq.exp()) * (lp - lq)).sum(-1) / 2
-        return weighted_sum(smoothed(lp, y) + smoothed(lq, y) + ALPHA * divergence, y, options["weight"])
+        log_p = head.kept_log_softmax(labels)
+        log_q = log_softmax(F.linear(labels.kept_rows(second), head.weight))
+        divergence = ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(-1) / 2
+        own = smoothed(log_p, labels.kept_target) + smoothed(log_q, labels.kept_target)
+        return labels.weighted_sum(own + ALPHA * divergence)
 
     def ours() -> Tensor:
-        sides = xentw.Projection(first, w), xentw.Projection(second, w)
-        return xentw.rdrop_loss(*sides, y, alpha=ALPHA, convention="fairseq", **options)
+        passes = xentw.Projection(head.hidden, head.weight), xentw.Projection(second, head.weight)
+        options = labels.options | {"alpha": ALPHA, "convention": "fairseq", "backend": setting.backend}
+        return xentw.rdrop_loss(*passes, labels.target, **options)
 
-    losses = {"plain torch": plain, COMPILE: compiled(plain), "xentw": ours}
-    return with_backward(losses, first, second, w) | bare_matmuls(first, w, y, forward=2, backward=2)
+    steps = _beside_plain_torch(plain, ours, setting, head.hidden, second, head.weight)
+    return Case(steps=steps | bare_matmuls(head, labels, forward=2, backward=2))

@@ -35,8 +35,6 @@ def main() -> None:
     lengths = np.full(options.sentences, options.words + 1, dtype=np.int32)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "train.weights"
-        write(path, 1, 1)
-        read_data_weights(path, "sentence", lengths[:1])  # compiles the parser, or loads it from the cache
         for kind, weights_a_line in (("sentence", 1), ("token", options.words)):
             write(path, options.sentences, weights_a_line)
             rows = [timed("numpy.loadtxt", np.loadtxt, path), timed("xentw", read_data_weights, path, kind, lengths)]

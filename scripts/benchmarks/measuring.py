@@ -6,76 +6,147 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from results import Row
 
 Step = Callable[[], object]
+OUT_OF_MEMORY = "out of memory"
 _STATUS = Path("/proc/self/status")
 _SHORTEST_SAMPLE = 0.05  # seconds; a quicker step is repeated
-_SLOW = 1.0  # seconds; from here on, clearing the heap to measure memory does not show in the time
+_WARM_UP = 0.2  # seconds; until then a quick step waits for caches, the allocator and sleeping threads
+_SLOW = 0.5  # seconds; from here on, clearing the heap to measure memory does not show in the time
+
+
+@dataclass(frozen=True)
+class Observation:
+    seconds: float
+    mib: float | None  # how far the memory in use rose. On a CPU that is the resident set, which only Linux reports
+
+
+@dataclass
+class _Samples:
+    seconds: list[float] = field(default_factory=list)
+    mib: list[float] = field(default_factory=list)
+    repeats: int | None = None  # of a quick step, in each sample
+
+    def take(self, step: Step, device: torch.device) -> None:
+        if self.repeats is None:
+            observation = observe(step, device)
+            if observation.mib is not None:
+                self.mib.append(observation.mib)
+            if observation.seconds >= _SLOW:
+                self.seconds.append(observation.seconds)
+                return
+            self.repeats = max(1, int(_SHORTEST_SAMPLE / warm_up(step, device, _WARM_UP - observation.seconds)))
+        self.seconds.append(_seconds(step, device, self.repeats))
+
+    def row(self, name: str) -> Row:
+        row = {"name": name, "seconds": float(f"{statistics.median(self.seconds):.4g}"), "rounds": len(self.seconds)}
+        if self.mib:
+            row["mib"] = round(statistics.median(self.mib))
+        return row
 
 
 def measure(
-    steps: dict[str, Step], device: torch.device, rounds: int, ready: Collection[str] = (), once: Collection[str] = ()
+    steps: dict[str, Step],
+    device: torch.device,
+    rounds: int,
+    ready: Collection[str] = (),
+    once: Collection[str] = (),
+    announce: Callable[[str], None] | None = None,
 ) -> list[Row]:
     """A row for each step, with its median time and memory.
 
     The steps take turns, so that a drift in the machine's speed hits them all. A first call may compile, and does not
     count unless the step is named in `ready`. A slow step named in `once` is timed in the first round only.
+    With `announce`, which is told each step's name before its turn, a step that raises gets a row with its failure.
     """
+    samples = {name: _Samples() for name in steps}
+    failures: dict[str, str] = {}
+
+    def attempt(name: str, action: Callable[..., object], *arguments: object) -> None:
+        if announce is None:
+            action(*arguments)
+        elif name not in failures:
+            announce(name)
+            if failure := _failure_of(action, arguments, device):
+                failures[name] = failure
+
     for name, step in steps.items():
         if name not in ready:
-            step()
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    memory: dict[str, list[float]] = {name: [] for name in steps}
-    repeats: dict[str, int] = {}  # of the quick steps
+            attempt(name, _seconds, step, device, 1)
     for turn in range(rounds):
         for name, step in steps.items():
-            if name not in repeats:
-                if turn and name in once:
-                    continue
-                seconds, mib = observe(step, device)
-                memory[name] += [] if mib is None else [mib]
-                if seconds < _SLOW:
-                    repeats[name] = max(1, int(_SHORTEST_SAMPLE / _seconds(step, device, 1)))
-            times[name].append(_seconds(step, device, repeats[name]) if name in repeats else seconds)
+            is_done = turn > 0 and name in once and samples[name].repeats is None
+            if not is_done:
+                attempt(name, samples[name].take, step, device)
     return [
-        {"name": name, "seconds": float(f"{statistics.median(times[name]):.4g}"), "rounds": len(times[name])}
-        | ({"mib": round(statistics.median(memory[name]))} if memory[name] else {})
-        for name in steps
+        {"name": name, "failure": failures[name]} if name in failures else samples[name].row(name) for name in steps
     ]
 
 
-def extra_peak_mib(step: Step, device: torch.device) -> float | None:
-    """How far one step raises the memory in use. On a CPU that is the resident set, which only Linux reports."""
-    return observe(step, device)[1]
+def warm_up(step: Step, device: torch.device, seconds: float) -> float:
+    """Repeat a step for that long, and at least once. Returns the time of its quickest call."""
+    times = [_seconds(step, device, 1)]
+    end = time.perf_counter() + seconds - sum(times)
+    while time.perf_counter() < end:
+        times.append(_seconds(step, device, 1))
+    return min(times)
 
 
-def observe(step: Step, device: torch.device) -> tuple[float, float | None]:
+def observe(step: Step, device: torch.device) -> Observation:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return _seconds(step, device, 1), (torch.cuda.max_memory_allocated() - before) / 2**20
+        seconds = _seconds(step, device, 1)
+        return Observation(seconds, mib=(torch.cuda.max_memory_allocated() - before) / 2**20)
     if sys.platform != "linux":
-        return _seconds(step, device, 1), None
+        return Observation(_seconds(step, device, 1), mib=None)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before_kib = _status_kib("VmRSS")
-    return _seconds(step, device, 1), (_status_kib("VmHWM") - before_kib) / 1024
+    seconds = _seconds(step, device, 1)
+    return Observation(seconds, mib=(_status_kib("VmHWM") - before_kib) / 1024)
+
+
+def failure_words(error: Exception) -> str:
+    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
+        return OUT_OF_MEMORY
+    return f"{type(error).__name__}: {str(error).strip()[:200]}"
+
+
+def _failure_of(action: Callable[..., object], arguments: tuple[object, ...], device: torch.device) -> str | None:
+    try:
+        action(*arguments)
+        return None
+    except Exception as error:  # a peer or a compiler may raise anything
+        failure = failure_words(error)
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # raises if the failure has spoilt the device for the other steps
+        torch.cuda.empty_cache()
+    return failure
 
 
 def _seconds(step: Step, device: torch.device, repeats: int) -> float:
-    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    synchronize()
+    _wait_for(device)
     start = time.perf_counter()
     for _ in range(repeats):
         step()
-    synchronize()
+    _wait_for(device)
     return (time.perf_counter() - start) / repeats
 
 
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
 def _status_kib(key: str) -> int:
-    return int(_STATUS.read_text().split(f"{key}:")[1].split()[0])
+    _, _, after_key = _STATUS.read_text().partition(f"{key}:")
+    amount, _, _ = after_key.partition("kB")
+    return int(amount)

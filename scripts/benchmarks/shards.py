@@ -8,19 +8,25 @@ import os
 import statistics
 import tempfile
 
-from results import save, use_huge_pages
+from results import Row, save, use_huge_pages
 
 use_huge_pages()
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
-from measuring import observe  # noqa: E402
+from measuring import Observation, observe  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 from torch.distributed.tensor.parallel import loss_parallel  # noqa: E402
 
 import xentw  # noqa: E402
+
+
+def median_row(name: str, observations: list[Observation]) -> Row:
+    seconds = statistics.median(observation.seconds for observation in observations)
+    mib = statistics.median(observation.mib for observation in observations)
+    return {"name": name, "seconds": float(f"{seconds:.4g}"), "mib": round(mib)}
 
 
 def on_rank(rank: int, options: argparse.Namespace, store: str) -> None:
@@ -41,7 +47,7 @@ def on_rank(rank: int, options: argparse.Namespace, store: str) -> None:
         torch.autograd.grad(xentw.cross_entropy(logits, target, weight=weight, label_smoothing=0.1), logits)
 
     steps = {"`loss_parallel`": peer, "xentw": ours}
-    samples: dict[str, list[tuple[float, float | None]]] = {name: [] for name in steps}
+    samples: dict[str, list[Observation]] = {name: [] for name in steps}
     for _ in range(1 + options.rounds):  # every rank makes the same calls; the first round warms up
         for name, step in steps.items():
             dist.barrier()
@@ -50,14 +56,7 @@ def on_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     if rank == 0:
         unsharded, name = local.repeat(1, options.ranks).requires_grad_(), "xentw, unsharded on one rank"
         samples[name] = [observe(lambda: ours(unsharded), local.device) for _ in range(1 + options.rounds)]
-        medians = {
-            name: [statistics.median(values) for values in zip(*found[1:], strict=True)]
-            for name, found in samples.items()
-        }
-        rows = [
-            {"name": name, "seconds": float(f"{seconds:.4g}"), "mib": round(mib)}
-            for name, (seconds, mib) in medians.items()
-        ]
+        rows = [median_row(name, found[1:]) for name, found in samples.items()]
         save(options.output, "classes", rows, shape=[options.rows, options.classes], ranks=options.ranks)
 
 

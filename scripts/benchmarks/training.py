@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from results import Row, save, use_huge_pages
+from results import SAMPLED, SAMPLES, Row, save, use_huge_pages
 
 from xentw.cli import pipeline
 from xentw.sweeps import logs
@@ -29,6 +29,7 @@ CRITERIONS = {
     "stock fairseq": "label_smoothed_cross_entropy",
     "xentw, not fused": "label_smoothed_xent_w --smoothing-convention fairseq --fuse-projection off",
     "xentw": "label_smoothed_xent_w --smoothing-convention fairseq",
+    SAMPLED: f"label_smoothed_xent_w --smoothing-convention fairseq --gradient-samples {SAMPLES}",
 }
 WARM_UP = 2
 
@@ -64,11 +65,12 @@ class Training:
         """Let it end, and return its peak resident memory in MiB."""
         os.kill(self.process.pid, signal.SIGCONT)
         self.process.stdout.read()
-        return os.wait4(self.process.pid, 0)[2].ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        _, _, usage = os.wait4(self.process.pid, 0)
+        return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def row(name: str, run: Training, stock: Training) -> Row:
-    gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, stock.losses, strict=True))
+def row(name: str, run: Training, baseline: Training) -> Row:
+    gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, baseline.losses, strict=True))
     losses = {"last_loss": run.losses[-1], "largest_gap_in_loss": round(gap, 3)}
     return {"name": name, "words_a_second": run.words_a_second(), "mib": run.finish(), **losses}
 
@@ -78,6 +80,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--source", required=True)
     parser.add_argument("--target", required=True)
+    parser.add_argument("--skip", action="append", default=[], help="leave out the runs whose name holds this")
     parser.add_argument("--updates", type=int, default=20)
     parser.add_argument("--output", type=Path, help="the JSON file to keep the table in (default: print only)")
     arguments, extra_flags = parser.parse_known_args()
@@ -89,6 +92,8 @@ def main() -> None:
         pipeline.run(["fairseq-preprocess", *text, "--destdir", folder], Path(folder) / "output.log")
         runs = {}
         for name, criterion in CRITERIONS.items():
+            if any(word in name for word in arguments.skip):
+                continue
             flags = f"{TRAINING} --max-update {arguments.updates} --criterion {criterion}".split()
             runs[name] = Training(
                 ["fairseq-train", folder, *flags, "--save-dir", Path(folder) / "unused", *extra_flags]
@@ -98,9 +103,13 @@ def main() -> None:
         for _ in range(arguments.updates):
             for run in runs.values():
                 run.update()
-        rows = [row(name, run, runs["stock fairseq"]) for name, run in runs.items()]
+        baseline = next(iter(runs.values()))
+        rows = [row(name, run, baseline) for name, run in runs.items()]
     save(arguments.output, "training", rows)
-    print(f"\nThe losses differ from stock's by at most {max(row['largest_gap_in_loss'] for row in rows):.3f} bits.")
+    for found in rows[1:]:
+        print(
+            f"{found['name']}: the losses differ from the first run's by at most {found['largest_gap_in_loss']} bits."
+        )
 
 
 if __name__ == "__main__":
