@@ -6,6 +6,8 @@ would carry that fraction to 1; so is each vector of that stretch. A chance of 1
 
 import math
 
+import numpy as np
+
 from xentw.kernels.cpu import lines
 from xentw.kernels.cpu.arguments import Drawing, Fields, Layout, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
@@ -15,12 +17,13 @@ from xentw.kernels.cpu.lanes import (
     Pointer,
     broadcast,
     exp2,
+    floats_on_the_stack,
     if_equal,
     if_greater,
     lane_numbers_from,
-    lane_of,
     load,
     prefetch,
+    store,
     sum_of,
 )
 from xentw.kernels.cpu.pieces import (
@@ -36,7 +39,8 @@ from xentw.kernels.cpu.pieces import (
 )
 from xentw.kernels.cpu.threads import Worker, claim_task
 
-_STRETCH = 8 * LANES
+_VECTORS = 8  # in a stretch
+_STRETCH = _VECTORS * LANES
 
 
 @inlined
@@ -46,41 +50,49 @@ def _chances_of(x: Lanes, softmax: Softmax, count: int) -> Lanes:
 
 
 @inlined
-def _plain_sum(row: Pointer, start: int, softmax: Softmax, count: int) -> float:
-    """Of the chances in a whole stretch with no target and no cap. The loop has no branch."""
+def _fill(chances: Pointer, row: Pointer, start: int, end: int, y: int, softmax: Softmax, drawing: Drawing) -> float:
+    """Write the chances of a stretch, and return their sum."""
     sums = broadcast(0)
-    for c in range(start, start + _STRETCH, LANES):
+    if end - start == _STRETCH and not drawing.softcap and not start <= y < end:  # this loop has no branch
+        for offset in range(0, _STRETCH, LANES):
+            prefetch(row, start + offset + AHEAD)
+            vector = _chances_of(load(row, start + offset, LANES, 0), softmax, drawing.count)
+            store(chances, offset, LANES, vector)
+            sums = sums + vector
+        return sum_of(sums)
+    for c in range(start, end, LANES):
         prefetch(row, c + AHEAD)
-        sums = sums + _chances_of(load(row, c, LANES, 0), softmax, count)
-    return float(sum_of(sums))
+        vector = _chances_of(capped(load(row, c, end - c, -math.inf), drawing.softcap).value, softmax, drawing.count)
+        if is_in_lanes(y, c):
+            vector = if_equal(lane_numbers_from(c), y, 0, vector)
+        store(chances, c - start, LANES, vector)
+        sums = sums + vector
+    return sum_of(sums)
 
 
 @inlined
-def _draw_row(row: Pointer, classes: int, y: int, softmax: Softmax, drawing: Drawing, index: int, out: Pointer) -> int:
+def _draw_row(
+    out: Pointer, row: Pointer, classes: int, y: int, uniform: float, softmax: Softmax, drawing: Drawing
+) -> int:
     """Returns how many classes it has written."""
-    fraction = 0.0 + floats(drawing.uniform)[index]
+    chances = floats_on_the_stack(_VECTORS)
+    fraction = uniform
     found = 0
     for start in range(0, classes, _STRETCH):
         end = min(classes, start + _STRETCH)
-        if end - start == _STRETCH and not drawing.softcap and not start <= y < end:
-            after_stretch = fraction + _plain_sum(row, start, softmax, drawing.count)
-            if after_stretch < 1:
-                fraction = after_stretch
-                continue
-        for c in range(start, end, LANES):
-            prefetch(row, c + AHEAD)
-            x = capped(load(row, c, end - c, -math.inf), drawing.softcap).value
-            chances = _chances_of(x, softmax, drawing.count)
-            if is_in_lanes(y, c):
-                chances = if_equal(lane_numbers_from(c), y, 0, chances)
-            after_vector = fraction + sum_of(chances)
+        after_stretch = fraction + _fill(chances, row, start, end, y, softmax, drawing)
+        if after_stretch < 1:
+            fraction = after_stretch
+            continue
+        for offset in range(0, end - start, LANES):
+            after_vector = fraction + sum_of(load(chances, offset, LANES, 0))
             if after_vector < 1:
                 fraction = after_vector
                 continue
-            for lane in range(min(LANES, end - c)):
-                fraction += lane_of(chances, lane)
+            for lane in range(offset, min(offset + LANES, end - start)):
+                fraction += chances[lane]
                 if fraction >= 1 and found < drawing.count:
-                    out[found] = c + lane
+                    out[found] = start + lane
                     found += 1
                     fraction -= 1
     return found
@@ -100,6 +112,7 @@ def draw(worker: Worker, of_layout: Fields, of_scores: Fields, of_drawing: Field
             found = 0
             if y != classes:
                 softmax = softmax_of(table, lines.SOFTMAX_MAXIMUM, lines.SOFTMAX_LOG_SUM, index, layout, drawing.scale)
-                found = _draw_row(row_of(scores, group, index), classes, y, softmax, drawing, index, out)
+                uniform = np.float64(floats(drawing.uniform)[index])
+                found = _draw_row(out, row_of(scores, group, index), classes, y, uniform, softmax, drawing)
             for place in range(found, drawing.count):
                 out[place] = classes

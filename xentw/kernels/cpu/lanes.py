@@ -177,14 +177,6 @@ def largest_of(builder: Any, x: Any) -> Any:
     return _fold(builder, x, lambda x, y: larger(builder, x, y))
 
 
-@intrinsic
-def lane_of(typing_context: Any, x: Any, number: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.extract_element(*arguments)
-
-    return types.float32(_lanes, types.int64), generate
-
-
 def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == types.uint16:  # bfloat16
         return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _constant(_INTS, 16)), _FLOATS)
@@ -221,6 +213,17 @@ def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
         return builder.inttoptr(number, context.get_value_type(signature.return_type))
 
     return types.CPointer(types.unliteral(kind))(types.int64, kind), generate
+
+
+@intrinsic(prefer_literal=True)
+def floats_on_the_stack(typing_context: Any, vectors: Any) -> Any:
+    """An array of a constant number of vectors, which lasts until the calling kernel returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = cgutils.alloca_once(builder, _FLOATS, size=vectors.literal_value)
+        return builder.bitcast(array, context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(vectors), generate
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> tuple[Any, Any]:
