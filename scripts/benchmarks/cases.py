@@ -241,7 +241,11 @@ def token_scores(setting: Setting) -> Case:
 
     def ours() -> Tensor:
         scores = xentw.token_scores(
-            xentw.Projection(head.hidden, head.weight), labels.target, entropy=True, ignore_index=PAD
+            xentw.Projection(head.hidden, head.weight),
+            labels.target,
+            entropy=True,
+            ignore_index=PAD,
+            backend=setting.backend,
         )
         return -(advantage * scores.log_probs + 0.1 * scores.entropy).sum()
 

@@ -113,6 +113,10 @@ def observe(step: Step, device: torch.device) -> Observation:
     return Observation(seconds, mib=(_status_kib("VmHWM") - before_kib) / 1024)
 
 
+def extra_peak_mib(step: Step, device: torch.device) -> float | None:
+    return observe(step, device).mib
+
+
 def failure_words(error: Exception) -> str:
     if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
         return OUT_OF_MEMORY

@@ -4,8 +4,10 @@ All compute the plain cross entropy, since some peers have no smoothing or class
 that xentw takes: it is given only the rows that are not padding, and a vocabulary that is padded to a multiple of 64.
 """
 
+import contextlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +16,11 @@ from results import SAMPLED, SAMPLES
 from torch import Tensor
 
 import xentw
+from xentw.engine.projection import plans
 from xentw.losses.modules import describe
 
 Peer = Callable[[Tensor, Tensor, Tensor], Tensor]  # the summed loss of hidden states, an output matrix and a target
+OTHER_PLAN = "xentw, the plan not chosen"
 _ALIGNMENT = 64
 _CHECKED = 256  # the rows of each gradient that are compared with a reference
 _REFERENCE_ROWS = 512
@@ -81,6 +85,14 @@ def _error_against_float32(head: Head, labels: Labels) -> Callable[[Sequence[Ten
     return error_of
 
 
+@contextlib.contextmanager
+def _other_plan() -> Iterator[None]:
+    """Accumulate where xentw would keep the logits, and the reverse, to show what its choice costs in time."""
+    takes_less = plans._keeping_takes_less
+    with mock.patch.object(plans, "_keeping_takes_less", lambda *arguments: not takes_less(*arguments)):
+        yield
+
+
 def peers(setting: Setting) -> Case:
     head = Head(setting)
     labels = Labels(setting, [head.rows], head.classes)
@@ -97,6 +109,7 @@ def peers(setting: Setting) -> Case:
     exact = xentw.CrossEntropyLoss(**options)
     modules = {
         "xentw": exact,
+        OTHER_PLAN: exact,
         "xentw, `recompute=True`": xentw.CrossEntropyLoss(recompute=True, **options),
         SAMPLED: xentw.CrossEntropyLoss(gradient_samples=SAMPLES, **options),
     }
@@ -106,11 +119,15 @@ def peers(setting: Setting) -> Case:
 
     projection = xentw.Projection(head.hidden, head.weight)
     fused = {name: lambda module=module: module(projection, labels.target) for name, module in modules.items()}
+    notes = {name: describe(module, projection, labels.target) for name, module in modules.items()}
+    fused[OTHER_PLAN] = _other_plan()(fused[OTHER_PLAN])
+    with _other_plan():
+        notes[OTHER_PLAN] = describe(exact, projection, labels.target)
     steps |= with_backward({"xentw, not fused": not_fused}, head.hidden, aligned)
     steps |= with_backward(fused, head.hidden, head.weight)
     return Case(
         steps=steps | _limit_if_it_fits(head, labels),
-        notes={name: describe(module, projection, labels.target) for name, module in modules.items()},
+        notes=notes,
         error_of=_error_against_float32(head, labels),
     )
 

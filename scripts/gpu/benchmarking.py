@@ -36,7 +36,7 @@ class Job:
 
 # The most telling first, in case the time runs out. Sizes are rows x classes x width.
 JOBS = (
-    Job("peers", "8192x128256x4096", "8x64x8"),
+    Job("peers", "8192x128256x4096", "8x80x8"),
     Job("peers", "8192x131072x1024", "40x64x8", dtype="float16"),
     Job("peers", "8192x50257x768", "24x127x8"),
     Job("peers", "512x256000x2304", "4x128x16"),

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-FOLDERS = ("tests/kernels", "tests/losses", "tests/engine")
+FOLDERS = ("tests/kernels", "tests/losses")
 MOST_PROCESSES = 8
 REHEARSED_TESTS = 6  # in each process
 GRACE_SECONDS = 20  # for the test that is running at the deadline

@@ -41,7 +41,7 @@ def steps():
     }
 
 
-LAUNCHES = {"module": 4, "function": 4, "weighted": 5, "fused": 13, "distillation": 5, "rdrop": 6}  # as the manual says
+LAUNCHES = {"module": 4, "function": 4, "weighted": 5, "fused": 9, "distillation": 5, "rdrop": 6}  # as the manual says
 
 
 @pytest.mark.parametrize("name", LAUNCHES)

@@ -154,12 +154,12 @@ def pack_pair_shares(formula: PairFormula) -> Fields:
 class Drawing(NamedTuple):
     checked_target: int
     uniform: int
-    drawn: int  # int64, positions x count
-    count: int
+    drawn: int  # int64, positions x samples
+    samples: int
     softcap: float
     scale: float
 
 
 def pack_drawing(checked_target: Tensor, uniform: Tensor, drawn: Tensor, softcap: float, scale: float) -> Fields:
-    _, count = drawn.shape
-    return checked_target.data_ptr(), uniform.data_ptr(), drawn.data_ptr(), count, float(softcap), float(scale)
+    _, samples = drawn.shape
+    return checked_target.data_ptr(), uniform.data_ptr(), drawn.data_ptr(), samples, float(softcap), float(scale)

@@ -44,8 +44,8 @@ _STRETCH = _VECTORS * LANES
 
 
 @inlined
-def _chances_of(x: Lanes, softmax: Softmax, count: int) -> Lanes:
-    expected = exp2(log2_probability(x, softmax)) * count
+def _chances_of(x: Lanes, softmax: Softmax, samples: int) -> Lanes:
+    expected = exp2(log2_probability(x, softmax)) * samples
     return if_greater(expected, 1, 1, expected)
 
 
@@ -56,13 +56,13 @@ def _fill(chances: Pointer, row: Pointer, start: int, end: int, y: int, softmax:
     if end - start == _STRETCH and not drawing.softcap and not start <= y < end:  # this loop has no branch
         for offset in range(0, _STRETCH, LANES):
             prefetch(row, start + offset + AHEAD)
-            vector = _chances_of(load(row, start + offset, LANES, 0), softmax, drawing.count)
+            vector = _chances_of(load(row, start + offset, LANES, 0), softmax, drawing.samples)
             store(chances, offset, LANES, vector)
             sums = sums + vector
         return sum_of(sums)
     for c in range(start, end, LANES):
         prefetch(row, c + AHEAD)
-        vector = _chances_of(capped(load(row, c, end - c, -math.inf), drawing.softcap).value, softmax, drawing.count)
+        vector = _chances_of(capped(load(row, c, end - c, -math.inf), drawing.softcap).value, softmax, drawing.samples)
         if is_in_lanes(y, c):
             vector = if_equal(lane_numbers_from(c), y, 0, vector)
         store(chances, c - start, LANES, vector)
@@ -91,7 +91,7 @@ def _draw_row(
                 continue
             for lane in range(offset, min(offset + LANES, end - start)):
                 fraction += chances[lane]
-                if fraction >= 1 and found < drawing.count:
+                if fraction >= 1 and found < drawing.samples:
                     out[found] = start + lane
                     found += 1
                     fraction -= 1
@@ -107,12 +107,12 @@ def draw(worker: Worker, of_layout: Fields, of_scores: Fields, of_drawing: Field
         if first == last:
             return
         for index in range(first, last):
-            out = integers(drawing.drawn + 8 * index * drawing.count)
+            out = integers(drawing.drawn + 8 * index * drawing.samples)
             y = integers(drawing.checked_target)[index]
             found = 0
             if y != classes:
                 softmax = softmax_of(table, lines.SOFTMAX_MAXIMUM, lines.SOFTMAX_LOG_SUM, index, layout, drawing.scale)
                 uniform = np.float64(floats(drawing.uniform)[index])
                 found = _draw_row(out, row_of(scores, group, index), classes, y, uniform, softmax, drawing)
-            for place in range(found, drawing.count):
+            for place in range(found, drawing.samples):
                 out[place] = classes

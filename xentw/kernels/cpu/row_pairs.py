@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from xentw.kernels.cpu import lines
 from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, PairShares, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
@@ -53,10 +51,10 @@ class _Row(NamedTuple):
 class _Sums(NamedTuple):
     """Over a block: each row's exponentials, and those times the gap `v - u` between the shifted scores."""
 
-    s: np.float32
-    t: np.float32
-    s_gap: np.float32
-    t_gap: np.float32
+    s: float
+    t: float
+    s_gap: float
+    t_gap: float
 
 
 class _Pull(NamedTuple):

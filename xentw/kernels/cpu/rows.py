@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from xentw.kernels.cpu import lines
@@ -52,9 +53,9 @@ from xentw.kernels.cpu.threads import Worker, claim_task
 class _Sums(NamedTuple):
     """Over a block of classes. A distance is the maximum so far less a capped score."""
 
-    exp: np.float32  # of exp(-distance * scale)
-    mass_distance: np.float32
-    mass: np.float32
+    exp: float  # of exp(-distance * scale)
+    mass_distance: float
+    mass: float
 
 
 @inlined
@@ -67,8 +68,8 @@ def _block_sums(row: Pointer, start: int, end: int, top: float, formula: Formula
             distance = top - load(row, c, LANES, 0)
             exps = add_power(exps, distance, decay)
             distances = multiply_add(formula.share, distance, distances)
-        mass_distance = sum_of(distances) if formula.share else np.float32(0)
-        return _Sums(exp=sum_of(exps), mass_distance=mass_distance, mass=np.float32(formula.share * BLOCK))
+        mass_distance = sum_of(distances if formula.share else broadcast(0))
+        return _Sums(exp=sum_of(exps), mass_distance=mass_distance, mass=numba.float32(formula.share * BLOCK))
     for c in range(start, end, LANES):
         prefetch(row, c + AHEAD)
         distance = top - capped(load(row, c, end - c, -math.inf), formula.softcap).value

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from xentw.kernels.cpu import lines
 from xentw.kernels.cpu.arguments import Fields, Formula, Layout, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
@@ -47,8 +45,8 @@ from xentw.kernels.cpu.threads import Worker, claim_task
 class _Sums(NamedTuple):
     """Over a block of classes. A distance is the maximum so far less a capped score."""
 
-    exp: np.float32  # of exp(-distance * scale)
-    exp_distance: np.float32  # of that times the distance
+    exp: float  # of exp(-distance * scale)
+    exp_distance: float  # of that times the distance
 
 
 @inlined
