@@ -40,7 +40,9 @@ class _Samples:
             if observation.seconds >= _SLOW:
                 self.seconds.append(observation.seconds)
                 return
-            self.repeats = max(1, int(_SHORTEST_SAMPLE / warm_up(step, device, _WARM_UP - observation.seconds)))
+            self.repeats = 1
+            if observation.seconds < _SHORTEST_SAMPLE:
+                self.repeats = max(1, int(_SHORTEST_SAMPLE / warm_up(step, device, _WARM_UP)))
         self.seconds.append(_seconds(step, device, self.repeats))
 
     def row(self, name: str) -> Row:

@@ -22,7 +22,7 @@ from xentw.losses.modules import describe
 Peer = Callable[[Tensor, Tensor, Tensor], Tensor]  # the summed loss of hidden states, an output matrix and a target
 OTHER_PLAN = "xentw, the plan not chosen"
 _ALIGNMENT = 64
-_CHECKED = 256  # the rows of each gradient that are compared with a reference
+_CHECKED = 256  # the positions whose gradient is compared with a reference, as is that of their likeliest classes
 _REFERENCE_ROWS = 512
 
 
@@ -63,7 +63,7 @@ def _peers_at_hand(setting: Setting) -> dict[str, Peer]:
 
 
 def _error_against_float32(head: Head, labels: Labels) -> Callable[[Sequence[Tensor]], float]:
-    """The larger relative error of the two gradients, in their first rows. The reference holds few logits at a time."""
+    """The larger relative error of the two gradients, in some of their rows. The reference holds few logits at a time."""
     hidden, weight = labels.kept_rows(head.hidden.detach()), head.weight.detach()
 
     def of_logits(rows: Tensor, target: Tensor) -> Tensor:
@@ -74,12 +74,13 @@ def _error_against_float32(head: Head, labels: Labels) -> Callable[[Sequence[Ten
     first_rows = of_logits(hidden[:_CHECKED], labels.kept_target[:_CHECKED])
     blocks = zip(first_rows.split(8192, dim=1), weight.split(8192), strict=True)
     of_hidden = sum(block @ part.float() for block, part in blocks)
+    classes = torch.cat([labels.kept_target[:_CHECKED], first_rows.argmax(-1)]).unique()  # each has a large gradient
     chunks = zip(hidden.split(_REFERENCE_ROWS), labels.kept_target.split(_REFERENCE_ROWS), strict=True)
-    of_weight = sum(of_logits(rows, target)[:, :_CHECKED].T @ rows.float() for rows, target in chunks)
+    of_weight = sum(of_logits(rows, target)[:, classes].T @ rows.float() for rows, target in chunks)
 
     def error_of(gradients: Sequence[Tensor]) -> float:
         found_of_hidden, found_of_weight = gradients
-        pairs = (found_of_hidden[labels.kept[:_CHECKED]], of_hidden), (found_of_weight[: len(of_weight)], of_weight)
+        pairs = (found_of_hidden[labels.kept[:_CHECKED]], of_hidden), (found_of_weight[classes], of_weight)
         return float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
 
     return error_of
@@ -94,7 +95,7 @@ def _other_plan() -> Iterator[None]:
 
 
 def peers(setting: Setting) -> Case:
-    head = Head(setting)
+    head = Head(setting, spread=3.0)  # with flat logits, an error in the softmax would not show in the gradient
     labels = Labels(setting, [head.rows], head.classes)
     aligned = head.weight
     if padding := -head.classes % _ALIGNMENT:

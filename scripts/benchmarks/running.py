@@ -54,7 +54,8 @@ def run_case(
     announce: Callable[[str], None] = lambda name: None,
 ) -> Measured:
     """Time the steps whose names are `wanted`. Under `brief`, a slow peer gets one round."""
-    ready = _ready_by_a_small_call(name, setting, wanted) if setting.device.type == "cpu" else []
+    uses_triton = setting.device.type == "cuda" or setting.backend == "triton"
+    ready = [] if uses_triton else _ready_by_a_small_call(name, setting, wanted)
     case = _build(name, setting, wanted)
     once = [step for step in case.steps if brief and not is_ours(step) and not is_limit(step)]
     rows = measure(case.steps, setting.device, rounds, ready, once, announce)
@@ -76,7 +77,7 @@ def _build(name: str, setting: Setting, wanted: Callable[[str], bool]) -> Case:
 
 
 def _ready_by_a_small_call(name: str, setting: Setting, wanted: Callable[[str], bool]) -> list[str]:
-    """On a CPU only `torch.compile` compiles for a shape, so a small call readies the others."""
+    """Triton aside, only `torch.compile` compiles for a shape, so a small call readies the others."""
     small = dataclasses.replace(setting, shape=tuple(min(size, _SMALL_SIZE) for size in setting.shape))
     steps = _build(name, small, lambda step: wanted(step) and step != COMPILE).steps
     ready = []

@@ -17,7 +17,8 @@ from running import Measured, is_ours, run_case
 
 ROUNDS = 3
 LONGEST_TURN = 90  # seconds for one step's turn, compiling included
-LARGEST_ERROR = 0.05  # of an exact gradient in 16 bits; rounding gives under a tenth of that
+LARGEST_ERROR = 0.02  # of an exact gradient in 16 bits; rounding gives a quarter of that
+LARGEST_SAMPLED_ERROR = 0.5
 SETTING_UP = "setting up"
 
 
@@ -36,14 +37,14 @@ class Job:
 
 # The most telling first, in case the time runs out. Sizes are rows x classes x width.
 JOBS = (
-    Job("peers", "8192x128256x4096", "8x80x8"),
-    Job("peers", "8192x131072x1024", "40x64x8", dtype="float16"),
+    Job("peers", "8192x128256x4096", "8x128x8"),
+    Job("peers", "8192x131072x1024", "40x128x8", dtype="float16"),
     Job("peers", "8192x50257x768", "24x127x8"),
     Job("peers", "512x256000x2304", "4x128x16"),
-    Job("peers", "2048x128256x4096", "4x64x8"),
-    Job("peers", "8192x128256x4096", "16x64x8", ignored=0.7),
+    Job("peers", "2048x128256x4096", "4x128x8"),
+    Job("peers", "8192x128256x4096", "16x128x8", ignored=0.7),
     Job("loss", "8192x131072", "8x64"),
-    Job("peers", "32768x128256x4096", "48x64x8"),
+    Job("peers", "32768x128256x4096", "48x128x8"),
     Job("loss", "8192x50257", "8x67"),
     Job("sizes", "256x1000", "4x10"),
 )
@@ -73,7 +74,7 @@ def run_benchmarks(output: Path, facts: dict[str, str], deadline: float, rehears
             save(output, job.key(rehearse), rows, dtype=job.dtype, **facts)
     finally:
         if worker is not None:
-            worker.process.kill()
+            worker.stop()
     return faults
 
 
@@ -82,7 +83,9 @@ def _is_our_fault(row: Row) -> bool:
         return False
     if "failure" in row:
         return row["failure"] != OUT_OF_MEMORY
-    is_accurate = row.get("error", 0) <= (2 if row["name"] == SAMPLED else LARGEST_ERROR)  # false for NaN
+    is_accurate = row.get("error", 0) <= (
+        LARGEST_SAMPLED_ERROR if row["name"] == SAMPLED else LARGEST_ERROR
+    )  # false for NaN
     return not is_accurate
 
 
@@ -93,6 +96,11 @@ class _Worker:
         self.process = context.Process(target=_serve, args=(its_end, rehearse))  # no daemon: the compiler has children
         self.process.start()
         its_end.close()
+
+    def stop(self) -> None:
+        self.connection.close()
+        self.process.join(10)
+        self.process.kill()
 
     def measure(self, job: Job, broken: dict[str, str], deadline: float) -> Measured | None:
         """None if the time is up, or if a step hung or crashed. That step is then added to `broken`."""
@@ -116,7 +124,10 @@ def _serve(connection: Connection, rehearse: bool) -> None:
     """For each job, send the name of each step before its turn, and then the results."""
     device = torch.device("cpu" if rehearse else "cuda")
     while True:
-        job, left_out = connection.recv()
+        try:
+            job, left_out = connection.recv()
+        except EOFError:
+            return
         setting = Setting(
             shape=tuple(map(int, (job.tiny_size if rehearse else job.size).split("x"))),
             dtype=getattr(torch, job.dtype),
