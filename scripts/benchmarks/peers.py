@@ -63,7 +63,7 @@ def _peers_at_hand(setting: Setting) -> dict[str, Peer]:
 
 
 def _error_against_float32(head: Head, labels: Labels) -> Callable[[Sequence[Tensor]], float]:
-    """The larger relative error of the two gradients, in some of their rows. The reference holds few logits at a time."""
+    """The larger relative error of the two gradients, in some of their rows. Few logits are held at a time."""
     hidden, weight = labels.kept_rows(head.hidden.detach()), head.weight.detach()
 
     def of_logits(rows: Tensor, target: Tensor) -> Tensor:

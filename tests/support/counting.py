@@ -11,6 +11,12 @@ _FREE += " unsqueeze t transpose permute numpy_T alias expand resolve_neg resolv
 _ONLY_IF_THEY_COPY = ("to", "contiguous")
 
 
+def _multiplications_in(product):
+    shapes = product.input_shapes if product.name == "aten::mm" else product.input_shapes[1:]  # after the summand
+    (rows, depth), (_, columns), *_ = shapes
+    return rows * depth * columns
+
+
 @contextlib.contextmanager
 def watch_work():
     """Counts the multiplications in matmuls, and finds the largest allocation, in float32s."""
@@ -18,8 +24,7 @@ def watch_work():
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as record:
         yield watch
     products = [event for event in record.events() if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
-    pairs = [event.input_shapes[:2] if event.name == "aten::mm" else event.input_shapes[1:3] for event in products]
-    watch.multiplications = sum(left[0] * left[1] * right[1] for left, right in pairs)
+    watch.multiplications = sum(map(_multiplications_in, products))
     watch.largest = (
         max(event.self_cpu_memory_usage for event in record.events() if event.name.startswith("aten::")) // 4
     )
