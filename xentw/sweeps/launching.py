@@ -1,9 +1,7 @@
 """Run `fairseq-hydra-train` so that a sweep goes on past the jobs that fail."""
 
-import functools
 import logging
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
@@ -50,15 +48,9 @@ def _score_or_worst(cfg: FairseqConfig) -> float:
     objective = Objective.of(cfg)
     objective.write_into(cfg)
     try:
-        with swapped(hydra_train, "pre_main", functools.partial(_with_the_plugin, hydra_train.pre_main)):
-            score = command.run_job(cfg)
+        score = command.run_job(cfg)
     except Exception:
         logger.exception("this job failed")
         return objective.worst
     logger.info("best %s of this job: %g", objective.metric, score)
     return score
-
-
-def _with_the_plugin(main: Callable[..., None], cfg: FairseqConfig, **options: object) -> None:
-    """A spawned rank imports this module to unpickle this function, and so has the plugin without the start-up hook."""
-    main(cfg, **options)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from xentw import files
 from xentw.repairs.hydra_jobs import command
 from xentw.repairs.hydra_jobs.objective import Objective
-from xentw.repairs.patching import Call, Patch, Patches, around, logger, repair, swapped
+from xentw.repairs.patching import Call, Patch, Patches, around, for_new_process, logger, repair, swapped
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
@@ -29,7 +29,7 @@ def hydra_score(hydra_train: ModuleType) -> Patches:
         # Training may take place in spawned processes, so the score comes back through files.
         with tempfile.TemporaryDirectory(prefix="xentw-") as name:
             folder = Path(name)
-            train = functools.partial(_train_and_leave_score, hydra_train.pre_main, folder)
+            train = functools.partial(for_new_process(_train_and_leave_score), hydra_train.pre_main, folder)
             try:
                 with swapped(hydra_train, "pre_main", train):
                     call()
