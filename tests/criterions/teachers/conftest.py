@@ -1,8 +1,9 @@
 import pytest
 
-from tests.support.building import LSTM, build
+from tests.support.building import build
 from tests.support.corpora import write_corpora
 from tests.support.teachers import WIDER, save_teacher, teach
+from tests.support.training import TRANSFORMER
 
 
 @pytest.fixture(scope="session")
@@ -14,8 +15,8 @@ def teacher(data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ensemble(data, teacher):
-    save_teacher(teacher.with_name("lstm.pt"), data, LSTM)
-    return f"{teacher}:{teacher.with_name('lstm.pt')}"
+    save_teacher(teacher.with_name("narrow.pt"), data, TRANSFORMER, seed=8)
+    return f"{teacher}:{teacher.with_name('narrow.pt')}"
 
 
 @pytest.fixture(scope="session")

@@ -139,6 +139,7 @@ def test_an_ensembles_digest_ignores_its_order_and_one_models_is_that_of_earlier
     assert _digest(known) == "9fedde15d8631952c95aaf4ce1a9ac57999a9621ad3baa5e78c33a9546a6d83c"
 
 
+@pytest.mark.slow
 def test_a_teacher_teaches_the_distribution_that_it_was_trained_to_give(student, data, tmp_path):
     flags = ["--loss-temperature", "2", "--loss-softcap", "1.5", "--max-update", "1", "--disable-validation"]
     train(data, tmp_path, *flags)

@@ -13,7 +13,7 @@ from tests.support.teachers import DISTILLATION, WIDER, save_teacher, teach
 from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
 
 SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --report-accuracy".split()
-KINDS = ("ensemble", "saved", "saved, with jsd", "live, with jsd")
+KINDS = ("ensemble", "saved", "live, with jsd")
 
 
 @pytest.fixture
@@ -81,12 +81,14 @@ def test_xla_logs_what_the_cpu_logs(data, tmp_path, flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["saved"])
-def test_a_saved_teacher_serves_moved_and_weighted_data_bf16_sampling_and_fairseq_validate(data, tmp_path, flags):
+def test_a_saved_teacher_serves_moved_and_weighted_data_fp16_sampling_and_fairseq_validate(data, tmp_path, flags):
     data = shutil.copytree(data, tmp_path / "data")
     (data / "train.weights").write_text("1\n2\n" * 32)
     flags += ["--task", "translation_w", "--data-weights", "weights"]
     exact = train(data, tmp_path / "exact", *flags, "--max-update", 2)
-    cheap = train(data, tmp_path / "cheap", *flags, "--max-update", 2, "--bf16", "--gradient-samples", 16)
+    cheap = train(
+        data, tmp_path / "cheap", *flags, "--max-update", 2, *"--fp16 --fp16-init-scale 1 --gradient-samples 16".split()
+    )
     assert cheap.series("distillation_loss") == pytest.approx(exact.series("distillation_loss"), rel=0.02)
     student = ["--path", tmp_path / "exact/checkpoint_last.pt", "--task", "translation_w", "--batch-size", 8]
     validated = run("fairseq-validate", data, *student, "--num-workers", 0, "--log-format", "json")

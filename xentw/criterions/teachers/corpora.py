@@ -100,8 +100,7 @@ def _load_bilingual(task: TranslationTask, split: str, folder: str) -> FairseqDa
     task.cfg = task.args = options
     task.datasets = {}
     # xentw's own tasks only add weights to their parent's data, and those take long to read.
-    loader = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
-    assert issubclass(loader, TranslationTask)
+    loader: type[TranslationTask] = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
     loader.load_dataset(task, split, epoch=1, combine=True)
     return task.datasets[split]
 

@@ -14,7 +14,7 @@ from fairseq import utils
 from fairseq.data import FairseqDataset
 from fairseq.tasks import FairseqTask
 from numpy.typing import NDArray
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 import xentw
 from xentw.checkpoints.dictionaries import dictionary_digests
