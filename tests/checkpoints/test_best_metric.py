@@ -6,6 +6,7 @@ from fairseq.criterions import CRITERION_REGISTRY
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
+from tests.support.ranks import train_on_two_ranks
 from tests.support.training import CRITERION, STOCK, train
 from xentw import metrics
 
@@ -84,6 +85,19 @@ def test_the_check_of_the_metric_leaves_the_run_as_it_was(data, tmp_path):
     plain = train(data, tmp_path, *flags)
     assert checked.series("loss") == plain.series("loss")
     assert checked.series("valid_nll_rare", "valid") == plain.series("valid_nll_rare", "valid")
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_two_ranks_check_the_metric_together(data, tmp_path):
+    flags = "--max-update 1 --report-accuracy --best-checkpoint-metric accuracy".split()
+    assert train_on_two_ranks(data, tmp_path, *flags).series("valid_accuracy", "valid") == [best_of(tmp_path)]
+
+
+@pytest.mark.xla
+def test_the_metric_is_checked_on_xla(data, tmp_path):
+    flags = "--tpu --max-update 1 --batch-size 12 --best-checkpoint-metric accuracy".split()
+    assert "Add --report-accuracy" in train(data, tmp_path, *flags, check=False).output
 
 
 @pytest.mark.host

@@ -85,7 +85,7 @@ class Run:
 
     @property
     def metric(self) -> str:
-        return self.option("checkpoint.best_checkpoint_metric") or "loss"
+        return str(self.option("checkpoint.best_checkpoint_metric") or "loss")
 
     @property
     def maximizes(self) -> bool:

@@ -70,8 +70,8 @@ def _plain_types() -> list[Callable[..., object]]:
     types: list[Callable[..., object]] = [argparse.Namespace, np.ndarray, np.dtype, codecs.encode]
     types += [type(np.dtype(name)) for name in _NUMPY_DTYPES]
     for value in (np.zeros(0), np.float64(0)):
-        rebuild: Any
-        rebuild, *_ = value.__reduce__()  # NumPy names this function nowhere else.
+        recipe: Any = value.__reduce__()
+        rebuild, *_ = recipe  # NumPy names this function nowhere else.
         for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # as NumPy 1 and NumPy 2 write it
             types.append(_under_name(rebuild, module, rebuild.__name__))
     return types
