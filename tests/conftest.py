@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 from tests.support.backends import Backend, use_triton_interpreter
 from tests.support.commands import run
 from tests.support.training import binarise, write_corpus
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL would report each trainer that a test builds
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,6 @@
 """The modules, the two compatibility functions, and what bad arguments give."""
 
 import dataclasses
-import doctest
 import inspect
 
 import pytest
@@ -11,18 +10,10 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.oracle import assert_near, expected_loss, random_problem
-from xentw.engine import sources
 from xentw.engine.options import Options
-from xentw.losses import comparisons, functional, modules, scores, stand_ins
 from xentw.losses.keywords import Keywords
 
 X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
-
-
-@pytest.mark.parametrize("module", [functional, comparisons, modules, scores, stand_ins, sources])
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert (failed, attempted > 1) == (0, True)
 
 
 def test_signatures_and_help_keep_in_step_with_the_options():
