@@ -26,6 +26,8 @@ def test_the_modules_are_found():
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_the_examples_run(name, tmp_path, monkeypatch):
+    if name.startswith("xentw.trl"):  # TRL reports each new trainer to the hub
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     outcome = doctest.testmod(importlib.import_module(name), verbose=False, optionflags=doctest.ELLIPSIS)
