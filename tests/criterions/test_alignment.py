@@ -52,6 +52,7 @@ def loss_and_gradients(criterion, model, sample):
 @pytest.mark.host
 def test_training_logs_what_the_stock_criterion_logs(linked, tmp_path):
     flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "24", "--no-save"]
+    flags += ["--best-checkpoint-metric", "loss"]  # which is the default of the stock criterion alone
     ours = train(linked, tmp_path, *flags, "--smoothing-convention", "fairseq", criterion=OURS)
     stock = train(linked, tmp_path, *flags, criterion="label_smoothed_cross_entropy_with_alignment")
     for tag in ("train_inner", "valid"):

@@ -150,7 +150,7 @@ def test_bad_settings(runs, tmp_path, monkeypatch):
     (tmp_path / "weights").write_text("Spam 19\n")
     with pytest.raises(ValueError, match="Spam"):
         Criterion(Config(class_weights=str(tmp_path / "weights")), task)
-    with pytest.raises(FileNotFoundError, match="label/other"):
+    with pytest.raises(ValueError, match="label/other"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="other"), task)
     monkeypatch.setattr(task, "cfg", Namespace(data=task.cfg.data, num_classes=1))
     with pytest.raises(ValueError, match="has no class, since --num-classes is 1"):
