@@ -252,7 +252,8 @@ def test_the_nan_detector_sees_the_logits_even_when_fusing_is_on(transformer, ca
     model = copy.deepcopy(transformer.model)
     model.decoder.output_projection.weight.data[5] = torch.nan
     with NanDetector(model, backward=False):
-        assert criterion_for(transformer.task, fuse_projection="on")(model, transformer.sample)[0].isnan()
+        loss = criterion_for(transformer.task, fuse_projection="on")(model, transformer.sample).loss
+    assert loss.isnan()  # outside the block, which swallows errors
     assert "NaN detected in output of decoder.output_projection" in caplog.text
 
 

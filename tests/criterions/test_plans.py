@@ -101,7 +101,8 @@ def test_fairseq_can_look_for_a_nan_in_a_sampled_run(built, caplog):
     before = step(criterion, built.model, built.sample)
     model.decoder.output_projection.weight.data[5] = torch.nan
     with NanDetector(model, backward=False):
-        assert criterion(model, built.sample).loss.isnan()
+        loss = criterion(model, built.sample).loss
+    assert loss.isnan()  # outside the block, which swallows errors
     assert "NaN detected in output of decoder.output_projection" in caplog.text
     torch.testing.assert_close(step(criterion, built.model, built.sample), before, rtol=0, atol=0)
 
