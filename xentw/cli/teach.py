@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import warnings
 from pathlib import Path
 
 from xentw.checks import check_number
@@ -42,6 +43,7 @@ def main(argv: list[str]) -> int:
     check_number("--save-every", options.save_every)
 
     logging.basicConfig(level=logging.WARNING)  # or importing fairseq does it, at the DEBUG level
+    warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")  # fairseq's, across the progress bar
     import torch
     from fairseq.utils import import_user_module
 

@@ -87,7 +87,12 @@ def test_a_saved_teacher_serves_moved_and_weighted_data_fp16_sampling_and_fairse
     flags += ["--task", "translation_w", "--data-weights", "weights"]
     exact = train(data, tmp_path / "exact", *flags, "--max-update", 2)
     cheap = train(
-        data, tmp_path / "cheap", *flags, "--max-update", 2, *"--fp16 --fp16-init-scale 1 --gradient-samples 16".split()
+        data,
+        tmp_path / "cheap",
+        *flags,
+        "--max-update",
+        2,
+        *"--fp16 --fp16-no-flatten-grads --fp16-init-scale 1 --gradient-samples 16".split(),
     )
     assert cheap.series("distillation_loss") == pytest.approx(exact.series("distillation_loss"), rel=0.02)
     student = ["--path", tmp_path / "exact/checkpoint_last.pt", "--task", "translation_w", "--batch-size", 8]

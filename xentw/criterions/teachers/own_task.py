@@ -1,5 +1,6 @@
 """The task under which `xentw teach` reads the data: the teacher's own, but for the flags that the user gives."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -47,8 +48,11 @@ def teachers_task(checkpoint: str, data: str, train_subset: str, flags: Sequence
     options.add_dataset_args(parser, train=True)
     inherited = _inherited_flags(saved, TASK_REGISTRY[name])
     arguments = options.parse_args_and_arch(parser, [data, "--train-subset", train_subset, *inherited, *flags])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # Hydra's, about the way in which fairseq calls it
+        cfg = convert_namespace_to_omegaconf(arguments)
     try:
-        return tasks.setup_task(convert_namespace_to_omegaconf(arguments).task)
+        return tasks.setup_task(cfg.task)
     except Exception as error:  # fairseq's tasks raise all kinds, the bare one too
         raise ValueError(f"the task {name} cannot be set up on {data}: {error}. Add training's task flags") from error
 
