@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from xentw._compat.transformers_torch import HookCounts, as_subclass, changes_in_place, hooks_of, hooks_of_every_module
+from xentw._compat.transformers_torch import HookCounts, as_subclass, hooks_of, hooks_of_every_module
 
 
 def nothing(*_):
@@ -17,15 +17,6 @@ def test_hooks_are_counted():
     assert hooks_of(module) == HookCounts(before_forward=1, in_backward=2)
     with nn.modules.module.register_module_forward_hook(nothing):
         assert hooks_of_every_module() == HookCounts(after_forward=1)
-
-
-def test_changes_in_place_are_counted():
-    tensor = torch.zeros(2)
-    before = changes_in_place(tensor)
-    tensor[:1].add_(1)
-    assert changes_in_place(tensor) == before + 1
-    with torch.inference_mode():
-        assert changes_in_place(torch.zeros(2)) == 0
 
 
 def test_a_subclass_shares_the_numbers_and_is_no_view():

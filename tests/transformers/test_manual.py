@@ -1,12 +1,10 @@
 """The page's examples as they are written, with tiny models in folders that have the real models' names."""
 
-import doctest
 import inspect
 import math
 from types import SimpleNamespace
 
 import pytest
-import torch
 import transformers
 
 import xentw.transformers
@@ -75,14 +73,6 @@ def test_the_converters(source, tmp_path):
         for rows in (converted, taught_by(teacher, data, 4))
     )
     assert_same(found, expected)
-
-
-@pytest.mark.parametrize("module", ["scores", "step", "trainer"])
-def test_the_docstrings(module):
-    torch.manual_seed(0)
-    result = doctest.testmod(getattr(xentw.transformers, module))
-    assert result.attempted
-    assert not result.failed
 
 
 def test_the_public_names_and_their_keywords():

@@ -71,7 +71,9 @@ def test_an_auxiliary_loss_is_averaged(tmp_path):
         ({"gradient_checkpointing": True}, 1e-5),
         ({"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}, 1e-5),
         ({"bf16": True}, 2e-2),  # bfloat16 has 8 bits
-        pytest.param({"torch_compile": True, "torch_compile_backend": "aot_eager"}, 1e-5, marks=pytest.mark.slow, id="compiled"),
+        pytest.param(
+            {"torch_compile": True, "torch_compile_backend": "aot_eager"}, 1e-5, marks=pytest.mark.slow, id="compiled"
+        ),
     ],
 )
 def test_training_modes_agree(arguments, tolerance, tmp_path, said):

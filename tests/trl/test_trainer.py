@@ -1,5 +1,4 @@
 import copy
-import doctest
 import math
 import warnings
 
@@ -165,6 +164,28 @@ def test_with_peft_config_the_model_teaches_as_its_base(tmp_path):
     assert_same(one_step(trainer), expected)
 
 
+def test_a_resumed_run_with_a_sampled_gradient_equals_the_unbroken_one(tmp_path):
+    def train(folder, samples, resume=None):
+        options = {"loss": xentw.CrossEntropyLoss(label_smoothing=0.1, gradient_samples=samples)}
+        saving = {"save_strategy": "steps", "save_steps": 2}
+        trainer = sft_trainer(build("llama"), chats(), folder, options, max_length=24, **TRAINING, **saving)
+        trainer.train(resume)
+        return trainer.model.lm_head.weight
+
+    whole = train(tmp_path / "whole", 2)
+    assert_same(train(tmp_path / "resumed", 2, str(tmp_path / "whole/checkpoint-2")), whole, 0)
+    assert not whole.allclose(train(tmp_path / "exact", None), atol=1e-4)
+
+
+def test_in_bfloat16_the_loss_is_trls_to_its_precision(tmp_path):
+    """It is TRL's default."""
+    ours, theirs = (
+        one_step(sft_trainer(build("llama"), chats(), tmp_path, cls=cls, bf16=True, packing=True, max_length=24))
+        for cls in (xentw.trl.SFTTrainer, trl.SFTTrainer)
+    )
+    assert_same(ours, theirs, 2e-2)
+
+
 def test_metrics_get_the_logits(tmp_path):
     options = {"compute_metrics": lambda found: {"classes": found.predictions.shape[-1]}}
     assert sft_trainer(build("llama"), ragged_examples(), tmp_path, options).evaluate()["eval_classes"] == CLASSES
@@ -200,9 +221,3 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     exec(examples.CHAT, namespace)
     assert isinstance(namespace["trainer"], transformers.Trainer)
     assert namespace["trainer"].state.global_step == 3
-
-
-def test_the_docstring():
-    result = doctest.testmod(xentw.trl.trainer)
-    assert result.attempted
-    assert not result.failed

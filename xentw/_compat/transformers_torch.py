@@ -32,11 +32,6 @@ def hooks_of_every_module() -> HookCounts:
     )
 
 
-def changes_in_place(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place. torch does not count under `inference_mode`."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def as_subclass(tensor: Tensor, cls: type[Subclass]) -> Subclass:
     """The same numbers as a `cls`. Unlike that of `Tensor.as_subclass`, the result is no view."""
     return Tensor._make_subclass(cls, tensor)

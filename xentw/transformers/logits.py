@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xentw import Projection
-from xentw._compat.transformers_torch import changes_in_place
+from xentw._compat.torch_tensors import version_of
 from xentw.transformers.labels import calls_the_loss, map_arguments, untracked
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -64,11 +64,11 @@ class HeadCall:
         self.needed_by: str | None = None
         self.unsound: str | None = None  # why the stand-in may have changed the model's result
         self._with_gradients = torch.is_grad_enabled()
-        self._changes = changes_in_place(hidden)
+        self._hidden_version = version_of(hidden)
 
     def is_pending(self) -> bool:
         # Gradients are off inside an autograd.Function, which would take the stand-in for a constant.
-        if torch.is_grad_enabled() != self._with_gradients or changes_in_place(self.hidden) != self._changes:
+        if torch.is_grad_enabled() != self._with_gradients or version_of(self.hidden) != self._hidden_version:
             self.unsound = "the model uses the logits outside autograd, or changes the head's input in place"
         return not self.values and self.unsound is None
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from xentw.transformers.base import LossTrainer, Prediction
 from xentw.transformers.batches import Batch
+from xentw.transformers.models import ModelOutput
 
 
 class Trainer(LossTrainer):
@@ -66,5 +67,5 @@ class _LossOfBatch(nn.Module):
         self.model = model
         self.batch = batch
 
-    def forward(self, **_arguments: Any) -> dict[str, Tensor]:
+    def forward(self, **_arguments: Any) -> ModelOutput:
         return {"loss": self.trainer.compute_loss(self.model, self.trainer.on_device(self.batch))}

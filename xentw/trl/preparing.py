@@ -14,7 +14,7 @@ from xentw.transformers.collating import Example, label_weights_of
 
 def prepare_with_columns(examples: Examples, args: trl.SFTConfig, packing: bool, prepare: Preparation) -> Examples:
     """What TRL's `prepare` makes, with each of xentw's columns holding one entry for each label."""
-    first = next(iter(examples), {})
+    first: Example = next(iter(examples), {})
     columns = [name for name in COLUMNS if name in first]
     if not columns:
         return prepare(examples, args, packing)
