@@ -1,14 +1,14 @@
 """The private parts of TRL's `SFTTrainer`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import trl
 from datasets import Dataset, IterableDataset
 
 from xentw._compat.transformers_trainer import TrainerHooks
 
-Examples = Dataset | IterableDataset
+Examples: TypeAlias = Dataset | IterableDataset
 Preparation = Callable[[Examples, trl.SFTConfig, bool], Examples]  # takes the examples, the arguments and `packing`
 
 

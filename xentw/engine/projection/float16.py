@@ -50,7 +50,7 @@ def unit_of_rows(objective: Objective, statistics: Statistics, grad_output: Grad
         upstream = grad_output.values.abs()
         by_row = upstream.sum(0) if call.chosen is not None else upstream
         bound = (bound * by_row).masked_fill(statistics.rows.checked_target == call.classes, 0)
-    return _unit(bound if grad_output.factor is None else bound * abs(grad_output.factor))
+    return _unit(bound if grad_output.factor is None else (bound * grad_output.factor).abs())
 
 
 def in_unit(grad_output: GradOutput, unit: Tensor) -> GradOutput:
