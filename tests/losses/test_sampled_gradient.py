@@ -13,6 +13,7 @@ from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_loss, expected_pair_loss, random_problem
 from tests.support.plans import always_waiting
 from xentw.engine.projection import sample
+from xentw.engine.terms import DIVERGENCES
 
 CLASSES, WIDTH, ROWS = 24, 3, 4
 
@@ -37,7 +38,7 @@ class Problem:
         if teacher:
             self.teacher = xentw.top_k(torch.randn(ROWS, CLASSES) * 2, 3)
             self.pair = {"alpha": 0.7, "distillation_temperature": random.Random(seed).choice([1.0, 2.0])}
-            self.kind = ["forward_kl", "reverse_kl", "jsd"][seed % 3]
+            self.kind = DIVERGENCES[seed % len(DIVERGENCES)]
             self.loss = expected_pair_loss(
                 F.linear(*exact), tuple(self.teacher), self.target, kind=self.kind, **self.pair, **self.options
             )

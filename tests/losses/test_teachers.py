@@ -52,13 +52,15 @@ def random_source(shape, classes, fused):
     return leaves[0], exact[0], leaves, exact
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("variant", range(4))
+@pytest.mark.parametrize("kind", DIVERGENCES)
 @pytest.mark.parametrize("teacher_kind", ["saved", "ensemble", "other size"])
-def test_random_problems_match_float64(backend, teacher_kind, seed):
+def test_random_problems_match_float64(backend, teacher_kind, kind, variant):
+    seed = 4 * DIVERGENCES.index(kind) + variant
     chance = random.Random(f"{teacher_kind}{seed}")
     shape, classes = chance.choice([((1,), 9), ((13,), 17), ((2, 4), 45)])
     target, options = random_problem(seed + 50, shape, classes)
-    kind, temperature = DIVERGENCES[seed // 4 % len(DIVERGENCES)], chance.choice([1, 2.5])
+    temperature = chance.choice([1, 2.5])
     student, logits, leaves, exact = random_source(shape, classes, fused=seed % 4 > 0)
     if teacher_kind == "saved":
         teacher = xentw.top_k(torch.randn(*shape, classes), chance.choice([1, 4]), temperature=temperature)

@@ -46,7 +46,7 @@ def distillation_loss(
             at `T`, the outcomes are its K classes and all the others together.
         target: integers in the positions' shape. Without it the loss is `T ** 2 * divergence`, at every position.
         alpha: the teacher's share, in [0, 1].
-        divergence: one of the three above.
+        divergence: one of those above.
         distillation_temperature: `T`.
         jsd_beta: the teacher's share of the mixture, in (0, 1).
         dim: as for `cross_entropy`, and so are `position_weight`, `denominator` and the other `options`. `temperature`

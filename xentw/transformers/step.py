@@ -71,7 +71,7 @@ def model_loss(
         teacher: a model with the same inputs and classes, which makes the loss `xentw.distillation_loss`.
         teacher_tokenizer: for the check that the teacher fits. By default, the one saved beside the teacher.
         distillation_alpha: the divergence's share of the loss.
-        distillation_divergence: "forward_kl", "reverse_kl" or "jsd".
+        distillation_divergence: one of those of `xentw.distillation_loss`.
         distillation_temperature: divides both models' logits in the divergence.
         distillation_jsd_beta: the teacher's share of the mixture in "jsd".
 

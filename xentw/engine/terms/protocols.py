@@ -72,7 +72,8 @@ class Parts:
 class Divergence(Protocol):
     """A sum over outcomes of a function of the student's probability `s` and the teacher's `t`.
 
-    An outcome that both call impossible must add 0, to the value and to the slope.
+    An outcome that both call impossible must add 0, to the value and to the slope, and autograd's derivative of the
+    value must be finite there: `(s.log_probs / 2).exp()` is, where `s.probs.sqrt()` is not.
     """
 
     kernel_shares: KernelShares | None  # None, unless it is such a sum of KLs
