@@ -16,7 +16,7 @@ from pathlib import Path
 
 from results import SAMPLED, SAMPLES, Row, save, use_huge_pages
 
-from xentw.cli import pipeline
+from xentw.demo import pipeline
 from xentw.sweeps import logs
 
 TRAINING = (

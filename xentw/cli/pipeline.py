@@ -1,3 +1,0 @@
-"""Moved to `xentw.demo.pipeline`."""
-
-from xentw.demo.pipeline import *  # noqa: F403
