@@ -94,6 +94,19 @@ def test_shell_examples(block, data, tmp_path, request):
 
 
 @pytest.mark.slow
+def test_a_classifiers_data_is_made_as_the_page_says(tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / f"{split}.tsv").write_text("buy now\tspam\nsee you\tham\nsee me\tham\n")
+    (block,) = (block for block in blocks("weights.md", "sh") if "input0" in block)
+    splitting, *binarising = block.splitlines()
+    subprocess.run(splitting, shell=True, cwd=tmp_path, check=True)
+    for line in binarising:
+        run(*shlex.split(line), cwd=tmp_path)
+    training = blocks("weights.md", "sh")[0].replace("\\\n", "").replace("...", shlex.join(tiny_run(CLASSIFIER)))
+    assert "ham 0.75 (n=2), spam 1.5 (n=1)" in run(*shlex.split(training), cwd=tmp_path).output
+
+
+@pytest.mark.slow
 def test_the_command_that_skips_repairs(data, tmp_path):
     shutil.copytree(data, tmp_path / "data-bin")
     (line,) = (line for line in commands("fairseq.md") if line.startswith("XENTW_SKIP_REPAIRS="))

@@ -322,3 +322,11 @@ def test_mutated_files_never_crash_the_report(tmp_path):
         assert len(summary.table(ranking).rows) == 2
         if attempt % 30 == 0:  # Drawing takes far longer.
             report_page.write(tmp_path / "report.html", "title", ranking)
+
+
+def test_ties_name_the_last_update_and_every_run(tmp_path, report):
+    for job, scheme in enumerate(["inverse", "exponential"]):
+        write_job(tmp_path / str(job), START + curve(5, 4, 4) + DONE, criterion={"class_weight_scheme": scheme})
+    printed = report("--metric", "nll_loss")
+    assert [line.split()[-2] for line in printed.splitlines() if "finished" in line] == ["30", "30"]
+    assert "Best run: 0, tied with 1, " in printed

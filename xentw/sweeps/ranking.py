@@ -104,7 +104,8 @@ def rank(runs: list[Run], metric: str | None = None, maximize: bool | None = Non
 
 def _best_validation(run: Run, metric: str, sign: int) -> Entry:
     finite = [record for record in run.validations.values() if abs(record.get(metric, math.nan)) < _MAX_SCORE]
-    best = min(finite, key=lambda record: sign * record[metric], default={})
+    # Of equal scores the last, as fairseq's best checkpoint is.
+    best = min(reversed(finite), key=lambda record: sign * record[metric], default={})
     return Entry(run, best, best.get(metric))
 
 

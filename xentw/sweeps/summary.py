@@ -40,7 +40,7 @@ def verdict(ranking: Ranking) -> str:
     if not ranking.ranked:
         return f"No run has finished with a validation {ranking.metric}."
     winners = [group for group in ranking.ranked if group.rank == 1]
-    names = " = ".join(", ".join(entry.run.name for entry in group.entries) for group in winners)
+    names = ", tied with ".join(", ".join(entry.run.name for entry in group.entries) for group in winners)
     better = "higher is better" if ranking.maximize else "lower is better"
     best = winners[0]
     if len(best.entries) == 1:
