@@ -15,8 +15,11 @@ LAYERS = (
 ).split()
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imported_names(path, at_run_time=False):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    if at_run_time:
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -45,7 +48,8 @@ def test_no_files_import_each_other():
     files = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
     graph = {}
     for module, path in files.items():
-        names = {".".join(parts[:length]) for parts in imported_names(path) for length in range(len(parts) + 1)}
+        imported = imported_names(path, at_run_time=True)
+        names = {".".join(parts[:length]) for parts in imported for length in range(len(parts) + 1)}
         graph[module] = names & files.keys()
     assert sum(map(len, graph.values())) > len(files)
     graphlib.TopologicalSorter(graph).prepare()

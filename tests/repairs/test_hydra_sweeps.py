@@ -7,15 +7,13 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from omegaconf import OmegaConf
 
 from tests.support.commands import run
+from tests.support.comparing import assert_same_parameters
 from tests.support.sweeps import TINY_SWEEP, launch_folder, validations
 from xentw.repairs.hydra_jobs.settings import changes
-
-pytestmark = pytest.mark.host
 
 SUPPORT = Path(__file__).parents[1] / "support"
 WEIGHTS = "+criterion.class_weights=weights.txt"
@@ -54,6 +52,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in (folder / "sweep").rglob("*") if path.is_file()}
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_folder_of_other_settings_is_refused_and_left_as_it_was(folder, command):
     before = contents(folder)
@@ -71,18 +70,21 @@ def test_scores_without_checkpoints_are_kept_too(folder):
     assert "holds a job with other settings" in sweep(folder, "common.seed=2").output
 
 
+@pytest.mark.host
 def test_an_edited_file_of_weights_is_another_setting(folder):
     (folder / "weights.txt").write_text("t1 4\n")
     assert "(the file of criterion.class_weights has other contents)" in sweep(folder).output
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_checkpoint_of_another_sweep_is_not_resumed(folder):
     result = sweep(folder, "hydra.sweep.dir=other", f"checkpoint.save_dir={folder}/sweep/0/checkpoints")
     assert result.returncode == 1
     assert "whose settings are unknown" in result.output
 
 
+@pytest.mark.host
 def test_jobs_that_share_a_save_dir_are_refused_before_the_first_trains(folder):
     result = sweep(folder, "hydra.sweep.dir=other", "common.seed=1,2", f"checkpoint.save_dir={folder}/shared")
     assert result.returncode == 1
@@ -91,6 +93,7 @@ def test_jobs_that_share_a_save_dir_are_refused_before_the_first_trains(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_save_dir_may_be_told_apart_by_the_jobs_number(folder):
     save_dir = f"checkpoint.save_dir='{folder}/saved/${{hydra:job.num}}'"
     assert (
@@ -100,6 +103,7 @@ def test_a_save_dir_may_be_told_apart_by_the_jobs_number(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_a_resumed_job_that_names_no_objective_keeps_its_own(folder):
     elsewhere = "hydra.sweep.dir=other"
     sweep(folder, elsewhere, "optimization.max_epoch=1", "checkpoint.best_checkpoint_metric=loss")
@@ -165,11 +169,7 @@ def fail_each_write(folder, *arguments, first=0):
 def test_a_sweep_that_fails_at_each_write_resumes_to_the_unbroken_parameters(folder):
     assert sweep(folder, "hydra.sweep.dir=unbroken").returncode == 0
     assert fail_each_write(folder, "sweep", *TINY_SWEEP, WEIGHTS) == 5  # `multirun.yaml`, and four files in `.hydra`
-    unbroken, resumed = (
-        torch.load(folder / name / "0/checkpoints/checkpoint_last.pt", weights_only=False)["model"]
-        for name in ("unbroken", "sweep")
-    )
-    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert_same_parameters(folder / "sweep/0/checkpoints", folder / "unbroken/0/checkpoints")
     assert validations(folder / "sweep/0") == validations(folder / "unbroken/0")
 
 
@@ -187,6 +187,7 @@ def test_a_report_that_fails_leaves_the_earlier_one(folder):
     assert fail_each_write(folder, "report", "sweep") == 1
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [

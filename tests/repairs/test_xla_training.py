@@ -136,7 +136,11 @@ def _criterion_alone():
         words.add_symbol(f"word{count}", count)
     reports = dict.fromkeys(("report_accuracy", "report_frequency_bands", "report_median_ppl"), True)
     cfg = LabelSmoothedXentWConfig(
-        label_smoothing=0.1, class_weight_scheme="inverse_sqrt", normalize_by="weights", **reports
+        label_smoothing=0.1,
+        class_weight_scheme="inverse_sqrt",
+        class_counts="dictionary",
+        normalize_by="weights",
+        **reports,
     )
     criterion = LabelSmoothedXentWCriterion(cfg, SimpleNamespace(target_dictionary=words))
     device = torch_xla.device()

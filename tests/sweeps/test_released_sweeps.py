@@ -81,4 +81,4 @@ def test_its_configs_still_load(version, tmp_path):
     for path in paths:
         config = OmegaConf.load(path)
         add_defaults(config)  # It refuses a key that the criterion lacks.
-        assert "sentence_avg" in config.criterion
+        assert "sentence_avg" in list(config.criterion)
