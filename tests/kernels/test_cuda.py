@@ -45,7 +45,7 @@ LAUNCHES = {"module": 4, "function": 4, "weighted": 5, "fused": 9, "distillation
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_a_step_takes_exactly_so_many_launches_and_never_waits_for_the_device(name):
+def test_a_triton_step_takes_exactly_so_many_launches_and_never_waits_for_the_device(name):
     work = launches_of(steps()[name])
     assert not {"item", "_local_scalar_dense", "nonzero", "is_nonzero"} & {*work}
     assert len(work) == LAUNCHES[name], work

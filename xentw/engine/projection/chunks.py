@@ -43,6 +43,7 @@ def chunks_of(call: Call, sides: list[Side], kept: KeptRows, step: int, *, blank
             pieces.append(some_rows(source, rows, side.dtype, blanked))
         scores = [scores_of(piece, buffer) for piece, buffer in zip(pieces, buffers, strict=True)]
         yield Chunk(block=block_of(scores, rows), rows=rows, pieces=pieces, buffers=buffers)
+        pieces.clear()  # The caller still holds the chunk while the next one is made.
 
 
 def block_of(scores: list[Tensor], rows: Rows | None, first_class: int = 0) -> Block:
