@@ -10,7 +10,11 @@ from xentw.sweeps.terminal import aligned, printable
 
 
 def main(argv: list[str]) -> int:
-    parser = ArgumentParser("xentw report", description="Rank a sweep's jobs, and write a page with their curves.")
+    parser = ArgumentParser(
+        "xentw report",
+        description="Rank a sweep's jobs, and write a page with their curves.",
+        epilog="A job whose config is damaged, uses YAML aliases or is over 1 MB is listed as unreadable.",
+    )
     parser.add_argument("folder", metavar="DIR", type=Path, help="holds Hydra jobs at any depth, as multirun does")
     parser.add_argument(
         "-o",

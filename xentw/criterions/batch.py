@@ -23,6 +23,7 @@ class Batch:
         output: The model's output, in the form that the cross entropy takes.
         target: A class for each position, or the pad index where the position is left out.
         position_weight: The data and corpus weights, which broadcast to `target`, or None if there are none.
+            Multiply a term by them if they should apply to it.
         reduce: Whether the loss is to be one sum, as in training, or to have the shape of `target`.
     """
 

@@ -87,6 +87,10 @@ class LabelSmoothedXentWCriterion(StockInterface):
     A subclass overrides `evaluate`, and names what it logs in `terms`. One that was written for fairseq's
     `LabelSmoothedCrossEntropyCriterion` works too, with its constructor, `forward` or `compute_loss`.
 
+    To pick the best checkpoint by another metric, set the class attribute `default_metric`. If the loss depends on more
+    than its flags, add to `checkpoint_facts`, as in `{"lexicon": digest}`. Those are compared on a resume and between
+    ranks.
+
     Args:
         cfg: The flags, which stay at hand as `self.cfg`.
         task: The task, whose target dictionary gives the classes.

@@ -1,6 +1,7 @@
 """Guided alignment (Garg et al., 2019): `--criterion label_smoothed_xent_w_with_alignment`.
 
 Each target token that has links adds `alignment_lambda` times the mean of `-log attention` over those links.
+Attention is floored at 1e-20, so the loss stays finite. A batch without links logs an `alignment_loss` of 0.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,10 @@
 """Joint CTC and attention training (Kim et al., 2017): `--criterion label_smoothed_xent_w_with_ctc`.
 
 Each sentence adds `ctc_weight` times the CTC loss of its target under the encoder's own head, with class 0 as the
-blank. A target that is too long for its audio adds nothing.
+blank. A target that is too long for its audio adds nothing. Under weights for each token, the term gets their mean.
+
+A tag that `--ignore-prefix-size` hides from the decoder's loss stays in the CTC target, as in fairseq. It counts in the
+divisor only under `--smoothing-convention fairseq`, so under the others the losses for each token are a little higher.
 
 This file uses public names alone, so it can be copied into a `--user-dir` as the start of another criterion.
 """

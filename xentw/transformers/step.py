@@ -59,6 +59,12 @@ def model_loss(
 ) -> Tensor:
     """`model(**batch).loss`, with `loss` in the place of the model's cross entropy, fused with its head if it can be.
 
+    To accumulate, pass the weight of all the update's labels as `denominator`, without each row's first label if the
+    model is causal. On several ranks, sum it over the ranks, and multiply the loss by their number.
+
+    While the head is fused, the model holds a stand-in for its logits, and is run again with real ones if it fails on
+    that. Only a model that tests `isinstance(logits, Tensor)`, and then carries on differently, would be misled.
+
     Args:
         model: a transformers model, which may be wrapped by peft, DDP, FSDP or `torch.compile`.
         batch: the model's arguments, with integer `labels`. `position_weight` may hold a weight for each example, or

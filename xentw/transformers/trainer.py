@@ -15,7 +15,12 @@ class Trainer(LossTrainer):
 
     An update's loss is the mean over all its batches and ranks. The log has `nll_loss` and `token_accuracy`, and under
     a teacher `xent_loss` and `distillation_loss`. The data set may have the columns `position_weight`,
-    `teacher_classes` and `teacher_log_probs`.
+    `teacher_classes` and `teacher_log_probs`. An auxiliary loss, such as a router's, is averaged over the batches in
+    proportion to their weight, or equally under TRL.
+
+    A teacher without a tokenizer is checked by its special tokens and sizes. A classifier's labels are matched by their
+    names in `id2label`. The teacher gets the columns that only it takes, such as BERT's `token_type_ids`. Every rank
+    gets the teacher of rank 0, since FSDP's memory-saving loading reads it on no other.
 
     Args:
         loss: a `xentw.CrossEntropyLoss`. By default, one with the arguments' `label_smoothing_factor`.
