@@ -1,4 +1,5 @@
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,10 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 import xentw.plugin  # noqa: F401
 from tests.support.building import LANGUAGE_MODEL, build
+from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, logged
-from tests.support.training import binarise, train, train_arguments, write_corpus
+from tests.support.manual import commands_with
+from tests.support.training import COMMON, TRANSFORMER, binarise, train, train_arguments, write_corpus
 from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentConfig as Config
 from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentCriterion as Criterion
 from xentw.utils import write_links
@@ -139,3 +142,16 @@ def test_bad_settings(setting, monkeypatch):
     monkeypatch.setattr(task, "cfg", SimpleNamespace(load_alignments=False))
     with pytest.raises(ValueError, match="needs --load-alignments"):
         Criterion(Config(), task)
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_run_with_a_narrow_model(linked, tmp_path):
+    for split in ("train", "valid"):
+        for suffix, manuals_suffix in {"src": "en", "tgt": "es", "links": "links"}.items():
+            shutil.copy(linked.with_name("text") / f"{split}.{suffix}", tmp_path / f"{split}.{manuals_suffix}")
+    (binarising,) = commands_with("teachers.md", "--align-suffix")
+    run(*binarising, cwd=tmp_path)
+
+    sizes = [*TRANSFORMER[TRANSFORMER.index("--encoder-layers") :], "--decoder-layers", "6"]
+    (training,) = commands_with("teachers.md", OURS, [*sizes, *COMMON, "--max-update", "1", "--no-save"])
+    assert run(*training, cwd=tmp_path).series("alignment_loss")[0] > 0

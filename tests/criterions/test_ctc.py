@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.building import assert_same_step, build, step, with_speech_model
+from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.manual import commands_with
 from tests.support.ranks import train_on_two_ranks
-from tests.support.training import train
+from tests.support.training import COMMON, train
 from xentw.criterions import label_smoothed_xent_w_with_ctc as ctc
 
 OURS, UPSTREAM = "label_smoothed_xent_w_with_ctc", "label_smoothed_cross_entropy_with_ctc"
@@ -134,3 +136,11 @@ def test_it_is_written_from_public_names():
         "xentw",
         "xentw.criterions",
     }
+
+
+@pytest.mark.slow
+def test_the_manuals_command_runs_with_a_tiny_model(speech, tmp_path):
+    shutil.copytree(speech, tmp_path / "data")
+    sizes = SPEECH[SPEECH.index("--encoder-layers") :]
+    (command,) = commands_with("teachers.md", OURS, [*sizes, *COMMON, "--max-update", "1", "--no-save"])
+    assert run(*command, cwd=tmp_path).series("ctc_loss")[0] > 0

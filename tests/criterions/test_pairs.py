@@ -1,13 +1,12 @@
 """Distillation and R-Drop on two ranks, on XLA, and as their page and their configs show them."""
 
-import shlex
-
 import pytest
 
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.manual import commands_with
 from tests.support.ranks import train_on_two_ranks
-from tests.support.sweeps import CONFIGS, SMALL_MODEL, launch_folder, validations
+from tests.support.sweeps import SMALL_MODEL, launch_folder, validations
 from tests.support.teachers import save_teacher
 from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
 
@@ -56,10 +55,9 @@ def test_the_commands_of_the_manual_run_with_a_tiny_model(data, tmp_path, name):
     launch_folder(tmp_path, data)
     (tmp_path / "big").mkdir()
     save_teacher(tmp_path / "big/checkpoint_best.pt", data, TRANSFORMER)
-    page = (CONFIGS.parent / "docs/teachers.md").read_text(encoding="utf-8").replace("\\\n", "")
-    by_flags, by_config, *_ = (line for line in page.splitlines() if line.startswith("fairseq-") and name in line)
-    tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1", "--dropout", "0.1"])
-    assert run(*shlex.split(by_flags.replace("...", tiny)), cwd=tmp_path).series("xent_loss")[0] > 0
-    run(*shlex.split(by_config), *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)
+    tiny = [*TRANSFORMER, *COMMON, "--max-update", "1", "--dropout", "0.1"]
+    by_flags, by_config, *_ = commands_with("teachers.md", name, tiny)
+    assert run(*by_flags, cwd=tmp_path).series("xent_loss")[0] > 0
+    run(*by_config, *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)
     first, second = validations(tmp_path / "job", "xent_loss")
     assert second < first

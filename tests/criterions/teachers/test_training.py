@@ -1,14 +1,14 @@
 """Whole runs with each kind of teacher: saved against live, on two ranks, and on XLA."""
 
-import shlex
 import shutil
 
 import pytest
 
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.manual import commands_with
 from tests.support.ranks import train_on_two_ranks
-from tests.support.sweeps import CONFIGS, launch_folder
+from tests.support.sweeps import launch_folder
 from tests.support.teachers import DISTILLATION, WIDER, save_teacher, teach
 from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
 
@@ -101,16 +101,17 @@ def test_a_saved_teacher_serves_moved_and_weighted_data_fp16_sampling_and_fairse
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_for_an_ensemble_and_a_saved_teacher_run(data, tmp_path):
+def test_the_manuals_commands_for_each_kind_of_teacher_run(data, tmp_path):
     launch_folder(tmp_path, data)
     for seed, name in enumerate(("big", "big2")):
         (tmp_path / name).mkdir()
         save_teacher(tmp_path / name / "checkpoint_best.pt", data, TRANSFORMER, seed=seed)
-    page = (CONFIGS.parent / "docs/teachers.md").read_text(encoding="utf-8").replace("\\\n", "")
-    sections = page[page.index("## An ensemble") : page.index("## Which teachers")]
-    commands = [line for line in sections.splitlines() if line.startswith(("fairseq-train ", "xentw teach "))]
-    assert len(commands) == 3
-    tiny = shlex.join([*TRANSFORMER, *COMMON, "--max-update", "1", "--no-save"])
-    for command in commands:
-        result = run(*shlex.split(command.replace("...", tiny)), cwd=tmp_path)
-        assert command.startswith("xentw") or result.series("distillation_loss")[0] > 0
+    shutil.copytree(data, tmp_path / "wmt")
+    save_teacher(tmp_path / "wmt/model.pt", data, TRANSFORMER, stock=True)
+    (saving,) = commands_with("teachers.md", "xentw teach")
+    run(*saving, cwd=tmp_path)
+
+    tiny = [*TRANSFORMER, *COMMON, "--max-update", "1", "--no-save"]
+    for teacher in ("big2/", "--teacher big-top32", "--teacher-data"):
+        (training,) = commands_with("teachers.md", teacher, tiny)
+        assert run(*training, cwd=tmp_path).series("distillation_loss")[0] > 0
