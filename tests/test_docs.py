@@ -6,7 +6,6 @@ import runpy
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -14,21 +13,11 @@ import xentw
 import xentw.plugin
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
+from tests.support.manual import PAGES, ROOT, blocks, read
 from tests.support.sweeps import SMALL_MODEL, launch_folder
 from tests.support.training import COMMON, TRANSFORMER, train
 from xentw.demo import pipeline
 from xentw.repairs.patching import REPAIRS
-
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-def read(page):
-    return PAGES[page].read_text(encoding="utf-8")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
 # The examples of transformers.md download models: tests/transformers runs them on tiny ones.
