@@ -33,7 +33,7 @@ make_environment() {
     fi
     [ ! -x "$folder/bin/uv" ] || return 0
     "$folder/bin/python" -m pip --version >/dev/null 2>&1 || "$folder/bin/python" -m ensurepip >/dev/null
-    "$folder/bin/python" -m pip install --quiet --quiet uv
+    "$folder/bin/python" -m pip install --quiet --quiet uv==0.13.17
 }
 
 # pins_for PYTHON: print the file of the versions that are tested with that Python.
