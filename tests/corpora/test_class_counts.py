@@ -6,7 +6,6 @@ import re
 import shutil
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import yaml
@@ -104,36 +103,6 @@ def test_labels_are_counted_in_the_data(labels, log):
         build(cfg)
 
 
-def test_case_64_a_vector_stops_a_new_run_but_not_one_that_began_with_it(labels):
-    for part in ("input0", "label"):
-        shutil.copy(labels / part / "train", labels / part / "valid")
-    np.save(labels / "weights.npy", [5.0, 0.5])
-    vector = ["--class-weights", labels / "weights.npy"]
-
-    def classify(*flags, **options):
-        return train(labels, labels / "run", *CLASSIFIER, *flags, model=flags_of(None), **options)
-
-    def assert_stops(*flags):
-        with pytest.raises(ValueError, match=r"scikit-learn.*\n0 5\n1 0.5\n"):
-            build(configure(labels, None, *CLASSIFIER, *vector, "--save-dir", labels / "run", *flags))
-
-    assert_stops()
-    # These are the weights that the releases read from the vector, and a checkpoint knows weights by their values.
-    (labels / "as_read").write_text("1 5\n0 0.5\n")
-    classify("--class-weights", labels / "as_read", "--max-update", 1)
-    resumed = classify(*vector, "--max-update", 2)
-    assert resumed.series("num_updates") == [2]
-    assert "labels: 1 5 (n=9), 0 0.5 (n=1)" in resumed.output
-    flags = "--task sentence_prediction --cpu --batch-size 8 --log-format json --num-workers 0".split()
-    validated = run("fairseq-validate", labels, "--path", labels / "run/checkpoint_last.pt", *flags)
-    assert validated.series("valid_loss", "valid") == resumed.series("valid_loss", "valid")[-1:]
-
-    assert_stops("--reset-optimizer")
-    np.save(labels / "weights.npy", [7.0, 0.5])
-    with pytest.raises(ValueError, match="scikit-learn"):
-        build(configure(labels, None, *CLASSIFIER, *vector, "--save-dir", labels / "run"))
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -191,17 +160,6 @@ def test_checkpoints(joined, tmp_path):
     checkpoint_utils.load_model_ensemble([str(path)], task=task)
     state = torch.load(path, weights_only=False)
     assert task.build_criterion(cfg.criterion).weights_digest != Record.of(state).weights_digest
-
-    # Case 68: a run that took its counts from the dictionary keeps to them, unless told otherwise.
-    assert state["cfg"]["criterion"]["class_counts"] == "data"
-    state["cfg"]["criterion"]["class_counts"] = "dictionary"
-    torch.save(state, path)
-
-    def digest(*flags):
-        return build(configure(other, "translation", *INVERSE, *flags)).weights_digest
-
-    assert digest("--save-dir", tmp_path) == digest("--class-counts", "dictionary") != digest()
-    assert digest("--save-dir", tmp_path, "--class-counts", "data") == digest()
 
 
 @pytest.mark.host

@@ -110,6 +110,3 @@ def test_case_65_mostly_unknown_tokens_stop(file):
     for read in (lambda: class_weights(tokens(), file=path), lambda: smoothing_prior(tokens(), path)):
         with pytest.raises(ValueError, match=r"2 of 3 tokens are not in the dictionary: 'W2' .*`xentw weights`"):
             read()
-    objections = []
-    assert class_weights(tokens(), file=path, on_objection=objections.append)[4:7].tolist() == [2, 1, 1]
-    assert len(objections) == 1

@@ -1,7 +1,6 @@
 """Choose the counts that schemes, the unigram prior and the bands use, and keep them in the run's checkpoints."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +10,11 @@ import torch
 from fairseq.tasks import FairseqTask
 from omegaconf import open_dict
 
-from xentw.checkpoints.resumed import resumed_run
 from xentw.corpora.counting import count_targets, target_dictionary
 from xentw.corpora.epoch import UncountableError
 from xentw.corpora.folders import count_files
 from xentw.corpora.settings import Flags, run_config, train_subset
 from xentw.weights import Vocabulary
-from xentw.weights.objections import OnObjection
-
-logger = logging.getLogger("xentw")
 
 CLASS_COUNTS = ("data", "dictionary")
 _STATE_KEY = "xentw_counts"  # in the run's config: the name of its counts in the task's state
@@ -43,26 +38,26 @@ def uses_counts(flags: Mapping[str, object]) -> bool:
     return has_scheme or flags.get("smoothing_prior") == "unigram" or bool(flags.get("report_frequency_bands"))
 
 
-def token_classes(cfg: Flags, task: FairseqTask, counted: bool, on_objection: OnObjection) -> Classes:
+def token_classes(cfg: Flags, task: FairseqTask, counted: bool) -> Classes:
     """The target dictionary's classes, with counts if they are to be `counted`. `cfg` is the criterion's config."""
     dictionary = target_dictionary(task)
     if not counted:
         return Classes(Vocabulary.from_dictionary(dictionary, [0] * len(dictionary)))
-    if _source_of_counts(cfg) == "data":
+    if cfg.class_counts != "dictionary":
         skip = getattr(cfg, "ignore_prefix_size", 0)
         try:
             counts = _counted_once(cfg, task, lambda split: count_targets(task, split, skip).tolist())
             return Classes(Vocabulary.from_dictionary(dictionary, counts.values), counts.origin)
         except UncountableError as error:
-            on_objection(
+            raise ValueError(
                 f"cannot count the training targets of {type(task).__name__}: {error}. If the target dictionary was"
                 " made from those targets alone, pass --class-counts dictionary to use its counts. Those of a joined"
                 " or SentencePiece dictionary are wrong, so with one of those give the weights in a file"
-            )
+            ) from None
     return Classes(Vocabulary.from_dictionary(dictionary), "the dictionary's counts")
 
 
-def label_classes(cfg: Flags, task: FairseqTask, counted: bool, on_objection: OnObjection) -> Classes:
+def label_classes(cfg: Flags, task: FairseqTask, counted: bool) -> Classes:
     """The same for a classifier. Labels are always counted in the data: their dictionary is often written by hand.
 
     They are counted for a file too, if the data is there, so that a vector or counts in it can be recognised.
@@ -74,27 +69,10 @@ def label_classes(cfg: Flags, task: FairseqTask, counted: bool, on_objection: On
     try:
         counts = _counted_once(cfg, task, lambda split: count_files([folder], split, "", dictionary))
     except FileNotFoundError as error:
-        counts = _Counts([0.0] * len(dictionary), "")
         if counted:
-            on_objection(str(error))
-            counts = _Counts(dictionary.count[: dictionary.nspecial + classes], "the label dictionary's counts")
+            raise ValueError(str(error)) from None
+        counts = _Counts([0.0] * len(dictionary), "")
     return Classes(Vocabulary.from_labels(dictionary, counts.values, classes), counts.origin)
-
-
-def _source_of_counts(cfg: Flags) -> str:
-    """--class-counts, or else what the resumed run used, or else the data. The choice goes into the run's config."""
-    root = run_config(cfg)
-    if cfg.class_counts is not None or root is None:
-        return cfg.class_counts or "data"
-
-    source = "data"
-    earlier = resumed_run(root)
-    if earlier is not None and uses_counts(earlier.criterion) and earlier.criterion.get("class_counts") == "dictionary":
-        logger.info("the resumed run took its counts from the dictionary, and goes on so; see --class-counts")
-        source = "dictionary"
-    with open_dict(root):
-        root.criterion.class_counts = source
-    return source
 
 
 def _counted_once(cfg: Flags, task: FairseqTask, count: Callable[[str], Sequence[float]]) -> _Counts:

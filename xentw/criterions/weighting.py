@@ -15,17 +15,14 @@ from torch import Tensor
 
 from xentw import weights
 from xentw._compat.torch_tensors import ExactBuffers
-from xentw.checkpoints.runs import Run
 from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora
 from xentw.corpora.settings import Flags, run_config, train_subset
 from xentw.criterions.class_counts import CLASS_COUNTS, label_classes, token_classes, uses_counts
 from xentw.criterions.flags import flag
-from xentw.criterions.objections import Objections
 from xentw.criterions.reports.sums import log_bits
 from xentw.weights.classes import check_scheme
 from xentw.weights.corpora import corpus_weights
-from xentw.weights.objections import OnObjection
 from xentw.weights.summary import summarise
 
 logger = logging.getLogger("xentw")
@@ -54,7 +51,7 @@ class WeightingConfig(ClassWeightsConfig):
 
     class_counts: Optional[str] = flag(
         None,
-        "where schemes, the unigram prior and the bands get counts (default: data, or as the resumed run)",
+        "where schemes, the unigram prior and the bands get counts (default: data)",
         CLASS_COUNTS,
     )
     corpus_weights: Optional[str] = flag(None, "NAME=W,... for language pairs, train, train1, ... or speech manifests")
@@ -79,11 +76,8 @@ class Weighting(ExactBuffers):
             self.register_buffer(name, None, persistent=False)
         if getattr(cfg, "corpus_weights", None) is not None:
             self._weigh_corpora(cfg, task)
-
-        objections = Objections(cfg)
-        self._weigh_classes(cfg, task, labels, objections.add)
+        self._weigh_classes(cfg, task, labels)
         self.digest = self._digest()
-        objections.settle(self._had_these_weights)
 
     def check_model(self, model: torch.nn.Module) -> None:
         """A task may name one dictionary as its own, and train decoders with others."""
@@ -129,10 +123,6 @@ class Weighting(ExactBuffers):
                 if tokens:  # a corpus with no target has no score, which is not a score of 0
                     log_bits(f"nll_loss_{name}", nll, tokens)
 
-    def _had_these_weights(self, earlier: Run) -> bool:
-        has_new_bands = self.bands is not None and not uses_counts(earlier.criterion)  # The digest leaves them out.
-        return earlier.record.weights_digest == self.digest and not has_new_bands
-
     def _digest(self) -> str:
         """Checkpoints hold this, so it must stay the same for the same weights."""
         digest = hashlib.sha256()
@@ -142,26 +132,24 @@ class Weighting(ExactBuffers):
                 digest.update(vector.numpy().tobytes())
         return digest.hexdigest()
 
-    def _weigh_classes(self, cfg: Flags, task: FairseqTask, labels: bool, on_objection: OnObjection) -> None:
+    def _weigh_classes(self, cfg: Flags, task: FairseqTask, labels: bool) -> None:
         file, scheme, prior = cfg.class_weights, cfg.class_weight_scheme, cfg.smoothing_prior
         banded = getattr(cfg, "report_frequency_bands", False)
         counted = uses_counts(
             {"class_weight_scheme": scheme, "smoothing_prior": prior, "report_frequency_bands": banded}
         )
         if not labels:
-            _check_class_counts(cfg.class_counts, counted, on_objection)
+            _check_class_counts(cfg.class_counts, counted)
         if prior is not None and not cfg.label_smoothing:
-            on_objection("--smoothing-prior does nothing without smoothing: add --label-smoothing 0.1, or drop it")
+            raise ValueError("--smoothing-prior does nothing without smoothing: add --label-smoothing 0.1, or drop it")
         if file is None and prior is None and not counted:
             return  # and some tasks have no dictionary of their targets
 
         find_classes = label_classes if labels else token_classes
-        classes = find_classes(cfg, task, counted, on_objection)
+        classes = find_classes(cfg, task, counted)
         vocabulary = classes.vocabulary
         self._tokens = list(vocabulary.tokens)
-        class_weight = weights.class_weights(
-            vocabulary, file=file, scheme=scheme, param=cfg.class_weight_param, on_objection=on_objection
-        )
+        class_weight = weights.class_weights(vocabulary, file=file, scheme=scheme, param=cfg.class_weight_param)
         if class_weight is not None:
             # Rounding also hides last-bit differences between two machines' maths libraries from the digest.
             self.class_weight = class_weight.float()
@@ -170,7 +158,7 @@ class Weighting(ExactBuffers):
             for line in summarise(vocabulary, class_weight.tolist()):
                 logger.info("class weights: %s", line)
         if prior is not None:
-            self.smoothing_prior = weights.smoothing_prior(vocabulary, prior, on_objection).float()
+            self.smoothing_prior = weights.smoothing_prior(vocabulary, prior).float()
             logger.info("smoothing prior from %s", classes.origin if prior == "unigram" else prior)
         if banded:
             self.bands = weights.frequency_bands(vocabulary)
@@ -196,11 +184,11 @@ class Weighting(ExactBuffers):
         logger.info("corpus weights: %s", ", ".join(f"{name} {value:g}" for name, value in by_name.items()))
 
 
-def _check_class_counts(source: str | None, counted: bool, on_objection: OnObjection) -> None:
+def _check_class_counts(source: str | None, counted: bool) -> None:
     if source is not None:
         check_choice("--class-counts", source, CLASS_COUNTS)
     if source == "dictionary" and not counted:  # config files spell out "data" whether they need counts or not
-        on_objection(
+        raise ValueError(
             "--class-counts dictionary does nothing without --class-weight-scheme, --smoothing-prior unigram or"
             " --report-frequency-bands: add one of those, or drop it"
         )

@@ -17,11 +17,8 @@ from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from omegaconf import open_dict
 
-from xentw.checkpoints.format import section
-from xentw.checkpoints.runs import Run
 from xentw.corpora.rows import open_stored
 from xentw.corpora.settings import Flags, run_config
-from xentw.criterions.objections import Objections
 from xentw.tasks.weighted_dataset import WeightedPairDataset
 from xentw.weights.data_file import KINDS, read_data_weights
 from xentw.weights.store import DataWeights
@@ -78,23 +75,16 @@ class WeightedTranslationTask(TranslationTask):
         return criterion
 
     def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **options: object) -> None:
-        objections = Objections(self.cfg)
         # Only in training, since the configs in older checkpoints all have a type.
         if split == self.cfg.train_subset and self.cfg.data_weights_type and not self.cfg.data_weights:
-            objections.add("--data-weights-type does nothing without --data-weights SUFFIX: add that, or drop the type")
+            raise ValueError(
+                "--data-weights-type does nothing without --data-weights SUFFIX: add that, or drop the type"
+            )
         super().load_dataset(split, epoch, combine, **options)
         if self.cfg.data_weights and self.datasets[split].tgt is not None:
-            self._weigh(split, epoch, objections)
-        objections.settle(self._had_these_weights)
+            self._weigh(split, epoch)
 
-    def _had_these_weights(self, earlier: Run) -> bool:
-        flags = section(earlier.cfg, "task")
-        if flags.get("data_weights") != self.cfg.data_weights or flags.get("data_weights_type") != self.kind:
-            return False
-        facts = self.checkpoint_facts  # An older checkpoint states only some of them.
-        return all(facts.get(name, digest) == digest for name, digest in earlier.record.facts.items())
-
-    def _weigh(self, split: str, epoch: int, objections: Objections) -> None:
+    def _weigh(self, split: str, epoch: int) -> None:
         # Follow what was loaded: train, train1, ... are joined, and the first may be repeated.
         dataset = self.datasets[split]
         targets = dataset.tgt.dataset if isinstance(dataset.tgt, BucketPadLengthDataset) else dataset.tgt
@@ -110,11 +100,11 @@ class WeightedTranslationTask(TranslationTask):
         if not is_training and not any(file.exists() for file in files):
             logger.info("the split %s is not weighted, since there is no %s", split, files[0])
             return
-        weights = [self._read(file, part.sizes, objections) for file, part in zip(files, parts, strict=True)]
+        weights = [self._read(file, part.sizes) for file, part in zip(files, parts, strict=True)]
         if is_training and not self._has_checked_shards:
             for other in shards:
                 if other != shard:
-                    self._check_shard(other, objections)
+                    self._check_shard(other)
             self._has_checked_shards = True
 
         logger.info("%s weights for %s: %s", self.kind, split, ", ".join(map(str, files)))
@@ -123,12 +113,12 @@ class WeightedTranslationTask(TranslationTask):
         joined = ConcatDataset(weights, targets.sample_ratios) if is_joined else weights[0]
         self.datasets[split] = WeightedPairDataset(dataset, joined, per_token=self.kind == "token")
 
-    def _read(self, file: Path, lengths: np.ndarray, objections: Objections) -> DataWeights:
+    def _read(self, file: Path, lengths: np.ndarray) -> DataWeights:
         if not file.is_file():
             raise FileNotFoundError(f"{file}: no such file, for --data-weights {self.cfg.data_weights}")
-        return read_data_weights(file, self.kind, lengths, objections.add)
+        return read_data_weights(file, self.kind, lengths)
 
-    def _check_shard(self, folder: str, objections: Objections) -> None:
+    def _check_shard(self, folder: str) -> None:
         """Read the training weights of a later epoch now, so that a fault in them does not stop the run then."""
         split, source, target = self.cfg.train_subset, self.cfg.source_lang, self.cfg.target_lang
         for part, file in enumerate(self._files(folder, split)):
@@ -139,7 +129,7 @@ class WeightedTranslationTask(TranslationTask):
                 raise FileNotFoundError(f"{folder}: this shard has no {split} targets for {file} to weigh")
             if targets is None:
                 return
-            self._read(file, targets.sizes, objections)
+            self._read(file, targets.sizes)
 
     @cached_property
     def _training_digest(self) -> str:

@@ -20,7 +20,6 @@ from xentw.weights import objections
 from xentw.weights.columns import Entries, Entry, find_entries
 from xentw.weights.formats import INDEX, Cells, decoded, json_cells, read_array
 from xentw.weights.numbers import decimal_marks, parse_weight, shown
-from xentw.weights.objections import OnObjection
 from xentw.weights.table import Row, Table, split_table
 from xentw.weights.vocabulary import Vocabulary
 
@@ -44,32 +43,34 @@ class _Listed:
     where: str
 
 
-def read_class_weights(path: Path, vocabulary: Vocabulary, on_objection: OnObjection) -> dict[int, float]:
+def read_class_weights(path: Path, vocabulary: Vocabulary) -> dict[int, float]:
     """The weight of each class that the file lists, by index."""
     contents = _parse(path, vocabulary)
     if isinstance(contents, Entries):
-        by_token = _by_token(path, contents, vocabulary, on_objection)
+        by_token = _by_token(path, contents, vocabulary)
         weights = {index: by_token[token] for index, token in enumerate(vocabulary.tokens) if token in by_token}
     else:
-        weights = _by_index(path, contents, vocabulary, on_objection)
+        weights = _by_index(path, contents, vocabulary)
 
     if objections.are_own_counts(weights, vocabulary):
-        on_objection(f"{path} holds the counts of the classes, {_USE_A_SCHEME}")
+        raise ValueError(f"{path} holds the counts of the classes, {_USE_A_SCHEME}")
     elif isinstance(contents, Entries) and _COUNT.match(contents.weight_heading):
-        on_objection(f"{path} seems to hold counts, {_USE_A_SCHEME}. If they are weights, head their column `weight`")
+        raise ValueError(
+            f"{path} seems to hold counts, {_USE_A_SCHEME}. If they are weights, head their column `weight`"
+        )
     elif isinstance(contents, Entries) and all(entry.weight.isdecimal() for entry in contents.entries):
         is_a_dictionary = path.name.startswith("dict.") or _is_copy_of_dictionary(weights, vocabulary)
         if is_a_dictionary or objections.fall_like_counts(weights, vocabulary):
-            on_objection(f"{path} seems to hold counts, {_USE_A_SCHEME}. If they are weights, write 19.0 for 19")
+            raise ValueError(f"{path} seems to hold counts, {_USE_A_SCHEME}. If they are weights, write 19.0 for 19")
     return weights
 
 
-def read_prior(path: Path, vocabulary: Vocabulary, on_objection: OnObjection) -> dict[int, float]:
+def read_prior(path: Path, vocabulary: Vocabulary) -> dict[int, float]:
     """The value of each class that the file lists, by index. These may be counts."""
     contents = _parse(path, vocabulary)
     if not isinstance(contents, Entries):
-        return _by_index(path, contents, vocabulary, on_objection)
-    by_token = _by_token(path, contents, vocabulary, on_objection)
+        return _by_index(path, contents, vocabulary)
+    by_token = _by_token(path, contents, vocabulary)
     return {vocabulary.indices[token]: value for token, value in by_token.items()}
 
 
@@ -140,26 +141,26 @@ def _is_copy_of_dictionary(weights: Mapping[int, float], vocabulary: Vocabulary)
     return same and lists_most_words and not has_specials
 
 
-def _by_index(path: Path, values: np.ndarray, vocabulary: Vocabulary, on_objection: OnObjection) -> dict[int, float]:
+def _by_index(path: Path, values: np.ndarray, vocabulary: Vocabulary) -> dict[int, float]:
     if values.size != len(vocabulary) or values.squeeze().ndim > 1:
         order = "one for each class in index order (a dictionary's special symbols come first)"
         raise ValueError(f"{path}: expected a vector of {len(vocabulary)} numbers, {order}, got shape {values.shape}")
     vector = values.reshape(-1).tolist()
     if objection := objections.ambiguous_order(vector, vocabulary):
-        on_objection(f"{path}: {objection}")
+        raise ValueError(f"{path}: {objection}")
     return dict(enumerate(vector))
 
 
-def _by_token(path: Path, table: Entries, vocabulary: Vocabulary, on_objection: OnObjection) -> dict[str, float]:
+def _by_token(path: Path, table: Entries, vocabulary: Vocabulary) -> dict[str, float]:
     """The weights of the tokens that the vocabulary has."""
     known = vocabulary.indices
     listed = _listed_tokens(path, table, known)
     _check_no_totals(path, listed, known)
     _check_no_indices(path, table, listed, known)
     if vocabulary.is_of_labels:
-        _check_labels(path, listed, vocabulary, on_objection)
+        _check_labels(path, listed, vocabulary)
     else:
-        _check_tokens(path, listed, vocabulary, on_objection)
+        _check_tokens(path, listed, vocabulary)
     return {token: item.weight for token, item in listed.items() if token in known}
 
 
@@ -211,7 +212,7 @@ def _check_no_indices(path: Path, table: Entries, listed: Mapping[str, _Listed],
             raise ValueError(f"{path}, {where}: these seem to be indices; list tokens, under the heading `token`")
 
 
-def _check_labels(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabulary, on_objection: OnObjection) -> None:
+def _check_labels(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabulary) -> None:
     """An unknown label is a misspelt one, unless every label has its weight without it."""
     unknown = [token for token in listed if token not in vocabulary.indices]
     labels = [vocabulary.tokens[index] for index in vocabulary.words]
@@ -229,12 +230,10 @@ def _check_labels(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabul
         f"{path}: no label of this data is spelled {_examples(unknown, listed)}."
         f" Use these lines, each with the weight that you mean:\n{objections.label_lines(meant)}"
     )
-    if len(unknown) == len(listed):
-        raise ValueError(objection)
-    on_objection(objection)
+    raise ValueError(objection)
 
 
-def _check_tokens(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabulary, on_objection: OnObjection) -> None:
+def _check_tokens(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabulary) -> None:
     """A list of words may hold a few that this text lacks. One that holds mostly those is for other text."""
     unknown = [token for token in listed if token not in vocabulary.indices]
     if not unknown:
@@ -248,7 +247,7 @@ def _check_tokens(path: Path, listed: Mapping[str, _Listed], vocabulary: Vocabul
         raise ValueError(f"{path}: none of its {len(listed)} tokens is in the dictionary: {examples}. {advice}")
     finding = f"{path}: {len(unknown)} of {len(listed)} tokens are not in the dictionary"
     if 2 * len(unknown) > len(listed):
-        on_objection(f"{finding}: {examples}. {advice}")
+        raise ValueError(f"{finding}: {examples}. {advice}")
     else:
         logger.warning("%s, and are left out: %s", finding, examples)
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from xentw.weights.objections import OnObjection, refuse
 from xentw.weights.schemes import scheme_arguments, scheme_weights
 from xentw.weights.vocabulary import Vocabulary
 
@@ -26,7 +25,6 @@ def class_weights(
     file: str | Path | None = None,
     scheme: str | None = None,
     param: float | None = None,
-    on_objection: OnObjection = refuse,
 ) -> torch.Tensor | None:
     """One float64 weight a class, or None when neither a file nor a scheme is given.
 
@@ -35,7 +33,6 @@ def class_weights(
         file: a class weights file. A token that it lists has its weight; any other has the scheme's, or 1.
         scheme: one of `SCHEMES`.
         param: the scheme's parameter, if it is not to be the default.
-        on_objection: is told of a file that is almost surely a mistake.
 
     >>> class_weights(Vocabulary(["ham", "spam"], counts=[4, 1]), scheme="inverse").tolist()
     [0.625, 2.5]
@@ -53,7 +50,7 @@ def class_weights(
 
     from xentw.weights.class_file import read_class_weights  # here, since it needs NumPy and `import xentw` does not
 
-    listed = read_class_weights(Path(file), vocabulary, on_objection)
+    listed = read_class_weights(Path(file), vocabulary)
     if scheme is not None and all(index in listed for index in vocabulary.words):
         raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
     weights[list(listed)] = torch.tensor(list(listed.values()), dtype=torch.float64)
@@ -63,7 +60,7 @@ def class_weights(
     return weights
 
 
-def smoothing_prior(vocabulary: Vocabulary, source: str | Path, on_objection: OnObjection = refuse) -> torch.Tensor:
+def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
     """A float64 distribution over the classes.
 
     Pad has no mass, nor has a token without a count, or one that the file does not list.
@@ -71,7 +68,6 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path, on_objection: On
     Args:
         vocabulary: the classes, and their counts for "unigram".
         source: "unigram", or a class weights file, whose values are scaled to sum to 1. A dictionary file will do.
-        on_objection: is told of a file that is almost surely a mistake.
 
     >>> smoothing_prior(Vocabulary(["ham", "spam"], counts=[3, 1]), "unigram").tolist()
     [0.75, 0.25]
@@ -82,7 +78,7 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path, on_objection: On
 
     from xentw.weights.class_file import read_prior  # as above
 
-    listed = read_prior(Path(source), vocabulary, on_objection)
+    listed = read_prior(Path(source), vocabulary)
     mass = torch.tensor([listed.get(index, 0.0) for index in range(len(vocabulary))], dtype=torch.float64)
     if vocabulary.pad is not None:
         mass[vocabulary.pad] = 0

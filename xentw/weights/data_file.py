@@ -9,7 +9,6 @@ from xentw.weights.data_numbers import Lines, Numbers, commas_alone_separate, re
 from xentw.weights.data_table import weight_lines
 from xentw.weights.formats import INDEX, VALUE, WEIGHT, named, read_array
 from xentw.weights.numbers import shown
-from xentw.weights.objections import OnObjection, refuse
 from xentw.weights.store import DataWeights, SentenceWeights, TokenWeights
 
 KINDS = ("sentence", "token")
@@ -18,14 +17,13 @@ _LARGEST_BYTES_PER_TOKEN = 64
 _NPY = b"\x93NUMPY"
 
 
-def read_data_weights(path: Path, kind: str, lengths: np.ndarray, on_objection: OnObjection = refuse) -> DataWeights:
+def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> DataWeights:
     """Read and check the weights of a split's target sentences.
 
     Args:
         path: text, a table, JSON or a NumPy array, whatever its name.
         kind: one of `KINDS`.
         lengths: each target sentence's number of tokens, `</s>` included.
-        on_objection: is told of a file that is almost surely for other text.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +51,7 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray, on_objection: 
     if not per_token:
         return _sentence_weights(lines, line_of_sentence, numbers)
     _check_token_counts(lines, line_of_sentence, numbers, lengths)
-    _check_sentence_ends(lines, line_of_sentence, numbers.counts, lengths, has_bare_commas, on_objection)
+    _check_sentence_ends(lines, line_of_sentence, numbers.counts, lengths, has_bare_commas)
     return TokenWeights(numbers.values, numbers.counts, lengths)
 
 
@@ -125,7 +123,6 @@ def _check_sentence_ends(
     counts: np.ndarray,
     lengths: np.ndarray,
     has_bare_commas: bool,
-    on_objection: OnObjection,
 ) -> None:
     """A program weighs every `</s>` or none. A mixture shows lines that are one token off."""
     with_end = line_of_sentence[(counts == lengths) & (lengths > 1)]
@@ -137,7 +134,7 @@ def _check_sentence_ends(
     )
     if has_bare_commas:
         raise ValueError(f"{mixed}, so a comma may be decimal or a cell empty; put spaces between the weights")
-    on_objection(
+    raise ValueError(
         f"{mixed}, so the weights seem to be for text that was split into other tokens."
         " If they are right, end each line that has no weight for </s> with a 1"
     )

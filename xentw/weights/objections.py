@@ -1,27 +1,17 @@
-"""Weights that can be read, but are almost surely not what the user meant.
-
-Readers pass such a finding to an `on_objection` function, and go on if it returns. By default it raises. Training
-collects the objections instead, because a run that already began with those weights must still resume.
-"""
+"""Weights that can be read, but are almost surely not what the user meant."""
 
 import itertools
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from xentw.weights.schemes import SCHEMES, scheme_weights
 from xentw.weights.vocabulary import Vocabulary, printable
 
-OnObjection = Callable[[str], None]
-
 _MOST_LINES = 200
 _WHOLE_LABEL = re.compile(r"-?\d{1,9}")
-
-
-def refuse(objection: str) -> None:
-    raise ValueError(objection)
 
 
 def ambiguous_order(vector: Sequence[float], vocabulary: Vocabulary) -> str | None:
