@@ -64,6 +64,7 @@ class PairFormula:
     own_share: float
     alpha: float
     symmetric: bool  # the second row is treated as the first is: capped, with a loss of its own and a gradient
+    second_softcap: float = 0.0  # a teacher's own, or 0 for none. A symmetric pair has the rows' cap on both
 
 
 @dataclass(kw_only=True, slots=True)

@@ -78,7 +78,7 @@ def pair_statistics(pair: Pair, rows: RowStatistics, second_rows: RowTable | Non
 
 
 def shard_pair_statistics(pair: Pair, checked_target: Tensor, formula: RowFormula) -> ShardPairTable:
-    second_softcap = formula.softcap if pair.formula.symmetric else 0
+    second_softcap = formula.softcap if pair.formula.symmetric else pair.formula.second_softcap
     first_maximum, first_shifted = _below_maximum(pair.first, formula.softcap, pair.formula.scale)
     second_maximum, second_shifted = _below_maximum(pair.second, second_softcap, pair.formula.scale)
     gap = second_shifted - first_shifted
@@ -108,7 +108,7 @@ def pair_gradients(
     forward, reverse, scale = pair.formula.forward, pair.formula.reverse, pair.formula.scale
     factor = _factor(rows, grad_output) * poison(table.loss != table.loss, table.buffer.dtype)
     share = _column(factor * rows.table.weight * (pair.formula.alpha * scale), pair.first)
-    second_softcap = formula.softcap if pair.formula.symmetric else 0
+    second_softcap = formula.softcap if pair.formula.symmetric else pair.formula.second_softcap
     log_s = _log_softmax(pair.first, table.first_maximum, table.first_log_sum, formula.softcap, scale)
     log_t = _log_softmax(pair.second, table.second_maximum, table.second_log_sum, second_softcap, scale)
 

@@ -270,7 +270,7 @@ def _pair_arguments(pair: Pair, second_rows: RowTable | None, formula: RowFormul
         "second_group_stride": strides.group,
         "second_stride": strides.inner,
         "second_table": None if second_rows is None else second_rows.buffer,
-        "second_softcap": formula.softcap if pair.formula.symmetric and formula.softcap else None,
+        "second_softcap": (formula.softcap if pair.formula.symmetric else pair.formula.second_softcap) or None,
         "pair_scale": pair.formula.scale,
         "forward_share": pair.formula.forward,
         "reverse_share": pair.formula.reverse,

@@ -109,6 +109,12 @@ def through_cap(gradient: tl.tensor, x: tl.tensor, softcap: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def cap_slope(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """The derivative of `capped`, at scores that are not capped yet."""
+    return through_cap(tl.full(x.shape, 1.0, tl.float32), capped(x, softcap), softcap)
+
+
+@triton.jit
 def mass_from(
     start: tl.tensor,
     prior: tl.tensor,
