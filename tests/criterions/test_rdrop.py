@@ -130,18 +130,6 @@ def test_a_model_without_dropout_is_refused_unless_it_has_other_noise(data, fuse
     assert rdrop(built.task, fuse_projection=fuse)(built.model, built.sample).logging_output["rdrop_kl_loss"] > 0
 
 
-@pytest.mark.slow
-def test_a_stored_run_without_dropout_resumes_but_another_criterions_does_not(data, tmp_path):
-    train(data, tmp_path, "--max-update", 1)
-    refused = train(data, tmp_path, "--max-update", 2, criterion=RDROP, check=False)
-    assert "the model has no dropout" in refused.output.splitlines()[-1]
-    assert not (tmp_path / "crash.pt").exists()
-    train(data, tmp_path, "--max-update", 2, *HARDLY_ANY_DROPOUT, criterion=RDROP)
-    resumed = train(data, tmp_path, "--max-update", 4, criterion=RDROP)
-    assert resumed.series("num_updates") == [3, 4]
-    assert resumed.output.count("going on as this run began") == 1
-
-
 def test_wav2vecs_list_of_sentences_is_doubled(data):
     """Its dataset leaves `prev_output_tokens` a list of sentences, which its decoder pads."""
     built = build(data, *DROPOUT)

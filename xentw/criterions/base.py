@@ -17,7 +17,7 @@ from xentw.criterions.batch import Batch, Terms
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import check_choices, loss_options
 from xentw.criterions.model_output.running import READ_BY_A_TERM, ModelOutput, Sample
-from xentw.criterions.refusing import IdleFlags, Refusal
+from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.sums import LoggingOutput, log_bits, sum_outputs
 from xentw.criterions.weighting import Weighting
 from xentw.engine.outcome import Outcome
@@ -85,7 +85,6 @@ class XentwCriterion(FairseqCriterion):
         for name, buffer in list(self.cross_entropy.named_buffers(recurse=False)):
             self.cross_entropy.register_buffer(name, buffer, persistent=False)
         self.checkpoint_facts: dict[str, str] = dict(self.weighting.checkpoint_facts)
-        self.idle_flags = IdleFlags(cfg, self.config_class)
         self._has_trained = False
         self._logged_lines: set[str] = set()
         self._occasions: set[tuple[str, bool]] = set()

@@ -173,7 +173,7 @@ class LabelSmoothedXentWCriterion(StockInterface):
         if self.cross_entropy.recompute:
             raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
         if self.fuse_projection == "on":
-            self.idle_flags.refuse(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
+            raise Refusal(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
 
     def unreduced(self, values: Tensor) -> Tensor:
         """A column, with a row for each position after the prefix."""

@@ -50,9 +50,7 @@ class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
         # fairseq says nothing when --load-alignments finds no file. But links may be rare, so one batch proves nothing.
         split = train_subset(self.cfg, self.task)
         if not _has_links(self.task.datasets.get(split)):
-            self.idle_flags.refuse(
-                f"guided alignment would do nothing, since {split} has no links: {_HOW_TO_GET_LINKS}"
-            )
+            raise Refusal(f"guided alignment would do nothing, since {split} has no links: {_HOW_TO_GET_LINKS}")
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         outcome, terms = super().evaluate(batch)

@@ -19,6 +19,7 @@ from xentw.checks import check_number
 from xentw.criterions import Batch, LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, Terms, flag
 from xentw.criterions.model_output.rows import with_rows
 from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.refusing import Refusal
 from xentw.engine.sources import RDrop, Source, rows_of
 
 
@@ -60,9 +61,7 @@ class LabelSmoothedXentWWithRDropCriterion(LabelSmoothedXentWCriterion):
         # A model may have noise of another kind, such as wav2vec's masks.
         first, second = self._passes(batch)
         if torch.allclose(rows_of(first), rows_of(second), atol=1e-5):
-            self.idle_flags.refuse(
-                "R-Drop would do nothing, since the model has no dropout: set --dropout, or --rdrop-alpha 0"
-            )
+            raise Refusal("R-Drop would do nothing, since the model has no dropout: set --dropout, or --rdrop-alpha 0")
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         if not self.alpha:

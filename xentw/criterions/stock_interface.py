@@ -206,7 +206,7 @@ class StockInterface(XentwCriterion):
         if self._forward_has_run or not self.training:
             return
         if flags := self.flags_that_need_forward() + more_flags:
-            self.idle_flags.refuse(_complaint(flags, cause))
+            raise Refusal(_complaint(flags, cause))
 
     def _refuse_without_loss(self, cause: str, arguments: Iterable[object]) -> None:
         flags = self._flags_set(*_FIELDS_OF_THE_LOSS) + _data_weights(arguments)
