@@ -14,13 +14,10 @@ from typing import Optional
 from fairseq.criterions import register_criterion
 from fairseq.tasks import FairseqTask
 
-from xentw import LossOutput
+from xentw import LossOutput, Projection
 from xentw.checks import check_number
 from xentw.criterions import Batch, LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, Terms, flag
-from xentw.criterions.refusing import Refusal
-from xentw.criterions.teachers.live import LiveTeacher
-from xentw.criterions.teachers.saved import SavedTeacher
-from xentw.criterions.teachers.teacher import FACT, Teacher
+from xentw.criterions.teachers import FACT, Teacher, open_teacher
 from xentw.engine.sources import Distillation
 from xentw.engine.terms import DIVERGENCES
 
@@ -51,16 +48,12 @@ class LabelSmoothedXentWWithDistillationCriterion(LabelSmoothedXentWCriterion):
         self.teacher = _teacher(cfg, task)
         self.checkpoint_facts[FACT] = self.teacher.digest
 
-    def check_first_batch(self, batch: Batch) -> None:
-        super().check_first_batch(batch)
-        if self.teacher.doubt:  # fairseq's trainer has stopped already, but a loop of one's own has not.
-            raise Refusal(self.teacher.doubt)
-
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
-        if self.teacher.doubt:
-            self.log_once("the teacher is taken on trust here: its checkpoint does not identify its dictionaries")
+        fuse = isinstance(batch.output.scores, Projection)
+        scores = self.teacher.scores(batch.sample, batch.model, fuse=fuse, masked_only=batch.output.masked_only)
+        assert scores is not None
         pairing = Distillation(
-            teacher=self.teacher.scores(batch),
+            teacher=scores,
             alpha=self.cfg.distillation_alpha,
             divergence=self.cfg.distillation_divergence,
             temperature=self.cfg.distillation_temperature,
@@ -85,13 +78,9 @@ def _check_flags(cfg: LabelSmoothedXentWWithDistillationConfig) -> None:
 def _teacher(cfg: LabelSmoothedXentWWithDistillationConfig, task: FairseqTask) -> Teacher:
     if not cfg.teacher:
         raise ValueError("distillation needs --teacher: a fairseq checkpoint, or a folder that `xentw teach` wrote")
-    if Path(cfg.teacher).is_dir():
-        if cfg.teacher_data is not None:
-            raise ValueError("--teacher-data does nothing beside a saved teacher, which knows its dictionaries")
-        return SavedTeacher(Path(cfg.teacher), task, cfg.distillation_temperature)
-    if cfg.gradient_samples is not None:
+    if cfg.gradient_samples is not None and not Path(cfg.teacher).is_dir():
         raise ValueError(
             "--gradient-samples cannot serve a live teacher, which has a probability for every class: "
             "save the teacher with `xentw teach`, and name that folder with --teacher"
         )
-    return LiveTeacher(cfg.teacher, task, cfg.teacher_data)
+    return open_teacher(cfg.teacher, task, data=cfg.teacher_data, temperature=cfg.distillation_temperature)

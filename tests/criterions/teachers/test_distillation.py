@@ -80,7 +80,7 @@ def test_the_teacher_is_frozen_fused_and_leaves_the_student_alone(data, teacher)
     criterion = distillation(built.task, teacher).train()
     calls = []
     scores = criterion.teacher.scores
-    criterion.teacher.scores = lambda *arguments: calls.append(scores(*arguments)) or calls[-1]
+    criterion.teacher.scores = lambda *arguments, **options: calls.append(scores(*arguments, **options)) or calls[-1]
     criterion(built.model, built.sample)[0].backward()
     assert isinstance(calls[0], xentw.Projection)
     assert torch.equal(torch.get_rng_state(), random_state)

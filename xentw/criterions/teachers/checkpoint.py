@@ -4,11 +4,9 @@ import contextlib
 import copy
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import ParamSpec
 
 import torch
 from fairseq import checkpoint_utils
@@ -22,18 +20,12 @@ from xentw.checkpoints import loading
 from xentw.checkpoints.dictionaries import SIDES, dictionary_digest, dictionary_digests
 from xentw.checkpoints.format import Record, State
 from xentw.criterions.teachers.dictionaries import (
-    UnknownDictionariesError,
     check_digests,
     task_in_given_folder,
-    task_in_own_folder,
 )
-from xentw.criterions.teachers.evaluated_options import check_options
 from xentw.criterions.teachers.inputs import Inputs, check_inputs, option
-from xentw.repairs.patching import swapped
 
 logger = logging.getLogger("xentw")
-
-_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,14 +34,13 @@ class FrozenModel:
     model: BaseFairseqModel
     digest: str  # of its parameters
     distribution: str  # the --loss-temperature and --loss-softcap that it was trained with, in words
-    doubt: str | None  # why its dictionaries could not be compared, as a whole message
 
 
 def read_teacher(path: str) -> State:
     """The checkpoint at `path`, if neither its pickle nor its options hold code."""
     if not PathManager.isfile(path):
         raise FileNotFoundError(f"--teacher {path}: no such file or folder")
-    with _naming(path), _checking_every_checkpoint():
+    with _naming(path):
         state = loading.read_checkpoint(path)
     # Not `task_state`, which fairseq would load into the student's task.
     kept = {key: state[key] for key in ("cfg", "model", "optimizer_history", "extra_state")}
@@ -63,19 +54,15 @@ def load_teacher(path: str, task: FairseqTask, teacher_data: str | None) -> Froz
     """
     state = read_teacher(path)
     digest = _digest(state["model"])
-    doubt = None
-    with _naming(path), _checking_every_checkpoint(), own_random_numbers():
-        try:
-            _check_task(path, state, task, teacher_data)
-        except UnknownDictionariesError as error:
-            doubt = f"--teacher {path}: {error}"
+    with _naming(path), own_random_numbers():
+        _check_task(state, task, teacher_data)
         model = _build(path, state, task)
     size = sum(parameter.numel() for parameter in model.parameters())
     logger.info("teacher from %s: %s with %s parameters", path, type(model).__name__, f"{size:,}")
     criterion = option(state["cfg"], "criterion")
     distribution = f"{option(criterion, 'loss_temperature') or 1.0} {option(criterion, 'loss_softcap')}"
     model.eval().requires_grad_(False)
-    return FrozenModel(path=path, model=model, digest=digest, distribution=distribution, doubt=doubt)
+    return FrozenModel(path=path, model=model, digest=digest, distribution=distribution)
 
 
 def own_random_numbers() -> AbstractContextManager[None]:
@@ -92,7 +79,7 @@ def _recorded_digests(state: State) -> dict[str, str]:
     return {side: dictionary_digest(each) for side, each in stored.items() if isinstance(each, Dictionary)}
 
 
-def _check_task(path: str, state: State, student: FairseqTask, teacher_data: str | None) -> None:
+def _check_task(state: State, student: FairseqTask, teacher_data: str | None) -> None:
     options = state["cfg"].task
     ours = Inputs.of_task(student)
     theirs = Inputs.of_options(options)
@@ -102,9 +89,11 @@ def _check_task(path: str, state: State, student: FairseqTask, teacher_data: str
         return
 
     if teacher_data is None:
-        task = task_in_own_folder(state["cfg"], Path(path))
-    else:
-        task = task_in_given_folder(options, teacher_data)
+        raise ValueError(
+            "its checkpoint does not identify its dictionaries. "
+            "Name the data folder that it was trained on with --teacher-data"
+        )
+    task = task_in_given_folder(options, teacher_data)
     check_inputs(Inputs.of_task(task), ours)  # Without -s and -t, only the names of its files tell the direction.
     check_digests(dictionary_digests(task), student)
 
@@ -143,25 +132,3 @@ def _naming(path: str) -> Iterator[None]:
         if str(error).startswith(path):
             raise ValueError(f"--teacher {error}") from error
         raise ValueError(f"--teacher {path}: {error}") from error
-
-
-@contextlib.contextmanager
-def _checking_every_checkpoint() -> Iterator[None]:
-    """A model may build a part from another checkpoint that its options name, such as `--w2v-path`.
-
-    Options are checked as they were saved, and again once fairseq has converted them.
-    """
-    with (
-        swapped(loading, "read_plain", _with_check(loading.read_plain)),
-        swapped(checkpoint_utils, "load_checkpoint_to_cpu", _with_check(checkpoint_utils.load_checkpoint_to_cpu)),
-    ):
-        yield
-
-
-def _with_check(read: Callable[_Arguments, State]) -> Callable[_Arguments, State]:
-    def read_and_check(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> State:
-        state = read(*args, **kwargs)
-        check_options([state.get("cfg"), state.get("args")])
-        return state
-
-    return read_and_check

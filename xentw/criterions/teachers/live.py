@@ -10,8 +10,6 @@ from fairseq.file_io import PathManager
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
-from xentw import Projection
-from xentw.criterions.batch import Batch
 from xentw.criterions.model_output.rows import with_rows
 from xentw.criterions.model_output.running import Sample, run_model
 from xentw.criterions.teachers.checkpoint import FrozenModel, load_teacher, own_random_numbers
@@ -27,12 +25,13 @@ class LiveTeacher(Teacher):
     `teacher_data` is the value of `--teacher-data`.
     """
 
+    is_live = True
+
     def __init__(self, paths: str, task: FairseqTask, teacher_data: str | None = None) -> None:
         if teacher_data is not None and not Path(teacher_data).is_dir():
             raise ValueError(f"--teacher-data {teacher_data} is not a folder")
         self.members = [load_teacher(path, task, teacher_data) for path in checkpoint_paths(paths)]
         self.digest = _joint_digest([member.digest for member in self.members])
-        self.doubt = next((member.doubt for member in self.members if member.doubt), None)
         self._pad = task.target_dictionary.pad()
         self._placement: tuple[torch.device, torch.dtype] | None = None
         self._not_fused: set[str] = set()  # the paths of the members that cannot be
@@ -52,11 +51,12 @@ class LiveTeacher(Teacher):
                 )
             check_lengths(name, member.model.max_positions(), student)
 
-    def scores(self, batch: Batch) -> Source | Ensemble:
-        parameter = next(batch.model.parameters())
+    def scores(
+        self, sample: Sample, model: BaseFairseqModel, *, fuse: bool, masked_only: bool = False
+    ) -> Source | Ensemble:
+        parameter = next(model.parameters())
         self.place(parameter.device, parameter.dtype)
-        fuse = isinstance(batch.output.scores, Projection)
-        return self.run(batch.sample, fuse=fuse, masked_only=batch.output.masked_only)
+        return self.run(sample, fuse=fuse, masked_only=masked_only)
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         if self._placement != (device, dtype):

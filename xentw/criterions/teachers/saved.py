@@ -6,10 +6,10 @@ import math
 from pathlib import Path
 
 import torch
+from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
 from xentw import TopK
-from xentw.criterions.batch import Batch
 from xentw.criterions.model_output.running import Sample
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.teachers.corpora import TRANSLATION_TASKS, corpora_of, truncation_of
@@ -26,6 +26,8 @@ _IN_SAMPLE = "saved_teacher"  # the key of a batch under which its entries trave
 
 class SavedTeacher(Teacher):
     """The teacher in `folder`, checked against the student's `task` and its `--distillation-temperature`."""
+
+    is_live = False
 
     def __init__(self, folder: Path, task: FairseqTask, temperature: float) -> None:
         self._name = f"--teacher {folder}"
@@ -73,9 +75,9 @@ class SavedTeacher(Teacher):
         log_probs[kept] = top.log_probs
         return {**sample, _IN_SAMPLE: {"classes": classes, "log_probs": log_probs}}
 
-    def scores(self, batch: Batch) -> TopK:
-        entries = self.with_entries(batch.sample)[_IN_SAMPLE]  # In training, the data loader has added them.
-        device = batch.target.device
+    def scores(self, sample: Sample, model: BaseFairseqModel, *, fuse: bool, masked_only: bool = False) -> TopK:
+        entries = self.with_entries(sample)[_IN_SAMPLE]  # In training, the data loader has added them.
+        device = sample["target"].device
         return TopK(entries["classes"].to(device), entries["log_probs"].to(device, torch.float32))
 
     def _check_truncation(self, student: Student) -> None:

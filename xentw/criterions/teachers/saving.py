@@ -65,8 +65,6 @@ class _Schedule:
 
 def save_teacher(teacher: LiveTeacher, task: FairseqTask, job: Job) -> Summary:
     """Write `job.folder`, or finish it if the same job was interrupted. Progress goes to stderr."""
-    if teacher.doubt:
-        raise ValueError(teacher.doubt)
     corpora = [corpus for split in job.splits for corpus in corpora_of(task, split)]
     recipe = _recipe(teacher, task, corpora, job)
     pairs = tokens = too_long = 0

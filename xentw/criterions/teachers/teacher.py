@@ -11,7 +11,7 @@ from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
 from xentw import TopK
-from xentw.criterions.batch import Batch
+from xentw.criterions.model_output.running import Sample
 from xentw.criterions.teachers.corpora import TRANSLATION_TASKS, corpora_of, pairs_of
 from xentw.engine.sources import Ensemble, Source
 
@@ -33,12 +33,18 @@ class Teacher(ABC):
     """Not a module, because fairseq would optimise, synchronise and save a submodule of the criterion."""
 
     digest: str
-    doubt: str | None = None  # the error for a teacher whose dictionaries could not be compared with the student's
+    is_live: bool  # whether it gives every class's probability, and not a top-k
     has_met_student = False  # whether `check_student` has passed
 
     @abstractmethod
-    def scores(self, batch: Batch) -> Source | Ensemble | TopK:
-        """The teacher's distribution at each position of `batch.target`."""
+    def scores(
+        self, sample: Sample, model: BaseFairseqModel, *, fuse: bool, masked_only: bool = False
+    ) -> Source | Ensemble | TopK | None:
+        """The teacher's distribution at each position of `sample["target"]`, on the device of the student, `model`.
+
+        With `fuse`, a model's output projection is left undone where it can be. With `masked_only`, there is one flat
+        row for each target that is not padding. None means that this validation must do without the teacher.
+        """
 
     @abstractmethod
     def check_student(self, student: Student) -> None:

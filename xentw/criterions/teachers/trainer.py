@@ -1,6 +1,5 @@
 """What a teacher needs of fairseq's trainer: the whole run before it starts, and a place in the data loader."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -10,13 +9,10 @@ from fairseq.data.iterators import EpochBatchIterator
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.trainer import Trainer
 
-from xentw.checkpoints.format import Record, State
 from xentw.criterions.model_output.running import Sample
 from xentw.criterions.teachers.saved import SavedTeacher
-from xentw.criterions.teachers.teacher import FACT, Limit, Student, Teacher
+from xentw.criterions.teachers.teacher import Limit, Student, Teacher
 from xentw.repairs.patching import Call, Patches, around, repair
-
-logger = logging.getLogger("xentw")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,20 +29,6 @@ class _Collater:
 def _teacher(trainer: Trainer) -> Teacher | None:
     teacher = getattr(trainer.get_criterion(), "teacher", None)
     return teacher if isinstance(teacher, Teacher) else None
-
-
-def _settle_doubt(call: Call, self: Trainer) -> State | None:
-    """A run that has been learning from this very teacher goes on without `--teacher-data`. A new one stops."""
-    extra_state = call()
-    teacher = _teacher(self)
-    if teacher is None or teacher.doubt is None:
-        return extra_state
-    facts = Record.of({"extra_state": extra_state or {}}).facts
-    if self.get_num_updates() == 0 or facts.get(FACT) != teacher.digest:
-        raise ValueError(teacher.doubt)
-    logger.info("the teacher is the one that this run has learned from so far")
-    teacher.doubt = None
-    return extra_state
 
 
 def _train_batches(call: Call, self: Trainer) -> EpochBatchIterator:
@@ -88,6 +70,5 @@ def _has_a_teacher(cfg: FairseqConfig) -> bool:
 @repair("fairseq.trainer", is_feature=True, protects=_has_a_teacher)
 def teachers(module: ModuleType) -> Patches:
     """Check a teacher against all of a run's data before it starts, and read a saved one in the data loader."""
-    yield around(module.Trainer, "load_checkpoint", _settle_doubt)
     yield around(module.Trainer, "get_train_iterator", _train_batches)
     yield around(module.Trainer, "get_valid_iterator", _valid_batches)
