@@ -29,7 +29,7 @@ from xentw.checkpoints.loading import read_checkpoint, read_plain
 
 pytestmark = pytest.mark.host
 
-RUNS = [(version, name) for version, names in NAMES.items() for name in names]
+RUNS = [(version, name) for version in ("v1", "v2") for name in NAMES[version]]
 RESTARTED = "the search for the best checkpoint starts again"
 
 

@@ -2,7 +2,7 @@
 
 To write them anew, run this file with a release of xentw installed, on each fairseq:
 
-    python tests/support/released_runs.py v2
+    python tests/support/released_runs.py v3
 """
 
 import json
@@ -37,8 +37,17 @@ _RUNS = {
         *"--criterion sentence_prediction_xent_w --class-weight-scheme inverse".split(),
     ],
     "distilled": [*_TRANSLATION, *"--criterion label_smoothed_xent_w_with_distillation --teacher teacher.pt".split()],
+    "rdrop": [
+        *_TRANSLATION,
+        *"--criterion label_smoothed_xent_w_with_rdrop --rdrop-alpha 2 --class-weight-scheme inverse_sqrt".split(),
+        *"--best-checkpoint-metric loss --patience 5 -s src -t tgt".split(),
+    ],
 }
-NAMES = {"v1": ["weighted", "plain", "classifier"], "v2": ["weighted", "plain", "classifier", "distilled"]}
+NAMES = {
+    "v1": ["weighted", "plain", "classifier"],
+    "v2": ["weighted", "plain", "classifier", "distilled"],
+    "v3": ["weighted", "plain", "classifier", "distilled", "rdrop"],
+}
 _LOGGED = {"train_inner": ("num_updates", "loss", "gnorm"), "valid": ("valid_num_updates", "valid_loss")}
 
 
