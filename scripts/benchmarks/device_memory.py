@@ -141,7 +141,7 @@ def as_on_a_gpu(counter: Counter) -> Iterator[None]:
         mock.patch("xentw.engine.projection.products.can_widen", return_value=True),
         mock.patch("xentw.engine.projection.products.wants_alignment", return_value=True),
         mock.patch("xentw.kernels.cuda.launching.run", counter.move),  # A kernel reads or writes each tensor once.
-        mock.patch("xentw._compat.torch_tracing._count_dispatch_modes", return_value=0),  # or it is one operator
+        mock.patch("xentw._compat.torch._count_dispatch_modes", return_value=0),  # or it is one operator
         counter,
     ):
         yield

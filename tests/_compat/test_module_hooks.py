@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from xentw._compat.module_hooks import HOOK_KINDS, hooks_of
+from xentw._compat.torch import HOOK_KINDS, hooks_of
 
 REGISTER = {
     "forward_pre_hooks": nn.Module.register_forward_pre_hook,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.ranks import call_in_fork, call_on_ranks
-from xentw._compat.replicas import ignore_in_ddp, xla_has_started
+from xentw._compat.torch import ignore_in_ddp, xla_has_started
 
 
 def _parameters_after_wrapping(rank):

@@ -6,7 +6,7 @@ import torch
 import xentw  # noqa: F401
 from tests.support.commands import run
 from xentw._compat import lookup, torch_random
-from xentw._compat.torch_tensors import version_of
+from xentw._compat.torch import version_of
 
 
 @pytest.mark.host
@@ -41,7 +41,7 @@ import torch
 
 names = "_len_torch_dispatch_stack _get_dispatch_mode _TorchDispatchModeKey _are_functorch_transforms_active"
 kept = {name: vars(torch._C).pop(name) for name in names.split()}
-import xentw._compat.torch_tracing
+import xentw._compat.torch
 vars(torch._C).update(kept)  # for torch's own use
 
 logits = torch.zeros(1, 4, requires_grad=True)

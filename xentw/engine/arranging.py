@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tracing import detached
+from xentw._compat.torch import detached
 from xentw.checks import check_choice, check_number
 from xentw.engine import shapes
 from xentw.engine.call import NOTHING, ROWS_ONLY, Call, ClassShard, Comparison, Request, Sources, Wanted

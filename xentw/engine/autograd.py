@@ -7,8 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tensors import version_of
-from xentw._compat.torch_tracing import is_batched, is_traced, needs_plain_torch
+from xentw._compat.torch import is_batched, is_traced, needs_plain_torch, version_of
 from xentw.engine import operators, passes, reference
 from xentw.engine.call import Call, Sources
 from xentw.engine.flattening import SOURCE_NAMES, FlatTensors, flatten_gradients, flatten_sources, unflatten_sources

@@ -1,6 +1,6 @@
 """How a call would run, in words for a log."""
 
-from xentw._compat.torch_tracing import is_traced
+from xentw._compat.torch import is_traced
 from xentw.engine.arranging import arrange
 from xentw.engine.call import Request
 from xentw.engine.entry import has_dtensor

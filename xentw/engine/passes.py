@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tensors import in_memory
+from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, CallGradients, SourceGradients, Sources
 from xentw.engine.objectives import objective_class
 from xentw.engine.objectives.objective import Block, Objective, gradients_of

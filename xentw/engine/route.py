@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from xentw._compat.torch_tracing import is_recorded, is_traced, needs_plain_torch
+from xentw._compat.torch import is_recorded, is_traced, needs_plain_torch
 from xentw.engine.call import Call, Sources
 from xentw.engine.flattening import flatten_sources
 from xentw.engine.sources import Projection

@@ -32,12 +32,20 @@ class Projection:
         return F.linear(self.hidden, self.weight, self.bias)
 
 
-class TopK(NamedTuple):
-    """A saved teacher: each position's likeliest classes. `xentw.top_k` makes one.
+class _Entries(NamedTuple):
+    classes: Tensor
+    log_probs: Tensor
+
+
+class TopK(_Entries):
+    """A saved teacher: each position's likeliest classes. `xentw.top_k` makes one. It unpacks into its first two.
 
     Args:
         classes: (..., K) integers, which differ within a position.
-        log_probs: (..., K), normalised over all classes at the distillation temperature. An entry of -inf is padding.
+        log_probs: (..., K), normalised over all classes at the distillation temperature. An entry of -1000 or less is
+            padding.
+        log_rest: (...), the log of the probability of all other classes. Without it they share what is left of 1.
+        temperature: that of `log_probs`. If it is given, distilling at another raises.
 
     >>> import torch
     >>> teacher = TopK(classes=torch.tensor([[0, 2]]), log_probs=torch.tensor([[0.6, 0.3]]).log())
@@ -45,8 +53,16 @@ class TopK(NamedTuple):
     tensor(0.9000)
     """
 
-    classes: Tensor
-    log_probs: Tensor
+    log_rest: Tensor | None = None
+    temperature: float | None = None
+
+    def __new__(
+        cls, classes: Tensor, log_probs: Tensor, log_rest: Tensor | None = None, temperature: float | None = None
+    ) -> "TopK":
+        top = super().__new__(cls, classes, log_probs)
+        top.log_rest = log_rest
+        top.temperature = temperature
+        return top
 
 
 Logits: TypeAlias = Tensor

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from xentw._compat.torch_tensors import ExactBuffers
-from xentw._compat.torch_tracing import detached, is_traced
+from xentw._compat.torch import ExactBuffers, detached, is_traced
 from xentw.engine import entry
 from xentw.engine.call import Request
 from xentw.engine.description import describe_request

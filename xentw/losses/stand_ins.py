@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tracing import detached
+from xentw._compat.torch import detached
 from xentw.checks import check_number
 from xentw.engine.call import Request
 from xentw.engine.entry import compute_loss, evaluate

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tensors import in_memory
+from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, Sources, Wanted
 from xentw.engine.projection.products import project
 from xentw.engine.sources import Ensemble, Projection, Source, mixed_logits

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tracing import is_traced, needs_plain_torch
+from xentw._compat.torch import is_traced, needs_plain_torch
 from xentw.checks import check_count, check_number
 from xentw.engine.options import Options
 from xentw.engine.projection import plans

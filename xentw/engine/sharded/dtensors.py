@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from xentw._compat.torch_tracing import is_recorded, needs_plain_torch
+from xentw._compat.torch import is_recorded, needs_plain_torch
 from xentw.engine import local
 from xentw.engine.arranging import arrange, check_fit, second_of
 from xentw.engine.call import Call, Request, Sources

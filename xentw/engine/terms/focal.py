@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xentw._compat.torch_tracing import detached
+from xentw._compat.torch import detached
 from xentw.engine.terms.protocols import Coefficients, Row
 from xentw.kernels.arithmetic import weigh
 
