@@ -15,7 +15,8 @@ from tests.support.commands import run
 from tests.support.kernels import formula_with
 from tests.support.oracle import assert_near
 from xentw.kernels import cpu
-from xentw.kernels.cpu import threads as threads_module
+from xentw.kernels.cpu import launching
+from xentw.kernels.sample import SoftmaxGradient
 from xentw.kernels.tables import ExtraGradientTable
 
 
@@ -61,12 +62,15 @@ def test_nor_do_those_of_the_softmax_and_the_draw(threads):
         softmax = cpu.softmax_statistics(scores, target, softcap=0.0, scale=2.0)
         extra = ExtraGradientTable.of(maximum=softmax.maximum, log_sum=softmax.log_sum, k=uniform, tilt=uniform)
         gradient = cpu.extended_gradient(scores, rows, formula, extra, extra_scale=2.0, overwrite=False)
-        return softmax.buffer, gradient, cpu.draw(scores, softmax, target, uniform, softcap=0.0, scale=2.0, count=64)
+        lines = {"maximum": softmax.maximum, "log_sum": softmax.log_sum, "k": uniform, "a": uniform}
+        entries = torch.empty(400, 65, dtype=torch.int32), torch.empty(400, 65)
+        cpu.draw_entries(scores, SoftmaxGradient(**lines, softcap=0.0, scale=2.0, gain=1.0), target, uniform, *entries)
+        return softmax.buffer, gradient, *entries
 
     assert all(map(torch.equal, results(1), results(3)))
 
 
-LARGE_LAYOUT = (1, 1 << 12, 1 << 12, 1)
+LARGE_SHAPE = (1 << 12, 1 << 12)
 
 
 def test_an_interruption_just_after_work_is_handed_out_waits_for_that_work(threads, monkeypatch):
@@ -78,14 +82,14 @@ def test_an_interruption_just_after_work_is_handed_out_waits_for_that_work(threa
         time.sleep(0.05)
         events.append("the helper has finished")
 
-    def submit_and_be_interrupted(pool, job, submit=threads_module._Pool.submit):
+    def submit_and_be_interrupted(pool, job, submit=launching._Pool.submit):
         submit(pool, job)
         started.wait()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(threads_module._Pool, "submit", submit_and_be_interrupted)
+    monkeypatch.setattr(launching._Pool, "submit", submit_and_be_interrupted)
     with pytest.raises(KeyboardInterrupt):
-        threads_module.run_shared(kernel, LARGE_LAYOUT, owners=[])
+        launching.launch(kernel, LARGE_SHAPE, owners=[])
     assert events == ["the helper has finished"]
 
 
@@ -93,8 +97,8 @@ def test_work_that_has_not_begun_when_the_call_ends_never_runs_and_holds_no_memo
     threads(2)
     jobs, workers, owners = [], [], [torch.zeros(1)]
     memory = weakref.ref(*owners)
-    monkeypatch.setattr(threads_module._Pool, "submit", lambda pool, job: jobs.append(job))
-    threads_module.run_shared(lambda worker, layout: workers.append(worker), LARGE_LAYOUT, owners=owners)
+    monkeypatch.setattr(launching._Pool, "submit", lambda pool, job: jobs.append(job))
+    launching.launch(lambda worker, layout: workers.append(worker), LARGE_SHAPE, owners=owners)
     (late,) = jobs
     late()
     assert len(workers) == 1
@@ -109,7 +113,7 @@ def test_a_process_that_can_start_no_thread_works_alone(threads, monkeypatch):
         raise RuntimeError("can't start new thread")
 
     threads(3)
-    monkeypatch.setattr(threads_module, "_pool", threads_module._Pool)
+    monkeypatch.setattr(launching, "_pool", launching._Pool)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert all(map(torch.equal, losses_and_gradient(x, target), expected))
 
@@ -153,12 +157,12 @@ def test_a_fresh_process_imports_little_and_may_fork():
 
 INTERRUPTED_AND_OUTLIVED = """
 import signal, threading, time, torch, xentw
-from xentw.kernels.cpu import threads
+from xentw.kernels.cpu import launching
 torch.set_num_threads(2)
 y = torch.arange(400)
 
-def submit_and_press_control_c(pool, job, submit=threads._Pool.submit):
-    threads._Pool.submit = submit
+def submit_and_press_control_c(pool, job, submit=launching._Pool.submit):
+    launching._Pool.submit = submit
     submit(pool, job)
     time.sleep(0.002)
     signal.raise_signal(signal.SIGINT)
@@ -170,7 +174,7 @@ def after_the_main_thread():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 xentw.cross_entropy(torch.zeros(400, 5000), y)
-threads._Pool.submit = submit_and_press_control_c
+launching._Pool.submit = submit_and_press_control_c
 try:
     xentw.cross_entropy(torch.zeros(400, 100_000), y)  # whose memory goes back to the system at once
 except KeyboardInterrupt:

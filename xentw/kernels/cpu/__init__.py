@@ -7,19 +7,17 @@ import numba
 import torch
 from torch import Tensor
 
-from xentw.kernels.cpu import compiling, drawing, planes, positions, row_pairs, softmaxes
+from xentw.kernels.cpu import compiling, planes, positions, row_pairs, softmaxes
 from xentw.kernels.cpu import rows as row_kernels
-from xentw.kernels.cpu.arguments import (
-    address_of,
-    pack_drawing,
+from xentw.kernels.cpu.drawing import draw_entries as draw_entries
+from xentw.kernels.cpu.launching import (
+    launch,
     pack_factors,
     pack_formula,
-    pack_layout,
     pack_pair_shares,
     pack_positions,
     pack_scores,
 )
-from xentw.kernels.cpu.threads import run_shared
 from xentw.kernels.interface import (
     Gradients,
     GradOutput,
@@ -29,7 +27,10 @@ from xentw.kernels.interface import (
     RowStatistics,
     ShardStatistics,
 )
-from xentw.kernels.memory import allocate, empty_gradient, empty_statistics
+from xentw.kernels.lean import draw as draw
+from xentw.kernels.memory import empty_gradient, empty_statistics
+from xentw.kernels.sample import sample_product as sample_product
+from xentw.kernels.sample import transposed_sample_products as transposed_sample_products
 from xentw.kernels.tables import (
     ExtraGradientTable,
     LossTable,
@@ -69,14 +70,16 @@ def row_gradient(
 ) -> Tensor:
     scores, planar = _readable(scores)
     out = scores if overwrite else empty_gradient(scores, planar)
-    run_shared(
-        planes.gradient if planar else row_kernels.gradient,
-        pack_layout(scores, planar),
-        pack_scores(scores, planar, rows.table.buffer, out),
+    arguments = (
+        pack_scores(scores, rows.table.buffer, out, planar=planar),
         pack_factors(rows.checked_target, grad_output),
         pack_formula(formula),
-        owners=[scores, rows, formula, grad_output, out],
     )
+    owners = [scores, rows, formula, grad_output, out]
+    if planar:
+        launch(planes.gradient, scores.shape, *arguments, owners=owners, planar=True)
+    else:
+        launch(row_kernels.gradient, scores.shape, *arguments, None, 1.0, owners=owners)
     return out
 
 
@@ -102,15 +105,15 @@ def pair_gradients(
     second_out = None
     if pair.formula.symmetric:
         second_out = pair.second if overwrite else empty_gradient(pair.second, False)
-    run_shared(
+    launch(
         row_pairs.gradients,
-        pack_layout(pair.first, False),
-        pack_scores(pair.first, False, rows.table.buffer, out),
-        pack_scores(pair.second, False, _buffer_of(second_rows), second_out),
+        pair.first.shape,
+        pack_scores(pair.first, rows.table.buffer, out),
+        pack_scores(pair.second, _buffer_of(second_rows), second_out),
         pack_factors(rows.checked_target, grad_output),
         table.buffer.data_ptr(),
         pack_formula(formula),
-        pack_pair_shares(pair.formula),
+        pack_pair_shares(pair.formula, formula),
         owners=[pair, rows, second_rows, table, formula, grad_output, out, second_out],
     )
     return Gradients(first=out, second=second_out)
@@ -118,10 +121,10 @@ def pair_gradients(
 
 def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
     buffer = checked_target.new_empty(SoftmaxTable.height, checked_target.numel(), dtype=torch.float32)
-    run_shared(
+    launch(
         softmaxes.statistics,
-        pack_layout(scores, False),
-        pack_scores(scores, False, buffer, None),
+        scores.shape,
+        pack_scores(scores, buffer),
         checked_target.data_ptr(),
         float(softcap),
         float(scale),
@@ -140,11 +143,11 @@ def extended_gradient(
     overwrite: bool,
 ) -> Tensor:
     out = scores if overwrite else empty_gradient(scores, False)
-    run_shared(
-        softmaxes.extended_gradient,
-        pack_layout(scores, False),
-        pack_scores(scores, False, rows.table.buffer, out),
-        rows.checked_target.data_ptr(),
+    launch(
+        row_kernels.gradient,
+        scores.shape,
+        pack_scores(scores, rows.table.buffer, out),
+        pack_factors(rows.checked_target, GradOutput()),
         pack_formula(formula),
         extra.buffer.data_ptr(),
         float(extra_scale),
@@ -153,34 +156,12 @@ def extended_gradient(
     return out
 
 
-def draw(
-    scores: Tensor,
-    softmax: SoftmaxTable,
-    checked_target: Tensor,
-    uniform: Tensor,
-    *,
-    softcap: float,
-    scale: float,
-    count: int,
-) -> Tensor:
-    drawn = allocate((checked_target.numel(), count), torch.int64, scores.device)
-    run_shared(
-        drawing.draw,
-        pack_layout(scores, False),
-        pack_scores(scores, False, softmax.buffer, None),
-        pack_drawing(checked_target, uniform, drawn, softcap, scale),
-        owners=[scores, softmax, checked_target, uniform, drawn],
-    )
-    return drawn
-
-
 def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
     buffer = rows.buffer
     value = buffer.new_empty(())
     count = buffer.numel() // RowTable.height
-    reciprocal = positions.mean(
-        losses.buffer.data_ptr(), buffer.data_ptr(), count, address_of(denominator), value.data_ptr()
-    )
+    divisor = 0 if denominator is None else denominator.data_ptr()
+    reciprocal = positions.mean(losses.buffer.data_ptr(), buffer.data_ptr(), count, divisor, value.data_ptr())
     return Mean(value=value, reciprocal=reciprocal)
 
 
@@ -197,14 +178,15 @@ def _statistics(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     buffer, checked_target, prediction = empty_statistics(target, predict)
     scores, planar = _readable(scores)
-    run_shared(
+    launch(
         planes.statistics if planar else row_kernels.statistics,
-        pack_layout(scores, planar),
-        pack_scores(scores, planar, buffer, None),
+        scores.shape,
+        pack_scores(scores, buffer, planar=planar),
         pack_positions(target, position_weight, checked_target, prediction),
         pack_formula(formula),
         finishes,
         owners=[scores, target, position_weight, formula, buffer, checked_target, prediction],
+        planar=planar,
     )
     return buffer, checked_target, prediction
 
@@ -214,15 +196,15 @@ def _pair_statistics(
 ) -> Tensor:
     """Without `rows`, the table is a shard's."""
     buffer = checked_target.new_empty(PairTable.height, checked_target.numel(), dtype=torch.float32)
-    run_shared(
+    launch(
         row_pairs.statistics,
-        pack_layout(pair.first, False),
-        pack_scores(pair.first, False, _buffer_of(rows), None),
-        pack_scores(pair.second, False, _buffer_of(second_rows), None),
+        pair.first.shape,
+        pack_scores(pair.first, _buffer_of(rows)),
+        pack_scores(pair.second, _buffer_of(second_rows)),
         checked_target.data_ptr(),
         buffer.data_ptr(),
         pack_formula(formula),
-        pack_pair_shares(pair.formula),
+        pack_pair_shares(pair.formula, formula),
         rows is not None,
         owners=[pair, checked_target, rows, second_rows, buffer],
     )

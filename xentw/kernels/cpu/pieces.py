@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Factors, Formula, Layout, Scores
 from xentw.kernels.cpu.compiling import inlined
 from xentw.kernels.cpu.lanes import (
     LANES,
@@ -24,6 +23,7 @@ from xentw.kernels.cpu.lanes import (
     pointer,
     store,
 )
+from xentw.kernels.cpu.launching import Factors, Formula, Layout, Scores
 
 LOG2_E = math.log2(math.e)
 LOWEST = float(np.finfo(np.float32).min)  # a finite first maximum, so that blocks of -inf give no inf - inf

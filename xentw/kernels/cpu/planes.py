@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, Positions, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
 from xentw.kernels.cpu.lanes import LANES, broadcast, exp2, if_equal, larger, load, log, multiply_add, pointer, store
+from xentw.kernels.cpu.launching import Factors, Fields, Formula, Layout, Positions, Scores, Worker, claim_task
 from xentw.kernels.cpu.pieces import LOG2_E, LOWEST, capped, floats, integers, line
 from xentw.kernels.cpu.positions import finish, look_up
-from xentw.kernels.cpu.threads import Worker, claim_task
 
 _STREAMS = 4  # planes read from memory at once; with many more, the hardware stops prefetching
 _BLOCK = 64  # classes summed apart, which keeps float32 sums over many classes accurate

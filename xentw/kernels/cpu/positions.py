@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Formula, Layout, Positions
 from xentw.kernels.cpu.compiling import compiled, inlined
 from xentw.kernels.cpu.lanes import LANES, broadcast, if_equal, if_greater, load, multiply_add, store, sum_of
+from xentw.kernels.cpu.launching import Formula, Layout, Positions
 from xentw.kernels.cpu.pieces import BLOCK, floats, integers, line, weigh
 
 

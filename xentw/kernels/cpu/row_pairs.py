@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, PairShares, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
 from xentw.kernels.cpu.lanes import (
     LANES,
@@ -19,6 +18,7 @@ from xentw.kernels.cpu.lanes import (
     store,
     sum_of,
 )
+from xentw.kernels.cpu.launching import Factors, Fields, Formula, Layout, PairShares, Scores, Worker, claim_task
 from xentw.kernels.cpu.pieces import (
     AHEAD,
     BLOCK,
@@ -39,7 +39,6 @@ from xentw.kernels.cpu.pieces import (
     slopes_of,
     softmax_of,
 )
-from xentw.kernels.cpu.threads import Worker, claim_task
 
 
 class _Row(NamedTuple):
@@ -102,8 +101,7 @@ def statistics(
     layout, first, second = Layout(*of_layout), Scores(*of_first), Scores(*of_second)
     formula, pair = Formula(*of_formula), PairShares(*of_pair)
     classes = layout.classes
-    u_cap = formula.softcap
-    v_cap = formula.softcap if pair.symmetric else 0.0
+    u_cap, v_cap = formula.softcap, pair.second_softcap
     while True:
         group, start, stop = claim_task(worker, layout)
         if start == stop:
@@ -129,7 +127,7 @@ def statistics(
                     reverse = _weigh(u_decay, reverse + s_sum * (v_rise - u_rise))
                     s_sum, t_sum = s_sum * u_decay, t_sum * v_decay
                     u_top, v_top = u_new, v_new
-                if end - block == BLOCK and not formula.softcap:  # as constants, these leave the loop no branch
+                if end - block == BLOCK and not (u_cap or v_cap):  # as constants, these leave the loop no branch
                     u, v = _Row(scores=u_row, softcap=0.0, top=u_top), _Row(scores=v_row, softcap=0.0, top=v_top)
                     sums = _block_sums(u, v, block, BLOCK, pair.scale)
                 else:
@@ -181,9 +179,9 @@ def gradients(
     layout, first, second = Layout(*of_layout), Scores(*of_first), Scores(*of_second)
     factors, formula, pair = Factors(*of_factors), Formula(*of_formula), PairShares(*of_pair)
     classes = layout.classes
-    v_cap = formula.softcap if pair.symmetric else 0.0
+    v_cap = pair.second_softcap
     v_table = second.table if pair.symmetric else first.table  # read, and then not used
-    shares_softmaxes = formula.normalize and formula.scale == pair.scale
+    shares_softmaxes = formula.normalize and formula.scale == pair.scale and not v_cap
     while True:
         group, start, stop = claim_task(worker, layout)
         if start == stop:

@@ -7,10 +7,10 @@ import numba
 import numpy as np
 
 from xentw.kernels.cpu import lines
-from xentw.kernels.cpu.arguments import Factors, Fields, Formula, Layout, Positions, Scores
 from xentw.kernels.cpu.compiling import compiled, inlined
 from xentw.kernels.cpu.lanes import (
     LANES,
+    Lanes,
     Pointer,
     add_power,
     broadcast,
@@ -25,11 +25,13 @@ from xentw.kernels.cpu.lanes import (
     store,
     sum_of,
 )
+from xentw.kernels.cpu.launching import Factors, Fields, Formula, Layout, Positions, Scores, Worker, claim_task
 from xentw.kernels.cpu.pieces import (
     AHEAD,
     BLOCK,
     LOG2_E,
     LOWEST,
+    Softmax,
     capped,
     capped_number,
     clear,
@@ -47,7 +49,6 @@ from xentw.kernels.cpu.pieces import (
     softmax_of,
 )
 from xentw.kernels.cpu.positions import finish, look_up
-from xentw.kernels.cpu.threads import Worker, claim_task
 
 
 class _Sums(NamedTuple):
@@ -142,8 +143,45 @@ def statistics(
             finish(before + first, before + last, table, layout, positions, formula)
 
 
+class _Extra(NamedTuple):
+    """One row of an `ExtraGradientTable`."""
+
+    softmax: Softmax
+    k: Lanes
+    tilt_per_bit: Lanes
+
+
+@inlined
+def _extra_of(table: int | None, index: int, layout: Layout, scale: float) -> _Extra | None:
+    if table is None:
+        return None
+    return _Extra(
+        softmax=softmax_of(table, lines.EXTRA_MAXIMUM, lines.EXTRA_LOG_SUM, index, layout, scale),
+        k=broadcast(line(table, lines.EXTRA_K, layout)[index]),
+        tilt_per_bit=broadcast(line(table, lines.EXTRA_TILT, layout)[index] / LOG2_E),
+    )
+
+
+@inlined
+def _with_extra(own: Lanes, x: Lanes, extra: _Extra | None) -> Lanes:
+    if extra is None:
+        return own
+    log2_q = log2_probability(x, extra.softmax)
+    q = exp2(log2_q)
+    return own + if_equal(q, 0, 0, q * multiply_add(extra.tilt_per_bit, log2_q, extra.k))
+
+
 @compiled
-def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: Fields, of_formula: Fields) -> None:
+def gradient(
+    worker: Worker,
+    of_layout: Fields,
+    of_scores: Fields,
+    of_factors: Fields,
+    of_formula: Fields,
+    extra_table: int | None,
+    extra_scale: float,
+) -> None:
+    """Numba compiles one variant with an `ExtraGradientTable`, and one without."""
     layout, scores = Layout(*of_layout), Scores(*of_scores)
     factors, formula = Factors(*of_factors), Formula(*of_formula)
     classes = layout.classes
@@ -160,18 +198,21 @@ def gradient(worker: Worker, of_layout: Fields, of_scores: Fields, of_factors: F
                 continue
             softmax = softmax_of(scores.table, lines.MAXIMUM, lines.LOG_SUM, index, layout, formula.scale)
             slopes = slopes_of(scores.table, index, factor_of(index, factors), layout, formula)
+            extra = _extra_of(extra_table, index, layout, extra_scale)
             for block in range(0, classes, BLOCK):
                 end = min(classes, block + BLOCK)
                 if is_plain(block, end, formula) and formula.normalize and not block <= y < end:
                     smoothing = slopes.minus_b * formula.share
                     for c in range(block, block + BLOCK, LANES):
                         prefetch(row, c + AHEAD)
-                        probability = exp2(log2_probability(load(row, c, LANES, 0), softmax))
-                        store(out, c, LANES, multiply_add(slopes.k, probability, smoothing))
+                        x = load(row, c, LANES, 0)
+                        own = multiply_add(slopes.k, exp2(log2_probability(x, softmax)), smoothing)
+                        store(out, c, LANES, _with_extra(own, x, extra))
                     continue
                 for c in range(block, end, LANES):
                     x = slope = broadcast(1)
-                    if formula.normalize:
+                    if formula.normalize or extra_table is not None:
                         prefetch(row, c + AHEAD)
                         x, slope = capped(load(row, c, classes - c, -math.inf), formula.softcap)
-                    store(out, c, classes - c, own_gradient(x, c, y, softmax, slopes, classes, formula) * slope)
+                    own = own_gradient(x, c, y, softmax, slopes, classes, formula)
+                    store(out, c, classes - c, _with_extra(own, x, extra) * slope)
