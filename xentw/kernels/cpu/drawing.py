@@ -22,6 +22,7 @@ from xentw.kernels.cpu.lanes import (
     load,
     pointer,
     prefetch,
+    running_sum,
     store,
     sum_of,
 )
@@ -90,6 +91,17 @@ def _fill(
 
 
 @inlined
+def _classes_before(point: float, chances: Pointer, length: int) -> int:
+    """How many of a block's chances end at or before a point. It has no branch to mispredict."""
+    ahead, passed = broadcast(point), broadcast(0)
+    for step in range(0, length, LANES):
+        vector = load(chances, step, LANES, 0)
+        passed = passed + if_greater(running_sum(vector), ahead, 0, 1)
+        ahead = ahead - sum_of(vector)
+    return int(sum_of(passed))
+
+
+@inlined
 def _draw_row(
     out: Pointer, row: Pointer, classes: int, uniform: float, softmax: Softmax, softcap: float, samples: int
 ) -> int:
@@ -105,6 +117,13 @@ def _draw_row(
             block_sum = _fill(chances, row, start, length, softmax, softcap, samples)
         if block_sum <= ahead:
             ahead -= block_sum
+            continue
+        if block_sum < 1:  # one point, and no class that is certain
+            lane = _classes_before(ahead, chances, length)
+            if lane < length and found < samples:
+                out[found] = start + lane
+                found += 1
+            ahead += 1 - block_sum
             continue
         for step in range(0, length, LANES):
             vector_sum = sum_of(load(chances, step, LANES, 0))

@@ -160,6 +160,15 @@ def add_power(builder: Any, total: Any, x: Any, factor: Any) -> Any:
     return multiply_add(builder, *_power_of_two(builder, if_greater(builder, x, most, most, x), factor), total)
 
 
+@_lanewise
+def running_sum(builder: Any, x: Any) -> Any:
+    """Each lane plus the lanes before it."""
+    for shift in (1, 2, 4, 8):
+        earlier = _INTS(list(range(LANES - shift, 2 * LANES - shift)))
+        x = builder.fadd(x, builder.shuffle_vector(_constant(_FLOATS, 0.0), x, earlier))
+    return x
+
+
 def _fold(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     while (half := x.type.count // 2) >= 1:
         halves = [ir.VectorType(_INT32, half)(list(range(first, first + half))) for first in (0, half)]
