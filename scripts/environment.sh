@@ -1,6 +1,7 @@
 # Sourced by the other scripts. Makes virtual environments in the checkout, and installs again only after a change.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+uv_version=0.13.17
 
 # uv compiles no bytecode, so Python must keep what it compiles, or every process would compile torch again.
 unset PYTHONDONTWRITEBYTECODE
@@ -22,8 +23,8 @@ find_python() {
     return 1
 }
 
-# make_environment FOLDER PATTERN CANDIDATE...: a virtual environment with uv in it. Current pip refuses the metadata
-# of official fairseq's dependencies, and uv shares one copy of each package among the environments.
+# make_environment FOLDER PATTERN CANDIDATE...: a virtual environment with uv in it. Current pip and later
+# versions of uv refuse the metadata of official fairseq's dependencies. The environments share one copy of each package.
 make_environment() {
     local folder=$1 python
     shift
@@ -31,9 +32,9 @@ make_environment() {
         python=$(find_python "$@")
         "$python" -m venv "$folder"
     fi
-    [ ! -x "$folder/bin/uv" ] || return 0
+    [[ $("$folder/bin/uv" --version 2>/dev/null) != "uv $uv_version"* ]] || return 0
     "$folder/bin/python" -m pip --version >/dev/null 2>&1 || "$folder/bin/python" -m ensurepip >/dev/null
-    "$folder/bin/python" -m pip install --quiet --quiet uv==0.13.17
+    "$folder/bin/python" -m pip install --quiet --quiet "uv==$uv_version"
 }
 
 # pins_for PYTHON: print the file of the versions that are tested with that Python.

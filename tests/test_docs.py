@@ -120,7 +120,7 @@ def test_getting_started_runs_as_written(text, tmp_path):
     printed = {}
     for line in commands("getting-started.md"):
         name, *arguments = shlex.split(line)
-        if name == "pip":  # scripts/check-install does that
+        if name in ("micromamba", "pip"):  # scripts/check-install installs
             continue
         if name.startswith(("fairseq-", "xentw")):
             printed[name] = run(name, *arguments, cwd=tmp_path).output

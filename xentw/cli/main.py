@@ -22,9 +22,9 @@ EXTRA_OF_PACKAGE |= {"hydra_plugins": "sweep", "optuna": "sweep", "matplotlib": 
 
 
 def install_command(extra: str) -> str:
-    """pip refuses the metadata of what official fairseq needs. That is the fairseq of Python 3.10, and of TPUs."""
+    """The command that adds an extra. pip and the newest uv refuse official fairseq, which Python 3.10 and TPUs get."""
     has_official_fairseq = extra == "xla" or (sys.version_info < (3, 11) and extra in ("fairseq", "sweep"))
-    installer = "pip install uv && uv pip" if has_official_fairseq else "pip"
+    installer = "pip install uv==0.13.17 && uv pip" if has_official_fairseq else "pip"
     return f"{installer} install 'xentw[{extra}]'"
 
 
