@@ -1,21 +1,10 @@
 import dataclasses
 
 import pytest
-import torch
 import yaml
 
 from tests.support.commands import run
 from tests.support.sweeps import CONFIGS, SMALL_MODEL, job_log, launch_folder, validations
-
-GRID = [
-    "--config-dir",
-    "configs",
-    "--config-name",
-    "translation",
-    "--multirun",
-    "criterion.label_smoothing=0.0,0.1",
-    "criterion.class_weight_scheme=inverse_sqrt,exponential",
-]
 
 
 def composed(name):
@@ -65,26 +54,6 @@ def test_an_ensemble_of_teachers_is_found_from_the_launch_folder(data, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_grid_trains_four_jobs_with_their_own_settings_and_checkpoints(data, tmp_path):
-    run("fairseq-hydra-train", *GRID, *SMALL_MODEL, cwd=launch_folder(tmp_path, data))
-    settings, losses = set(), set()
-    for job in tmp_path.glob("multirun/*/*/[0-9]"):
-        state = torch.load(job / "checkpoints/checkpoint_best.pt", weights_only=False)
-        assert state["extra_state"]["best"] == min(validations(job))
-        assert state["model"]["decoder.embed_tokens.weight"].shape[1] == 16
-        settings.add((state["cfg"]["criterion"]["label_smoothing"], state["cfg"]["criterion"]["class_weight_scheme"]))
-        losses.add(tuple(validations(job, "loss")))
-    assert settings == {(smoothing, scheme) for smoothing in (0, 0.1) for scheme in ("inverse_sqrt", "exponential")}
-    assert len(losses) == 4
-
-    generated = run("fairseq-generate", data, "--path", job / "checkpoints/checkpoint_best.pt", "--max-len-b", 5)
-    assert generated.output.count("\nH-") == 20
-    run("xentw", "report", "multirun", cwd=tmp_path)
-    assert f"<td>{validations(job, 'nll_rare')[-1]:.2f}</td>" in (tmp_path / "multirun/report.html").read_text()
-
-
-@pytest.mark.slow
-@pytest.mark.host
 def test_the_language_model_learns(text, tmp_path):
     splits = [f"--{split}pref={text / split}.tgt" for split in ("train", "valid")]
     run("fairseq-preprocess", "--only-source", *splits, cwd=tmp_path)

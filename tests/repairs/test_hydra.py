@@ -52,7 +52,6 @@ def test_each_job_has_its_own_patience(folder):
     assert len(validations(folder / "sweep/1")) == 3
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_a_job_starts_from_a_relative_checkpoint_and_keeps_keywords_and_paths_that_worked(folder):
     (folder / "unigram").write_text("not a prior")
@@ -100,7 +99,6 @@ def test_jobs_without_a_score_are_failed_trials_and_none_wins(data, tmp_path, st
             assert study.execute("select state from trials").fetchall() == [("FAIL",), ("FAIL",)]
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_the_command_run_as_a_module_is_repaired_too(data, tmp_path):
     arguments = [*TINY_SWEEP, *optuna_search(n_trials=1), "optimization.max_epoch=1"]  # with a relative task.data

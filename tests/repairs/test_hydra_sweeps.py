@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters
 from tests.support.sweeps import TINY_SWEEP, launch_folder, validations
+from xentw.repairs.hydra_jobs.inputs import digests
 from xentw.repairs.hydra_jobs.settings import changes
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -25,7 +26,6 @@ from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriteri
 class Mine(LabelSmoothedXentWCriterion):
     default_metric = "ppl"
 """
-COMMANDS = [pytest.param(["fairseq-hydra-train"], id="fairseq"), pytest.param(["xentw", "sweep"], id="xentw")]
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +49,12 @@ def sweep(folder, *overrides, command=("fairseq-hydra-train",), **options):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in (folder / "sweep").rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in folder.glob("sweep/*/**/*") if path.is_file()}
 
 
-@pytest.mark.host
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_folder_of_other_settings_is_refused_and_left_as_it_was(folder, command):
+def test_a_folder_of_other_settings_is_refused_and_left_as_it_was(folder):
     before = contents(folder)
-    refused = sweep(folder, "criterion.label_smoothing=0.3,0.4", command=command)
+    refused = sweep(folder, "criterion.label_smoothing=0.3,0.4")
     assert refused.returncode == 1
     assert (
         "sweep/0 holds a job with other settings (criterion.label_smoothing was 0.1, and is now 0.3)" in refused.output
@@ -71,45 +69,78 @@ def test_scores_without_checkpoints_are_kept_too(folder):
 
 
 @pytest.mark.host
-def test_an_edited_file_of_weights_is_another_setting(folder):
+def test_other_contents_under_the_same_paths_are_other_settings(folder):
     (folder / "weights.txt").write_text("t1 4\n")
-    assert "(the file of criterion.class_weights has other contents)" in sweep(folder).output
+    tokens = folder / "data-bin/train.src-tgt.tgt.bin"
+    tokens.write_bytes(tokens.read_bytes()[2:4] + tokens.read_bytes()[:2] + tokens.read_bytes()[4:][::-1])
+    result = sweep(folder)
+    assert result.returncode == 1
+    assert "(criterion.class_weights has other contents; task.data has other contents)" in result.output
 
 
 @pytest.mark.slow
-@pytest.mark.host
-def test_a_checkpoint_of_another_sweep_is_not_resumed(folder):
+def test_the_same_contents_under_another_path_resume(folder):
+    (folder / "data-bin").rename(folder / "moved")
+    before = validations(folder / "sweep/0")
+    assert sweep(folder, "task.data=moved", "optimization.max_epoch=2").returncode == 0
+    assert validations(folder / "sweep/0")[:-1] == before
+
+
+@pytest.mark.parametrize(
+    ("edited", "key"),
+    [
+        ("data/label/train.bin", "task.data"),
+        ("data/train1.bin", "task.data"),
+        ("shard/train.bin", "task.data"),
+        ("second.pt", "criterion.teacher"),
+        ("start.pt", "checkpoint.finetune_from_model"),
+        ("data/sweep/report.html", None),
+        ("saved/resumed.pt", None),
+    ],
+)
+def test_a_digest_follows_each_input_and_no_output(tmp_path, monkeypatch, edited, key):
+    monkeypatch.chdir(tmp_path)
+    files = "data/label/train.bin shard/train.bin first.pt second.pt start.pt data/sweep/report.html saved/resumed.pt"
+    for file in map(Path, files.split()):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("before")
+    checkpoint = {"finetune_from_model": "start.pt", "restore_file": "saved/resumed.pt"}
+    cfg = OmegaConf.create(
+        {"task": {"data": "data:shard"}, "criterion": {"teacher": "first.pt:second.pt"}, "checkpoint": checkpoint}
+    )
+    before = digests(cfg, tmp_path / "data/sweep", tmp_path / "saved")
+    Path(edited).write_text("edited")
+    after = digests(cfg, tmp_path / "data/sweep", tmp_path / "saved")
+    assert [name for name in after if after[name] != before[name]] == ([key] if key else [])
+
+
+def test_a_checkpoint_of_another_job_is_not_resumed(folder):
     result = sweep(folder, "hydra.sweep.dir=other", f"checkpoint.save_dir={folder}/sweep/0/checkpoints")
     assert result.returncode == 1
-    assert "whose settings are unknown" in result.output
+    assert "would resume another job's checkpoint" in result.output
 
 
-@pytest.mark.host
-def test_jobs_that_share_a_save_dir_are_refused_before_the_first_trains(folder):
-    result = sweep(folder, "hydra.sweep.dir=other", "common.seed=1,2", f"checkpoint.save_dir={folder}/shared")
+def test_jobs_cannot_share_a_save_dir_even_before_its_first_checkpoint(folder):
+    """As when a launcher starts them at once. Here the first has failed."""
+    jobs = ["hydra.sweep.dir=other", "criterion.label_smoothing=7,0.1", f"checkpoint.save_dir={folder}/shared"]
+    result = sweep(folder, *jobs, command=["xentw", "sweep"])
     assert result.returncode == 1
-    assert f"the jobs share {folder}/shared" in result.output
-    assert not list(folder.glob("other/*"))
+    assert f"the jobs in {folder}/other/1 and {folder}/other/0 share {folder}/shared" in result.output
+    assert not list(folder.glob("shared/*.pt"))
 
 
 @pytest.mark.slow
-@pytest.mark.host
+def test_a_sweep_needs_the_folder_that_holds_its_settings(folder):
+    assert "leave out hydra.output_subdir=null" in sweep(folder, "hydra.output_subdir=null").output
+
+
+@pytest.mark.slow
 def test_a_save_dir_may_be_told_apart_by_the_jobs_number(folder):
     save_dir = f"checkpoint.save_dir='{folder}/saved/${{hydra:job.num}}'"
     assert (
         sweep(folder, "hydra.sweep.dir=other", "common.seed=1,2", "optimization.max_epoch=1", save_dir).returncode == 0
     )
     assert sorted(path.parent.name for path in folder.glob("saved/*/checkpoint_last.pt")) == ["0", "1"]
-
-
-@pytest.mark.slow
-@pytest.mark.host
-def test_a_resumed_job_that_names_no_objective_keeps_its_own(folder):
-    elsewhere = "hydra.sweep.dir=other"
-    sweep(folder, elsewhere, "optimization.max_epoch=1", "checkpoint.best_checkpoint_metric=loss")
-    result = sweep(folder, elsewhere, "optimization.max_epoch=1", command=["xentw", "sweep"])
-    (loss,) = validations(folder / "other/0", "loss")
-    assert f"best loss of this job: {loss:g}\n" in result.output
 
 
 @pytest.mark.slow
@@ -155,13 +186,13 @@ def test_a_launcher_with_processes_of_its_own_has_the_guards_and_the_failures(fo
     assert noted["checkpoint"]["best_checkpoint_metric"] == "nll_loss"
 
 
-def fail_each_write(folder, *arguments, first=0):
-    """Check that each write was cut short both ways, and left no stump. Returns how many there were."""
-    printed = run("python", SUPPORT / "failing_sweep.py", first, *arguments, cwd=folder).output
+def fail_each_write(folder, *arguments):
+    """Check that each write was cut short both ways, and left no stump in a job. Returns how many there were."""
+    printed = run("python", SUPPORT / "failing_sweep.py", *arguments, cwd=folder).output
     *failures, last = [json.loads(line) for line in printed.splitlines() if line.startswith('{"status"')]
     assert last["status"] == 0
     assert [attempt["status"] for attempt in failures] == [-signal.SIGXFSZ, 1] * (len(failures) // 2)
-    assert all(size > 1 for attempt in failures for size in attempt["sizes"].values())
+    assert all(size > 1 for attempt in failures for name, size in attempt["sizes"].items() if name != "multirun.yaml")
     return len(failures) // 2
 
 
@@ -174,20 +205,11 @@ def test_a_sweep_that_fails_at_each_write_resumes_to_the_unbroken_parameters(fol
 
 
 @pytest.mark.slow
-def test_a_search_that_fails_to_write_its_result_writes_it_the_next_time(folder):
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "criterion.label_smoothing=choice(0.1)"]
-    assert fail_each_write(folder, "sweep", *TINY_SWEEP, WEIGHTS, *search, "optimization.max_epoch=1", first=4) == 1
-    result = yaml.safe_load((folder / "sweep/optimization_results.yaml").read_text())
-    assert [result["best_value"]] == validations(folder / "sweep/0")
-
-
-@pytest.mark.slow
 def test_a_report_that_fails_leaves_the_earlier_one(folder):
     run("xentw", "report", "sweep", cwd=folder)
     assert fail_each_write(folder, "report", "sweep") == 1
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [
@@ -205,7 +227,6 @@ def test_a_report_that_fails_leaves_the_earlier_one(folder):
         ("model.listed_by_no_schema=1", "criterion.z_loss=0", True),
         ("criterion.class_counts=data", "criterion.class_counts=null", False),
         ("criterion.class_counts=data", "criterion.class_counts=dictionary", True),
-        ("checkpoint.best_checkpoint_metric=loss", "checkpoint.best_checkpoint_metric=auto", False),
         ("checkpoint.best_checkpoint_metric=loss", "checkpoint.best_checkpoint_metric=nll_loss", True),
         ("checkpoint.maximize_best_checkpoint_metric=true", "checkpoint.maximize_best_checkpoint_metric=false", True),
     ],

@@ -1,6 +1,6 @@
 """Run `xentw ARGUMENTS` again and again, each time with the next of its writes cut short, until it gets through.
 
-    python failing_sweep.py FIRST_WRITE ARGUMENTS
+    python failing_sweep.py ARGUMENTS
 
 Each write fails twice: the process is killed in the middle of it, and then the disk is full. The kernel does both,
 through a limit on the size of files. Checkpoints and logs are left alone. Prints a JSON line for each attempt.
@@ -58,8 +58,8 @@ def is_output(path):
 
 
 sweep = Path("sweep").absolute()
-first_write, command, *arguments = sys.argv[1:]
+command, *arguments = sys.argv[1:]
 importlib.import_module("xentw.sweeps.launching" if command == "sweep" else "xentw.cli.report")  # once for all attempts
-for write in range(int(first_write), 20):
+for write in range(20):
     if attempt(write, signal.SIG_DFL) == 0 or attempt(write, signal.SIG_IGN) == 0:
         break

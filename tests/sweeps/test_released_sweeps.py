@@ -1,4 +1,4 @@
-"""Sweeps that the releases left behind, in `tests/released/*/sweeps`: v1 is commit bb3e450, and v2 is ed1a202.
+"""Sweeps that the releases left behind, in `tests/released/*/sweeps`: v1 is bb3e450, v2 ed1a202, and v3 f051cec.
 
 Each archive is a launch folder on one host, with the release's `configs`, the data, and what `xentw report` printed.
 `run.json` has the arguments of `xentw sweep`, and the validations of that release's unbroken sweep. Job 0 has diverged,
@@ -18,7 +18,7 @@ from xentw.cli.main import main
 from xentw.sweeps.runs import read_runs
 
 RELEASED = Path(__file__).parents[1] / "released"
-pytestmark = pytest.mark.parametrize("version", ["v1", "v2"])
+pytestmark = pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 
 
 def unpack(version, folder, host=None):
@@ -47,11 +47,10 @@ def test_the_report_is_the_same_and_names_the_divergence(version, host, tmp_path
 
 @pytest.mark.host
 @pytest.mark.slow
-@pytest.mark.parametrize("configs", ["its own", "today's"])
-def test_its_own_command_resumes_it_to_the_releases_losses(version, configs, tmp_path):
+def test_its_own_command_resumes_it_to_the_releases_losses(version, tmp_path):
     stored = unpack(version, tmp_path)
-    arguments = stored["arguments"]
-    if configs == "today's":
+    arguments = [*stored["arguments"], "dataset.num_workers=0"]
+    if version == "v2":  # with today's configs in place of its own
         arguments = [CONFIGS if argument == "configs" else argument for argument in arguments]
     result = run("xentw", "sweep", *arguments, cwd=tmp_path, check=False)
     assert result.output.count("failed or gave no score") == 1, result.output[-3000:]
@@ -62,12 +61,11 @@ def test_its_own_command_resumes_it_to_the_releases_losses(version, configs, tmp
         assert f"best nll_loss of this job: {min(validations(tmp_path / 'sweep' / job)):g}\n" in result.output
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_other_settings_may_not_run_in_it(version, tmp_path):
     arguments = unpack(version, tmp_path)["arguments"]
     other = run("xentw", "sweep", *arguments, "criterion.z_loss=0.5", cwd=tmp_path, check=False)
-    assert "sweep/1 holds a job with other settings (criterion.z_loss was 0.0, and is now 0.5)" in other.output
+    assert "sweep/0 holds a job with other settings (criterion.z_loss was 0.0, and is now 0.5)" in other.output
 
 
 @pytest.mark.host
@@ -76,9 +74,9 @@ def test_its_configs_still_load(version, tmp_path):
     from omegaconf import OmegaConf
 
     unpack(version, tmp_path)
-    paths = sorted(tmp_path.glob("configs/*.yaml"))
-    assert len(paths) == {"v1": 3, "v2": 5}[version]
-    for path in paths:
-        config = OmegaConf.load(path)
+    configs = [OmegaConf.load(path) for path in tmp_path.glob("configs/**/*.yaml")]
+    with_criterion = [config for config in configs if "criterion" in list(config)]
+    assert len(with_criterion) == {"v1": 3, "v2": 5, "v3": 4}[version]
+    for config in with_criterion:
         add_defaults(config)  # It refuses a key that the criterion lacks.
         assert "sentence_avg" in list(config.criterion)

@@ -11,8 +11,7 @@ from xentw.cli.main import main
 from xentw.sweeps import page as report_page
 from xentw.sweeps import summary
 from xentw.sweeps.ranking import rank
-from xentw.sweeps.runs import CONFIG, read_runs
-from xentw.sweeps.settings import MAX_CONFIG_BYTES
+from xentw.sweeps.runs import CONFIG, MAX_CONFIG_BYTES, read_runs
 
 START = "[2026-01-01 10:00:00,000][fairseq_cli.train][INFO] - task: TranslationTask\n"
 DONE = "[2026-01-01 10:00:09,000][fairseq_cli.train][INFO] - done training in 9.0 seconds\n"

@@ -11,11 +11,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hydra.core.utils import JobReturn
     from omegaconf import DictConfig
 
 # The function of `hydra.core.utils` that writes each file of a job's `.hydra`: (cfg, filename, output_dir).
 SAVE_CONFIG = "_save_config"
-# The module of the Optuna sweeper's class, `OptunaSweeperImpl`.
+# The module of the Optuna sweeper that imports `optuna`.
 OPTUNA_SWEEPER = "hydra_plugins.hydra_optuna_sweeper._impl"
 
 _OPTUNA_OPTION = r"^hydra\.sweeper\.(?:sampler\.(?=seed))?(n_trials|n_jobs|direction|storage|study_name|seed)="
@@ -61,35 +62,14 @@ def main(function: Callable[["DictConfig"], float], *, config_path: str, config_
     return hydra.main(config_path=config_path, config_name=config_name, **options)(function)
 
 
-def place_job(config: "DictConfig", number: int) -> Path:
-    """Note in a job's whole `config` what a launcher would, for the job of that `number`. Returns the job's folder."""
-    from omegaconf import open_dict
-
-    with open_dict(config):
-        config.hydra.job.id = number
-        config.hydra.job.num = number
-        folder = Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir)).absolute()
-        if not is_version_1_0():
-            config.hydra.runtime.output_dir = str(folder)
-    return folder
-
-
-def runs_in_its_folder(hydra_config: "DictConfig") -> bool:
-    """Whether a job with that `hydra` section changes directory."""
-    return is_version_1_0() or hydra_config.job.chdir is not False
-
-
 def job_folder(hydra_config: "DictConfig") -> Path:
     """The folder of the job that is running with that `hydra` section."""
     return Path.cwd() if is_version_1_0() else Path(hydra_config.runtime.output_dir)
 
 
-def returned_value(result: object) -> object:
-    """What a job returned, from its `JobReturn`. None if it raised, where reading `return_value` would raise again."""
-    if is_version_1_0():
-        return vars(result).get("return_value")
-    value = vars(result)["_return_value"]
-    return None if isinstance(value, BaseException) else value
+def returned_folder(result: "JobReturn") -> Path:
+    """The folder of the job that gave `result`."""
+    return Path(result.working_dir if is_version_1_0() else result.hydra_cfg.hydra.runtime.output_dir).resolve()
 
 
 def optuna_options(sweeper_config: "DictConfig") -> "DictConfig | None":

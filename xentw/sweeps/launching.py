@@ -1,7 +1,10 @@
 """Run `fairseq-hydra-train` so that a sweep goes on past the jobs that fail."""
 
 import logging
+import math
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -11,6 +14,9 @@ from fairseq_cli import hydra_train, train  # noqa: F401
 # isort: split
 from fairseq.dataclass import initialize
 from fairseq.dataclass.configs import FairseqConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
 
 import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
 from xentw._compat import hydra as hydra_compat
@@ -32,9 +38,32 @@ def run_sweep(arguments: list[str]) -> list[Path]:
         # Once fairseq's schema has the config's name, Hydra takes it for the config, and misses no file.
         _check_config_exists(config_name, options.config_dir, options.config_path or command.CONFIG_PATH)
         initialize.hydra_init(config_name)  # By its module, since the plugin may have wrapped it after the import.
-        task_function = command.TaskFunction(_score_or_worst)
-        task_function.main()
-    return task_function.unscored
+        with _job_results() as results:
+            command.TaskFunction(_score_or_worst).main()
+    return [hydra_compat.returned_folder(result) for result in results if not math.isfinite(result.return_value)]
+
+
+@contextmanager
+def _job_results() -> Iterator[list[JobReturn]]:
+    """Collect the results of the jobs that are launched in the block, in whichever process they run."""
+    results: list[JobReturn] = []
+    plugins = Plugins.instance()
+    make_launcher = plugins.instantiate_launcher
+
+    def make_watched_launcher(**arguments: object) -> Launcher:
+        launcher = make_launcher(**arguments)
+        launch = launcher.launch
+
+        def launch_and_collect(job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+            batch = launch(job_overrides, initial_job_idx=initial_job_idx)
+            results.extend(batch)
+            return batch
+
+        launcher.launch = launch_and_collect
+        return launcher
+
+    with swapped(plugins, "instantiate_launcher", make_watched_launcher):
+        yield results
 
 
 def _check_config_exists(name: str, config_dir: str | None, config_path: str) -> None:
@@ -50,6 +79,8 @@ def _score_or_worst(cfg: FairseqConfig) -> float:
     try:
         score = command.run_job(cfg)
     except Exception:
+        if not command.in_a_sweep(cfg):
+            raise
         logger.exception("this job failed")
         return objective.worst
     logger.info("best %s of this job: %g", objective.metric, score)

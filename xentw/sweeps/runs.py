@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import yaml
+
 from xentw import metrics
+from xentw.repairs.hydra_jobs.settings import flatten
 from xentw.sweeps.logs import LogLine, Record, read_lines
-from xentw.sweeps.settings import read_settings
 
 CONFIG = Path(".hydra", "config.yaml")
 _HYDRA_CONFIG = Path(".hydra", "hydra.yaml")
+MAX_CONFIG_BYTES = 1_000_000  # A real one has about 7,000.
 _DIVERGED = "it diverged"
 
 Curve = dict[float, Record]  # what was logged, by the number of updates
@@ -71,7 +74,7 @@ def _folders(root: Path) -> list[Path]:
 def _read_run(folder: Path, name: str) -> Run:
     """One damaged job is marked as such, and does not hide the others."""
     try:
-        run = Run(name, read_settings(folder, CONFIG))
+        run = Run(name, _read_settings(folder, CONFIG))
         for log in sorted(folder.glob(_log_pattern(folder))):
             for line in read_lines(log):
                 _take_measurement(run, line)
@@ -81,9 +84,38 @@ def _read_run(folder: Path, name: str) -> Run:
     return run
 
 
+class _TextLoader(yaml.BaseLoader):
+    """Loads strings, lists and mappings only. Hydra writes no aliases, and a few nested ones can fill the memory."""
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("it uses an alias")
+        return super().compose_node(parent, index)
+
+
+def _read_settings(folder: Path, name: Path) -> dict[str, str]:
+    """The values in the file `folder / name`, by dotted key. A damaged file raises a ValueError that quotes `name`."""
+    path = folder / name
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{name} is larger than {MAX_CONFIG_BYTES:,} bytes")
+    try:
+        config = yaml.load(path.read_bytes(), _TextLoader)
+        if not isinstance(config, dict):
+            raise yaml.YAMLError("it holds no keys")
+        return {key: _as_text(value) for key, value in flatten(config).items()}
+    except (yaml.YAMLError, RecursionError, OverflowError) as error:
+        raise ValueError(f"{name} cannot be read: {' '.join(str(error).split())}") from None
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(str, value))}]"
+    return str(value)
+
+
 def _log_pattern(folder: Path) -> str:
     """The log's name as Hydra noted it. Other logs in the folder are not this job's."""
-    hydra = read_settings(folder, _HYDRA_CONFIG) if (folder / _HYDRA_CONFIG).exists() else {}
+    hydra = _read_settings(folder, _HYDRA_CONFIG) if (folder / _HYDRA_CONFIG).exists() else {}
     name = hydra.get("hydra.job_logging.handlers.file.filename", "${hydra.job.name}.log")
     name = name.replace("${hydra.job.name}", hydra.get("hydra.job.name", "hydra_train"))
     return Path(re.sub(r"(\$\{.*?\}|[*[])+", "*", name)).name

@@ -1,7 +1,7 @@
 """Repairs of `fairseq-hydra-train`, on which `xentw sweep` builds.
 
-A launcher may run jobs in other processes. So the guards of a sweep (`launches`, `searches`) all run where the command
-was typed, before the jobs are handed over. What a job needs (`jobs`, `scores`) comes with importing fairseq's command.
+`jobs` repairs a single job, `guard` keeps a sweep's job from resuming another, and `searches` steers Optuna. All come
+with importing fairseq's command, so they also act where a launcher runs the jobs in other processes.
 """
 
-from xentw.repairs.hydra_jobs import jobs, launches, scores, searches  # noqa: F401
+from xentw.repairs.hydra_jobs import guard, jobs, searches  # noqa: F401

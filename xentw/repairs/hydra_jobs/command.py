@@ -1,13 +1,12 @@
 """The function that Hydra calls for each job of `fairseq-hydra-train`."""
 
 import importlib
-import math
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from xentw._compat import hydra as hydra_compat
+from xentw.repairs.hydra_jobs.objective import Objective
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
@@ -15,33 +14,27 @@ if TYPE_CHECKING:
 MODULE = "fairseq_cli.hydra_train"
 CONFIG_PATH = "../fairseq/config"
 
-Job = Callable[["FairseqConfig"], float]
-
 
 class TaskFunction:
-    """Runs `job` for Hydra, here or in a launcher's process, and lists the folders of the jobs that gave no score."""
+    """Runs `job` for Hydra, here or in a launcher's process."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Callable[["FairseqConfig"], float]) -> None:
         self.job = job
-        self.unscored: list[Path] = []
+        self.searched: Objective | None = None  # what a search compares its jobs by
         self.__module__ = MODULE  # Hydra finds fairseq's configs, and names the log, after the function's module.
 
     def __call__(self, cfg: "FairseqConfig") -> float:
-        from hydra.core.hydra_config import HydraConfig
-
-        score = self.job(cfg)
-        self.note(hydra_compat.job_folder(HydraConfig.get()), score)
-        return score
+        if self.searched is not None and Objective.of(cfg) != self.searched:
+            stop(
+                f"the search would {self.searched}, but this job would {Objective.of(cfg)}; "
+                "name one checkpoint.best_checkpoint_metric for all"
+            )
+        return self.job(cfg)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # In a launcher's process the repairs must be in place before Hydra writes to the job's folder.
         importlib.import_module(MODULE)
         vars(self).update(state)
-
-    def note(self, folder: Path, score: object) -> None:
-        has_score = isinstance(score, float) and math.isfinite(score)
-        if not has_score and folder.resolve() not in self.unscored:
-            self.unscored.append(folder.resolve())
 
     def main(self) -> None:
         """Read the command line, and run the job or the sweep that it describes."""

@@ -2,82 +2,78 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
 
-
-@dataclass(frozen=True)
-class _Input:
-    key: str
-    keyword: str | None = None  # a value that is no path
-    is_list: bool = False  # shards, or an ensemble
-    is_edited: bool = False  # a small file that people change between runs
-
-
-_INPUTS = (
-    _Input("task.data", is_list=True),
-    _Input("criterion.class_weights", is_edited=True),
-    _Input("criterion.smoothing_prior", keyword="unigram", is_edited=True),
-    _Input("criterion.teacher", is_list=True),
-    _Input("criterion.teacher_data", is_list=True),
-    _Input("checkpoint.finetune_from_model"),
-    _Input("checkpoint.restore_file", keyword="checkpoint_last.pt"),
-    _Input("common.user_dir"),
+_LISTS = ("task.data", "criterion.teacher", "criterion.teacher_data")  # of shards, or of an ensemble
+_FILES = (
+    "criterion.class_weights",
+    "criterion.smoothing_prior",
+    "checkpoint.finetune_from_model",
+    "checkpoint.restore_file",
 )
+_KEYWORDS = {"criterion.smoothing_prior": "unigram", "checkpoint.restore_file": "checkpoint_last.pt"}
+_BLOCK_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Places:
-    working: Path  # where the job runs
-    launch: Path  # where the command was typed
+def find(path: str) -> str:
+    """`path` as it stands if the job can open it, and else from the folder where the command was typed."""
+    from hydra.core.hydra_config import HydraConfig
 
-    @classmethod
-    def here(cls) -> "Places":
-        """Those of this process, inside a job or not."""
-        from hydra.core.hydra_config import HydraConfig
-
-        launch = Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
-        return cls(working=Path.cwd(), launch=launch)
-
-    def find(self, path: str) -> str:
-        """`path` as it stands if the job can open it, and else from the launch folder if it is there."""
-        if not (self.working / path).exists() and (self.launch / path).exists():
-            return str(self.launch / path)
+    if Path(path).exists() or not HydraConfig.initialized():
         return path
+    as_typed = Path(HydraConfig.get().runtime.cwd, path)
+    return str(as_typed) if as_typed.exists() else path
 
 
-def anchor(cfg: "FairseqConfig", places: Places) -> None:
+def anchor(cfg: "FairseqConfig") -> None:
     """Change the paths in `cfg` to ones that the job can open."""
     from omegaconf import OmegaConf
 
-    for listed in _INPUTS:
-        paths = _paths(cfg, listed)
-        found = [places.find(path) for path in paths]
+    for key in (*_LISTS, *_FILES, "common.user_dir"):
+        paths = _paths(cfg, key)
+        found = [find(path) for path in paths]
         if found != paths:
-            OmegaConf.update(cfg, listed.key, os.pathsep.join(found), merge=False)
+            OmegaConf.update(cfg, key, os.pathsep.join(found), merge=False)
 
 
-def digests(cfg: "FairseqConfig", places: Places) -> dict[str, str]:
-    """A digest of each file of weights that `cfg` names, by its key."""
+def digests(cfg: "FairseqConfig", sweep: Path, save_dir: Path) -> dict[str, str]:
+    """A digest of the contents of each input that `cfg` names, by its key.
+
+    A folder's contents are its files and those of its direct subfolders, less what the sweep itself writes there.
+    """
     found = {}
-    for listed in _INPUTS:
-        if not listed.is_edited:
-            continue
-        for path in _paths(cfg, listed):
-            file = places.working / places.find(path)
-            if file.is_file():
-                found[listed.key] = hashlib.sha256(file.read_bytes()).hexdigest()
+    for key in (*_LISTS, *_FILES):
+        parts = []
+        for path in _paths(cfg, key):
+            top = Path(find(path)).resolve()
+            for file in sorted([top, *top.glob("*"), *top.glob("*/*")]):
+                is_output = file.parent == save_dir or (file.is_relative_to(sweep) and sweep.is_relative_to(top))
+                if file.is_file() and not is_output:
+                    name = "" if file == top else file.relative_to(top).as_posix()
+                    parts.append(name + _file_digest(file))
+        if len(parts) == 1:
+            found[key] = parts.pop()
+        elif parts:
+            found[key] = hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
     return found
 
 
-def _paths(cfg: "FairseqConfig", listed: _Input) -> list[str]:
+def _file_digest(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _paths(cfg: "FairseqConfig", key: str) -> list[str]:
     from omegaconf import OmegaConf
 
-    value = OmegaConf.select(cfg, listed.key)
-    if not isinstance(value, str) or value == listed.keyword:
+    value = OmegaConf.select(cfg, key)
+    if not isinstance(value, str) or value in ("", _KEYWORDS.get(key)):
         return []
-    return value.split(os.pathsep) if listed.is_list else [value]
+    return value.split(os.pathsep) if key in _LISTS else [value]

@@ -1,22 +1,27 @@
-"""Repairs of a single Hydra job: how it starts, what it inherits, and what it writes."""
+"""Repairs of a single Hydra job: how it starts, what it inherits, and the score that it returns."""
 
+import functools
 import importlib
 import importlib.util
+import math
+import os
 import sys
+import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from xentw import files
 from xentw._compat import hydra as hydra_compat
-from xentw.repairs.hydra_jobs import command, folders, inputs
-from xentw.repairs.patching import Call, Patch, Patches, around, repair
+from xentw.repairs.hydra_jobs import command, guard, inputs
+from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.patching import Call, Patch, Patches, around, for_new_process, logger, repair, swapped
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
     from fairseq.trainer import Trainer
-    from omegaconf import DictConfig
 
 
 @repair("fairseq.dataclass.initialize")
@@ -65,53 +70,71 @@ def hydra_errors(_: ModuleType) -> Patches:
         yield Patch(hydra_compat.error_printer(), "print_exception", print_exception)
 
 
-@repair("fairseq.checkpoint_utils", protects=command.in_a_sweep)
-def hydra_job_state(checkpoint_utils: ModuleType) -> Patches:
+@repair(command.MODULE, protects=command.in_a_sweep)
+def hydra_job_state(hydra_train: ModuleType) -> Patches:
     """Start each `--multirun` job without the previous job's best score and patience.
 
     fairseq keeps both as attributes of functions, and Hydra runs all jobs in one process. So a job that is worse than
     an earlier one writes no `checkpoint_best.pt`, and stops early although it is still improving.
     """
-    from hydra.core.hydra_config import HydraConfig
+    from fairseq import checkpoint_utils
+    from fairseq_cli import train
 
     def forget_previous_job(call: Call) -> object:
-        if HydraConfig.initialized():
-            vars(checkpoint_utils.save_checkpoint).pop("best", None)
-            # Without a best score, fairseq starts its count again.
-            patience = vars(importlib.import_module("fairseq_cli.train").should_stop_early)
-            if patience.pop("best", None) is not None:
-                hydra_job_state.announce("each job has its own patience")
-        return call()  # A resumed job gets its own back.
-
-    yield around(checkpoint_utils, "load_checkpoint", forget_previous_job)
-
-
-@repair(command.MODULE)
-def hydra_paths(hydra_train: ModuleType) -> Patches:
-    """Find a Hydra job's inputs from the folder where the command was typed, although the job runs in its own."""
-
-    def anchor_inputs(call: Call, cfg: "FairseqConfig") -> object:
-        inputs.anchor(cfg, inputs.Places.here())
+        vars(checkpoint_utils.save_checkpoint).pop("best", None)
+        # Without a best score, fairseq starts its count again.
+        if vars(train.should_stop_early).pop("best", None) is not None:
+            hydra_job_state.announce("each job has its own patience")
         return call()
 
-    yield around(hydra_train, "_hydra_main", anchor_inputs)
+    yield around(hydra_train, "_hydra_main", forget_previous_job)
 
 
-@repair(command.MODULE, is_feature=True)
-def hydra_notes(_: ModuleType) -> Patches:
-    """Write each file in a job's `.hydra` whole or not at all, and note there what a resumed sweep must know."""
-    from hydra.core import utils
-    from hydra.core.hydra_config import HydraConfig
-    from omegaconf import OmegaConf
+@repair(command.MODULE, is_feature=True, protects=command.in_a_sweep)
+def hydra_score(hydra_train: ModuleType) -> Patches:
+    """Find a Hydra job's inputs from where the command was typed, and return its best validation score.
 
-    def save_whole(call: Call, cfg: "DictConfig", filename: str, output_dir: Path) -> None:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        # The last moment at which the folder still holds the earlier job's config. Hydra then gives `cfg` to the job.
-        if filename == folders.CONFIG and "checkpoint" in cfg and command.in_a_sweep(cfg):
-            hydra = HydraConfig.get()
-            folder = folders.JobFolder.of(cfg, hydra, hydra_compat.job_folder(hydra))
-            folder.objective().write_into(cfg)
-            folder.note_inputs()
-        files.write_text(output_dir / filename, OmegaConf.to_yaml(cfg))
+    fairseq computes the mean of all validations in place of the best, and then returns None.
+    """
 
-    yield around(utils, hydra_compat.SAVE_CONFIG, save_whole)
+    def run_for_score(call: Call, cfg: "FairseqConfig") -> float:
+        notes = guard.notes_folder() if command.in_a_sweep(cfg) else None
+        inputs.anchor(cfg)
+        # Training may take place in spawned processes, so the score comes back through files.
+        with tempfile.TemporaryDirectory(prefix="xentw-") as name:
+            folder = Path(name)
+            train = functools.partial(for_new_process(_train_and_leave_score), hydra_train.pre_main, folder)
+            try:
+                with swapped(hydra_train, "pre_main", train):
+                    call()
+            except Exception as error:
+                # The words are those of fairseq's own line under `common.suppress_crashes`.
+                logger.error("Crashed! %s: %s", type(error).__name__, error)
+                raise
+            score = Objective.of(cfg).best(float(file.read_text()) for file in folder.glob("*.score"))
+        if notes is not None and math.isfinite(score):
+            guard.note_score(notes)
+        return score
+
+    yield around(hydra_train, "_hydra_main", run_for_score)
+    yield Patch(hydra_train, "hydra_main", command.TaskFunction(command.run_job).main)
+
+
+def _train_and_leave_score(main: Callable[..., None], folder: Path, cfg: "FairseqConfig", **options: object) -> None:
+    from fairseq import checkpoint_utils
+    from fairseq_cli import train
+
+    scores: list[float] = []
+    validate = train.validate
+
+    # `save_checkpoint.best` alone would miss the validations between saves.
+    def record(*args: object, **kwargs: object) -> list[float]:
+        by_subset = validate(*args, **kwargs)
+        first_subset, *_ = by_subset
+        scores.append(float(first_subset))
+        return by_subset
+
+    with swapped(train, "validate", record):
+        main(cfg, **options)
+    scores.append(float(getattr(checkpoint_utils.save_checkpoint, "best", math.nan)))  # From before a resume.
+    files.write_text(folder / f"{os.getpid()}.score", repr(Objective.of(cfg).best(scores)))

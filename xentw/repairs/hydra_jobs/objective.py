@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from xentw import metrics
-from xentw.repairs.hydra_jobs.inputs import Places
+from xentw.repairs.hydra_jobs import inputs
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
@@ -27,6 +27,9 @@ class Objective:
         if metric == metrics.UNNAMED:
             metric = _default_metric(cfg)
         return cls(metric, metrics.is_maximized(metric, cfg.checkpoint.maximize_best_checkpoint_metric))
+
+    def __str__(self) -> str:
+        return f"{self.direction} {self.metric}"
 
     @property
     def direction(self) -> str:
@@ -60,7 +63,7 @@ def _default_metric(cfg: "FairseqConfig") -> str:
 
     name = OmegaConf.select(cfg, "criterion._name") or ""
     if name not in CRITERION_REGISTRY and cfg.common.user_dir:
-        import_user_module(Namespace(user_dir=Places.here().find(cfg.common.user_dir)))
+        import_user_module(Namespace(user_dir=inputs.find(cfg.common.user_dir)))
     if name.startswith("label_smoothed_cross_entropy"):  # By `loss`, the least smoothing would always win.
         return "nll_loss"
     return getattr(CRITERION_REGISTRY.get(name), "default_metric", "loss")

@@ -8,16 +8,30 @@ from typing import TYPE_CHECKING
 from xentw._compat import hydra as hydra_compat
 from xentw.repairs.hydra_jobs import command
 from xentw.repairs.hydra_jobs.objective import Objective
-from xentw.repairs.patching import Call, Patches, around, repair
+from xentw.repairs.patching import Call, Patch, Patches, around, repair
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
-
-_NO_TRIAL_IN_MEMORY = "No trials are completed yet."
-_NO_TRIAL_IN_STORAGE = "Record does not exist."
+    from optuna import Study
 
 
-def settle_direction(config: "DictConfig") -> Objective | None:
+@repair(command.MODULE, is_feature=True, protects=command.in_a_sweep)
+def search_direction(_: ModuleType) -> Patches:
+    """Point an Optuna search the way of its objective."""
+    from hydra.core.plugins import Plugins
+
+    def with_direction(call: Call, config: "DictConfig", task_function: object) -> object:
+        if isinstance(task_function, command.TaskFunction):
+            try:
+                task_function.searched = _settle_direction(config)
+            except ValueError as error:
+                command.stop(str(error))
+        return call()
+
+    yield around(Plugins, "instantiate_sweeper", with_direction)
+
+
+def _settle_direction(config: "DictConfig") -> Objective | None:
     """Point the search in a sweep's whole `config` the way of its objective, and return that. None for no search.
 
     Optuna has a direction of its own, which is to minimise unless told otherwise. Raises a ValueError if the user has
@@ -55,13 +69,11 @@ def failed_trials(sweeper: ModuleType) -> Patches:
             return call(values=None, state=TrialState.FAIL)
         return call()
 
-    def explain_no_winner(call: Call) -> object:
-        try:
-            return call()
-        except ValueError as error:
-            if str(error) in (_NO_TRIAL_IN_MEMORY, _NO_TRIAL_IN_STORAGE):
-                command.stop("no job gave a score, so there is no best trial: each job's log says why")
-            raise
+    def best_trial_or_stop(study: "Study") -> object:
+        if command.MODULE in sys.modules and not study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,)):
+            command.stop("no job gave a score, so there is no best trial: each job's log says why")
+        return best_trial(study)
 
+    best_trial = sweeper.optuna.Study.best_trial.fget
     yield around(sweeper.optuna.Study, "tell", fail_without_a_score)
-    yield around(sweeper.OptunaSweeperImpl, "sweep", explain_no_winner)
+    yield Patch(sweeper.optuna.Study, "best_trial", property(best_trial_or_stop))

@@ -1,15 +1,11 @@
 """Which differences between two configs make them different jobs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
-
-from xentw import metrics
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-_METRIC = "checkpoint.best_checkpoint_metric"
-_MAXIMIZE = "checkpoint.maximize_best_checkpoint_metric"
 # With a higher limit, a job goes on as it would have. 0 and less stand for no limit.
 _LIMITS = ("optimization.max_epoch", "optimization.max_update", "optimization.stop_time_hours", "checkpoint.patience")
 # How keys begin that change what is logged or kept, or how the same loss is computed.
@@ -23,8 +19,6 @@ _HARMLESS = (
     "criterion.loss_backend",
     "criterion.recompute_logits",
 )
-# Each key that has a value which means "as the resumed job had it".
-_AS_BEFORE = {_METRIC: metrics.UNNAMED, "criterion.class_counts": None}
 
 
 def flatten(config: Mapping[str, object], prefix: str = "") -> dict[str, object]:
@@ -42,7 +36,7 @@ def flatten(config: Mapping[str, object], prefix: str = "") -> dict[str, object]
     return values
 
 
-def changes(old_config: "DictConfig", new_config: "DictConfig") -> list[str]:
+def changes(old_config: "DictConfig", new_config: "DictConfig", apart_from: Collection[str] = ()) -> list[str]:
     """A phrase for each setting by which `new_config` would not go on with the job that had `old_config`."""
     # Listing a key at its default changes nothing.
     defaults = _defaults(new_config)
@@ -53,21 +47,16 @@ def changes(old_config: "DictConfig", new_config: "DictConfig") -> list[str]:
     found = []
     for key in old | new:
         is_retired = key not in new and _group(key) in groups_with_defaults
-        if not is_retired and not _is_same_job(key, old, new):
+        if not is_retired and key not in apart_from and not _is_same_job(key, old.get(key), new.get(key)):
             found.append(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}")
     return found
 
 
-def _is_same_job(key: str, old: dict[str, object], new: dict[str, object]) -> bool:
-    before = old.get(key)
-    after = new.get(key)
+def _is_same_job(key: str, before: object, after: object) -> bool:
     if before == after or key.startswith(_HARMLESS):
         return True
-    if key in _AS_BEFORE:
-        return after == _AS_BEFORE[key]
-    if key == _MAXIMIZE:
-        name_tells = metrics.higher_is_better(str(old.get(_METRIC))) is not None
-        return name_tells or new.get(_METRIC) == metrics.UNNAMED
+    if key == "criterion.class_counts":  # Unset, the counts are the data's.
+        return (before or "data") == (after or "data")
     if key in _LIMITS and isinstance(before, int | float) and isinstance(after, int | float):
         return after <= 0 or 0 < before < after
     return False
