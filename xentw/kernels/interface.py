@@ -18,8 +18,10 @@ Every backend keeps these rules:
 A *checked target* is the target if that is one of the `C` classes, `C` if it is ignored, and `C + 1` otherwise.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -34,7 +36,12 @@ from xentw.kernels.tables import (
     SoftmaxTable,
 )
 
+if TYPE_CHECKING:
+    from xentw.kernels.sample import SampledGradient, SoftmaxGradient
+
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
+SAVED_ROUNDING = 2.0**-6  # by so much a teacher's saved probabilities may miss a sum of 1 through rounding alone
+SAVED_PADDING = -math.inf  # a saved log-probability of this or less is padding
 
 
 @dataclass(kw_only=True, slots=True)
@@ -65,6 +72,7 @@ class PairFormula:
     alpha: float
     symmetric: bool  # the second row is treated as the first is: capped, with a loss of its own and a gradient
     second_softcap: float = 0.0  # a teacher's own, or 0 for none. A symmetric pair has the rows' cap on both
+    mixture: float = 0.0  # unless 0, the KLs are of `t` and of `s` against `(1 - mixture) * s + mixture * t`
 
 
 @dataclass(kw_only=True, slots=True)
@@ -83,7 +91,10 @@ class ShardStatistics:
 
 @dataclass(kw_only=True, slots=True)
 class Pair:
-    """Two tensors of scores of one shape, each with its classes side by side. Their dtypes may differ."""
+    """Two tensors of scores of one shape, each with its classes side by side. Their dtypes may differ.
+
+    Only Triton's kernels take a teacher that has just the first few of the classes, or a formula with a `mixture`.
+    """
 
     first: Tensor
     second: Tensor
@@ -193,6 +204,23 @@ class Backend(Protocol):
         a NaN or without a softmax may hold any numbers from 0 to `C`. `softmax.entropy` is not read. The scores are
         the engine's own buffer, and stay as they are.
         """
+
+    def draw_entries(
+        self,
+        scores: Tensor,
+        gradient: "SoftmaxGradient",
+        checked_target: Tensor,
+        uniform: Tensor,
+        classes: Tensor,
+        values: Tensor,
+    ) -> None:
+        """`sample.py` defines this kernel and the next two."""
+
+    def sample_product(self, sample: "SampledGradient", weight: Tensor) -> Tensor: ...
+
+    def transposed_sample_products(
+        self, sample: "SampledGradient", class_count: int, tables: Sequence[Tensor]
+    ) -> list[Tensor]: ...
 
     def mean(self, losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
         """The losses' sum over the weights' sum or `denominator`. Over 0, both results are 0, or NaN."""

@@ -84,14 +84,30 @@ class ShardTable(Table):
     mass = Line(7)
 
 
-class PairTable(LossTable):
-    """Of two whole rows, whose softmaxes at the pair's scale are `s` and `t`. `loss` is the whole pair's."""
+class ComparisonTable(LossTable):
+    """The lines that the table of every comparison begins with. `loss` is the whole loss."""
 
     divergence = Line(1)  # weighted, but without `alpha`
-    forward_kl = Line(2)  # KL(t, s)
+
+
+class TopKTable(ComparisonTable):
+    """Of a row and a saved teacher, who names K of its classes.
+
+    The gradient of each other class is `others_slope` times its share of the others' softmax, at the pair's scale.
+    """
+
+    others_maximum = Line(2)
+    others_log_sum = Line(3)
+    others_slope = Line(4)
+
+
+class PairTable(ComparisonTable):
+    """Of two whole rows, whose softmaxes at the pair's scale are `s` and `t`."""
+
+    forward_kl = Line(2)  # KL(t, s), or KL(t, m) with a mixture
     first_maximum = Line(3)
     first_log_sum = Line(4)
-    reverse_kl = Line(5)  # KL(s, t)
+    reverse_kl = Line(5)  # KL(s, t), or KL(s, m)
     second_maximum = Line(6)
     second_log_sum = Line(7)
 

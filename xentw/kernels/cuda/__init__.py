@@ -5,12 +5,16 @@ import triton
 from torch import Tensor
 
 from xentw.kernels.cuda import launching, softmaxes, tile_pairs, tiles
-from xentw.kernels.cuda.launching import Arguments, Load, Tiling, strides_of
+from xentw.kernels.cuda.bags import sample_product as sample_product
+from xentw.kernels.cuda.bags import transposed_sample_products as transposed_sample_products
+from xentw.kernels.cuda.drawing import draw_entries as draw_entries
+from xentw.kernels.cuda.launching import Arguments, launch_blocks, launch_rows, strides_of
 from xentw.kernels.interface import (
     Gradients,
     GradOutput,
     Mean,
     Pair,
+    PairFormula,
     RowFormula,
     RowStatistics,
     ShardStatistics,
@@ -79,31 +83,39 @@ def pair_gradients(
     second_out = out  # unless the pair is symmetric, nothing is written through it
     if pair.formula.symmetric:
         second_out = pair.second if overwrite else empty_gradient(pair.second, False)
-    Tiling.of([pair.first, pair.second], Load.HEAVY, written=[out, second_out]).launch_blocks(
-        tile_pairs.gradients,
-        table=rows.table.buffer,
-        checked_target=rows.checked_target,
-        pair_table=table.buffer,
-        out=out,
-        out_stride=out.stride(-2),
-        second_out=second_out,
-        second_out_stride=second_out.stride(-2),
-        **_formula_arguments(formula),
+    arguments: Arguments = {
+        "table": rows.table.buffer,
+        "checked_target": rows.checked_target,
+        "pair_table": table.buffer,
+        "compared": pair.second.shape[-1],
+        "out": out,
+        "out_stride": out.stride(-2),
+        "second_out": second_out,
+        "second_out_stride": second_out.stride(-2),
+        **gradient_arguments(formula, grad_output),
         **_pair_arguments(pair, second_rows, formula),
-        **_grad_arguments(grad_output),
-    )
+    }
+    launch_blocks(tile_pairs.gradients, [pair.first, pair.second, second_out, out], 2, arguments)
     return Gradients(first=out, second=second_out if pair.formula.symmetric else None)
 
 
 def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
-    buffer = checked_target.new_empty(SoftmaxTable.height, checked_target.numel(), dtype=torch.float32)
-    Tiling.of([scores], Load.MEDIUM).launch_rows(
-        softmaxes.statistics,
-        table=buffer,
-        checked_target=checked_target,
-        scale=float(scale),
-        softcap=float(softcap) or None,
-    )
+    return softmax_of_kept_rows(scores, checked_target, scores.shape[-1], softcap, scale)
+
+
+def softmax_of_kept_rows(
+    scores: Tensor, target: Tensor, ignore_index: int, softcap: float, scale: float
+) -> SoftmaxTable:
+    """`softmax_statistics`, for a target that is not checked."""
+    buffer = target.new_empty(SoftmaxTable.height, target.numel(), dtype=torch.float32)
+    arguments: Arguments = {
+        "table": buffer,
+        "target": target,
+        "ignore_index": ignore_index,
+        "scale": float(scale),
+        "softcap": float(softcap) or None,
+    }
+    launch_rows(softmaxes.statistics, [scores], 2, arguments)
     return SoftmaxTable(buffer)
 
 
@@ -131,18 +143,18 @@ def draw(
 ) -> Tensor:
     drawn = checked_target.new_empty(checked_target.numel(), count)
     bits = chance_bits(count)
-    Tiling.of([scores], Load.HEAVY).launch_rows(
-        softmaxes.draw,
-        table=softmax.buffer,
-        checked_target=checked_target,
-        scale=float(scale),
-        softcap=float(softcap) or None,
-        uniform=uniform,
-        drawn=drawn,
-        SAMPLES=count,
-        BITS=bits,
-        UNIT=2.0**bits,
-    )
+    arguments: Arguments = {
+        "table": softmax.buffer,
+        "checked_target": checked_target,
+        "scale": float(scale),
+        "softcap": float(softcap) or None,
+        "uniform": uniform,
+        "drawn": drawn,
+        "SAMPLES": count,
+        "BITS": bits,
+        "UNIT": 2.0**bits,
+    }
+    launch_rows(softmaxes.draw, [scores], 2, arguments)
     return drawn
 
 
@@ -163,26 +175,59 @@ def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:
     return Mean(value=result, reciprocal=reciprocal)
 
 
+def gradient_arguments(formula: RowFormula, grad_output: GradOutput) -> Arguments:
+    """What every kernel takes that computes the gradient of the rows' own losses."""
+    values = grad_output.values
+    return {
+        "prior": formula.prior,
+        "share": formula.share,
+        "pad": formula.pad,
+        "scale": formula.scale,
+        "softcap": formula.softcap or None,
+        "NORMALIZE": formula.normalize,
+        "grad_values": values,
+        "grad_values_stride": int(values is not None and values.numel() > 1),
+        "factor": grad_output.factor,
+    }
+
+
+def divergence_arguments(formula: PairFormula) -> Arguments:
+    """What every kernel takes that computes a divergence."""
+    return {
+        "pair_scale": formula.scale,
+        "forward_share": formula.forward,
+        "reverse_share": formula.reverse,
+        "mixture": formula.mixture or None,
+        "own_share": formula.own_share,
+        "alpha": formula.alpha,
+    }
+
+
 def _statistics(
     scores: Tensor, target: Tensor, position_weight: Tensor | None, formula: RowFormula, predict: bool, finishes: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     buffer, checked_target, prediction = empty_statistics(target, predict)
-    Tiling.of([_readable(scores)], _load_of(formula, predict)).launch_rows(
-        tiles.statistics,
-        table=buffer,
-        checked_target=checked_target,
-        prediction=prediction,
-        target=target,
-        position_weight=position_weight,
-        class_weight=formula.class_weight,
-        ignore_index=formula.ignore_index,
-        confidence=formula.confidence,
-        SMOOTH=formula.share != 0,
-        DIVIDES_BY_MASS=formula.divides_by_mass,
-        WEIGHS_SMOOTHING=formula.weighs_smoothing,
-        FINISHES=finishes,
-        **_formula_arguments(formula),
-    )
+    arguments: Arguments = {
+        "table": buffer,
+        "checked_target": checked_target,
+        "prediction": prediction,
+        "target": target,
+        "position_weight": position_weight,
+        "class_weight": formula.class_weight,
+        "prior": formula.prior,
+        "ignore_index": formula.ignore_index,
+        "pad": formula.pad,
+        "confidence": formula.confidence,
+        "share": formula.share,
+        "scale": formula.scale,
+        "softcap": formula.softcap or None,
+        "NORMALIZE": formula.normalize,
+        "SMOOTH": formula.share != 0,
+        "DIVIDES_BY_MASS": formula.divides_by_mass,
+        "WEIGHS_SMOOTHING": formula.weighs_smoothing,
+        "FINISHES": finishes,
+    }
+    launch_rows(tiles.statistics, [_readable(scores)], 1, arguments)
     return buffer, checked_target, prediction
 
 
@@ -198,19 +243,18 @@ def _gradient(
 ) -> Tensor:
     scores = _readable(scores)
     out = scores if overwrite else empty_gradient(scores, is_planar(scores))
-    load = _load_of(formula, rows.prediction is not None) if extra is None else Load.MEDIUM
-    Tiling.of([scores], load, written=[out]).launch_blocks(
-        tiles.gradient,
-        table=rows.table.buffer,
-        checked_target=rows.checked_target,
-        extra=None if extra is None else extra.buffer,
-        extra_scale=float(extra_scale),
-        out=out,
-        out_stride=strides_of(out).inner,
-        READS_SCORES=formula.normalize or extra is not None,
-        **_formula_arguments(formula),
-        **_grad_arguments(grad_output),
-    )
+    _, out_stride = strides_of(out)
+    arguments: Arguments = {
+        "table": rows.table.buffer,
+        "checked_target": rows.checked_target,
+        "extra": None if extra is None else extra.buffer,
+        "extra_scale": float(extra_scale),
+        "out": out,
+        "out_stride": out_stride,
+        "READS_SCORES": formula.normalize or extra is not None,
+        **gradient_arguments(formula, grad_output),
+    }
+    launch_blocks(tiles.gradient, [scores] if overwrite else [scores, out], 2 if formula.softcap else 1, arguments)
     return out
 
 
@@ -219,61 +263,36 @@ def _pair_statistics(
 ) -> Tensor:
     """Without `rows`, the table is a shard's."""
     buffer = checked_target.new_empty(PairTable.height, checked_target.numel(), dtype=torch.float32)
-    Tiling.of([pair.first, pair.second], Load.HEAVY).launch_rows(
-        tile_pairs.statistics,
-        table=None if rows is None else rows.buffer,
-        checked_target=checked_target,
-        softcap=formula.softcap or None,
-        pair_table=buffer,
-        FINISHES=rows is not None,
+    classes, compared = pair.first.shape[-1], pair.second.shape[-1]
+    arguments: Arguments = {
+        "table": None if rows is None else rows.buffer,
+        "checked_target": checked_target,
+        "softcap": formula.softcap or None,
+        "pair_table": buffer,
+        "IGNORED": classes,
+        "FINISHES": rows is not None,
         **_pair_arguments(pair, second_rows, formula),
-    )
+    }
+    first = pair.first if compared == classes else pair.first[..., :compared]
+    launch_rows(tile_pairs.statistics, [first, pair.second], 2, arguments)
     return buffer
 
 
+def _pair_arguments(pair: Pair, second_rows: RowTable | None, formula: RowFormula) -> Arguments:
+    group_stride, stride = strides_of(pair.second)
+    return {
+        "second": pair.second,
+        "second_group_stride": group_stride,
+        "second_stride": stride,
+        "second_table": None if second_rows is None else second_rows.buffer,
+        "second_softcap": (formula.softcap if pair.formula.symmetric else pair.formula.second_softcap) or None,
+        **divergence_arguments(pair.formula),
+    }
+
+
 def _readable(scores: Tensor) -> Tensor:
-    return scores if is_planar(scores) or scores.stride(-1) == 1 else scores.contiguous()
+    return scores if scores.stride(-1) == 1 or is_planar(scores) else scores.contiguous()
 
 
 def _within_a_tile(vector: Tensor) -> Tensor:
     return vector if 0 < vector.numel() <= _MEAN_TILE else vector.sum()
-
-
-def _load_of(formula: RowFormula, predict: bool) -> Load:
-    return Load.MEDIUM if formula.softcap or formula.prior is not None or predict else Load.LIGHT
-
-
-def _formula_arguments(formula: RowFormula) -> Arguments:
-    return {
-        "prior": formula.prior,
-        "share": formula.share,
-        "pad": formula.pad,
-        "scale": formula.scale,
-        "softcap": formula.softcap or None,
-        "NORMALIZE": formula.normalize,
-    }
-
-
-def _grad_arguments(grad_output: GradOutput) -> Arguments:
-    is_one_a_position = grad_output.values is not None and grad_output.values.numel() > 1
-    return {
-        "grad_values": grad_output.values,
-        "grad_values_stride": int(is_one_a_position),
-        "factor": grad_output.factor,
-    }
-
-
-def _pair_arguments(pair: Pair, second_rows: RowTable | None, formula: RowFormula) -> Arguments:
-    strides = strides_of(pair.second)
-    return {
-        "second": pair.second,
-        "second_group_stride": strides.group,
-        "second_stride": strides.inner,
-        "second_table": None if second_rows is None else second_rows.buffer,
-        "second_softcap": (formula.softcap if pair.formula.symmetric else pair.formula.second_softcap) or None,
-        "pair_scale": pair.formula.scale,
-        "forward_share": pair.formula.forward,
-        "reverse_share": pair.formula.reverse,
-        "own_share": pair.formula.own_share,
-        "alpha": pair.formula.alpha,
-    }

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from xentw.kernels.tables import ExtraGradientTable, LossTable, PairTable, RowTable, ShardTable, SoftmaxTable
+from xentw.kernels.tables import ExtraGradientTable, LossTable, PairTable, RowTable, ShardTable, SoftmaxTable, TopKTable
 
 LOSS = tl.constexpr(LossTable.loss.number)
 
@@ -13,6 +13,7 @@ LOG_SUM = tl.constexpr(RowTable.log_sum.number)
 A = tl.constexpr(RowTable.a.number)
 B = tl.constexpr(RowTable.b.number)
 K = tl.constexpr(RowTable.k.number)
+ROW_LINES = tl.constexpr(RowTable.height)
 
 # A shard's maximum and log of the sum lie where a row's do.
 TARGET_DISTANCE = tl.constexpr(ShardTable.target_distance.number)
@@ -27,6 +28,10 @@ FIRST_MAXIMUM = tl.constexpr(PairTable.first_maximum.number)
 FIRST_LOG_SUM = tl.constexpr(PairTable.first_log_sum.number)
 SECOND_MAXIMUM = tl.constexpr(PairTable.second_maximum.number)
 SECOND_LOG_SUM = tl.constexpr(PairTable.second_log_sum.number)
+
+OTHERS_MAXIMUM = tl.constexpr(TopKTable.others_maximum.number)
+OTHERS_LOG_SUM = tl.constexpr(TopKTable.others_log_sum.number)
+OTHERS_SLOPE = tl.constexpr(TopKTable.others_slope.number)
 
 SOFTMAX_MAXIMUM = tl.constexpr(SoftmaxTable.maximum.number)
 SOFTMAX_LOG_SUM = tl.constexpr(SoftmaxTable.log_sum.number)

@@ -1,18 +1,19 @@
 """What the Triton kernels share. A program works on tiles of ROWS positions by BLOCK classes."""
 
+import os
+
+import torch
 import triton
 import triton.language as tl
 
-from xentw.kernels.cuda.lines import LOG_SUM, MAXIMUM, A, B, K
+from xentw.kernels.cuda.lines import EXTRA_K, EXTRA_LOG_SUM, EXTRA_MAXIMUM, EXTRA_TILT, LOG_SUM, MAXIMUM, A, B, K
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite first maximum: blocks of -inf give no inf - inf
-SIZES = [
-    "count",
-    "positions",
-    "group_stride",
-    "stride",
-]  # they change with the batch, so nothing is specialised on them
+TINY = tl.constexpr(1.1754943508222875e-38)  # the least normal float32
+SIZES = ["count", "positions", "group_stride", "stride"]  # they change with the batch: nothing is specialised on them
+GRADIENT_SIZES = ["classes", "pad", "grad_values", "grad_values_stride", "out_stride"]
+_HAS_PTX = tl.constexpr(torch.version.hip is None and os.environ.get("TRITON_INTERPRET") != "1")
 
 
 @triton.jit
@@ -38,16 +39,9 @@ def place(
 
 
 @triton.jit
-def is_in_vectors(c: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+def is_in_vectors(c: tl.tensor, classes: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Whether `c` is a class, or the padding that fills the last vector. A mask within a vector narrows all."""
-    return c < (CLASSES + VECTOR - 1) // VECTOR * VECTOR
-
-
-@triton.jit
-def clear_padding(x: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
-    if CLASSES % VECTOR != 0:
-        x = tl.where(c < CLASSES, x, 0.0)
-    return x
+    return c < (classes + VECTOR - 1) // VECTOR * VECTOR
 
 
 @triton.jit
@@ -78,40 +72,69 @@ def weigh(weight: tl.tensor, loss: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """`1 / x` to within an ulp. On NVIDIA's GPUs it takes one instruction, where a division takes six."""
+    if _HAS_PTX:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = 1 / x
+    return result
+
+
+@triton.jit
+def log_mixture(s: tl.tensor, t: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """The log of `(1 - share) * s + share * t`, finite even where both are 0. `tl.log` takes 20 instructions more."""
+    m = s + share * (t - s) + TINY
+    if _HAS_PTX:
+        bits = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [m], tl.float32, True, 1)
+    else:
+        bits = tl.log2(m)
+    return bits * (1 / LOG2_E)
+
+
+@triton.jit
+def times(share: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """`share * x`, and 0 where `share` is 0, whatever `x` holds. `weigh` would keep a NaN."""
+    return share * tl.where(share == 0, 0.0, x)
+
+
+@triton.jit
 def capped(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """`softcap` is None for no cap."""
+    """`softcap * tanh(x / softcap)`, or `x` if `softcap` is None. An infinity stays as it is."""
     if softcap is not None:
-        z = x * (1 / softcap)
-        decay, square, far = tl.exp2(tl.abs(z) * (-2 * LOG2_E)), z * z, tl.abs(z) > 0.625
-        # Near 0, where 1 - decay cancels, Lambert's continued fraction takes over.
-        top = tl.where(far, tl.where(z > 0, 1 - decay, decay - 1), z * ((square + 105) * square + 945))
-        bounded = softcap * top / tl.where(far, 1 + decay, (15 * square + 420) * square + 945)
-        x = tl.where(x == -float("inf"), x, tl.where(x == float("inf"), float("nan"), bounded))
+        bits = x * (2 * LOG2_E / softcap)
+        limit = softcap + x * 1e-30 * 1e-30  # only an infinity survives these factors, and needs no comparison
+        far = limit - 2 * softcap * _reciprocal(tl.exp2(bits) + 1)
+        # Near 0 that difference cancels. There a least-squares fit of `tanh(z) / z` takes over, which is off by 2e-8.
+        square = bits * bits
+        near = x * (1 + square * (-0.040037417 + square * (0.0019209273 + square * -8.7251992e-05)))
+        x = tl.where(square < 0.75, near, far)
     return x
 
 
 @triton.jit
 def load_block(
-    at: tl.tensor, wanted: tl.tensor, c: tl.tensor, softcap: tl.tensor, CLASSES: tl.constexpr, VECTOR: tl.constexpr
+    at: tl.tensor,
+    wanted: tl.tensor,
+    c: tl.tensor,
+    classes: tl.tensor,
+    WHOLE_VECTORS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """Capped scores in float32, and -inf past the last class. Rows that are not `wanted` are not read."""
-    x = tl.load(at, mask=wanted & is_in_vectors(c, CLASSES, VECTOR), other=0.0).to(tl.float32)
-    return tl.where(c < CLASSES, capped(x, softcap), -float("inf"))
+    """Scores in float32. Past the last class, and in rows that are not `wanted`, they are -inf."""
+    x = tl.load(at, mask=wanted & is_in_vectors(c, classes, VECTOR), other=-float("inf")).to(tl.float32)
+    if not WHOLE_VECTORS:
+        x = tl.where(c < classes, x, -float("inf"))
+    return x
 
 
 @triton.jit
 def through_cap(gradient: tl.tensor, x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """`x` is capped already."""
+    """Carry a gradient back through the cap. `x` is capped already."""
     if softcap is not None:
-        tanh = tl.where(x == -float("inf"), -1.0, x * (1 / softcap))
-        gradient *= 1 - tanh * tanh
+        tanh = x * (1 / softcap)
+        gradient *= tl.maximum(1 - tanh * tanh, 0.0)
     return gradient
-
-
-@triton.jit
-def cap_slope(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """The derivative of `capped`, at scores that are not capped yet."""
-    return through_cap(tl.full(x.shape, 1.0, tl.float32), capped(x, softcap), softcap)
 
 
 @triton.jit
@@ -120,24 +143,24 @@ def mass_from(
     prior: tl.tensor,
     share: tl.tensor,
     pad: tl.tensor,
-    CLASSES: tl.constexpr,
+    classes: tl.tensor,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """A block of the mass, spread over the threads as the scores are.
+    """A block of the mass, spread over the threads as the scores are. Only a prior's ends at the last class.
 
     Left alone, Triton gives each thread 4 floats of a prior, and then moves them through shared memory.
     """
     c = start + tl.arange(0, BLOCK)[None, :]
-    mass = tl.where((c < CLASSES) & (c != pad), share, 0.0)
+    mass = tl.where(c != pad, share, 0.0)
     if prior is not None:
         if VECTOR == 8:
             at = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 4)[None, :]
-            low = tl.load(prior + at, mask=at < CLASSES, other=0.0)
-            shares = tl.permute(tl.join(low, tl.load(prior + at + 4, mask=at + 4 < CLASSES, other=0.0)), (0, 2, 1))
+            low = tl.load(prior + at, mask=at < classes, other=0.0)
+            shares = tl.permute(tl.join(low, tl.load(prior + at + 4, mask=at + 4 < classes, other=0.0)), (0, 2, 1))
         else:
             at = tl.max_contiguous(start + tl.arange(0, BLOCK), VECTOR)
-            shares = tl.load(prior + at, mask=at < CLASSES, other=0.0)
+            shares = tl.load(prior + at, mask=at < classes, other=0.0)
         mass *= tl.reshape(shares, (1, BLOCK))
     return mass
 
@@ -195,3 +218,14 @@ def own_gradient(
     b = factor * column(line(entry, B, count), inside)
     k = factor * column(line(entry, K, count), inside)
     return k * softmax - b * mass - tl.where(is_target, a, 0.0)
+
+
+@triton.jit
+def extra_gradient(x: tl.tensor, entry: tl.tensor, count: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The extra part of a gradient. `entry` points into the first line of an `ExtraGradientTable`."""
+    log_q = (x - column(line(entry, EXTRA_MAXIMUM, count), inside)) * scale
+    log_q -= column(line(entry, EXTRA_LOG_SUM, count), inside)
+    q = tl.exp2(log_q * LOG2_E)
+    k = column(line(entry, EXTRA_K, count), inside)
+    tilt = column(line(entry, EXTRA_TILT, count), inside)
+    return tl.where(q == 0, 0.0, q * (k + tilt * log_q))

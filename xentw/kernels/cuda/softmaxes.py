@@ -16,6 +16,7 @@ from xentw.kernels.cuda.pieces import (
     locate,
     place,
     thread_sum,
+    times,
     weigh,
 )
 
@@ -28,7 +29,7 @@ def _lifted(exps: tl.tensor, exp_distances: tl.tensor, rise: tl.tensor, decay: t
     return exps, exp_distances * shrink + weigh(exps, rise)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "checked_target"])
+@triton.jit(do_not_specialize=[*SIZES, "target", "ignore_index"])
 def statistics(
     scores: tl.tensor,
     group_stride: tl.tensor,
@@ -36,7 +37,8 @@ def statistics(
     count: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
-    checked_target: tl.tensor,
+    target: tl.tensor,
+    ignore_index: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     THREADS: tl.constexpr,
@@ -48,23 +50,24 @@ def statistics(
 ) -> None:
     group, position = locate(tl.program_id(0), positions, ROWS)
     inside = position < positions
-    kept = tl.load(checked_target + position, mask=inside, other=CLASSES) != CLASSES
+    kept = inside & (tl.load(target + position, mask=inside, other=0) != ignore_index)
 
     # An online softmax in each thread: its sums are relative to its own maximum so far.
-    tops = capped(tl.full((ROWS, THREADS), LOWEST, tl.float32), softcap)
+    tops = tl.full((ROWS, THREADS), LOWEST, tl.float32)
     exps = tl.zeros((ROWS, THREADS), tl.float32)
     exp_distances = tl.zeros((ROWS, THREADS), tl.float32)
     decay = -scale * LOG2_E
     for start in range(0, CLASSES, BLOCK):
         c = start + tl.arange(0, BLOCK)[None, :]
         at = scores + place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = by_thread(load_block(at, kept[:, None], c, softcap, CLASSES, VECTOR), THREADS, VECTOR)
+        x = load_block(at, kept[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
+        x = by_thread(capped(x, softcap), THREADS, VECTOR)
         new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
         exps, exp_distances = _lifted(exps, exp_distances, new_tops - tops, decay)
         distance = new_tops[:, None, :, None] - x
         power = tl.exp2(distance * decay)
         exps += thread_sum(power)
-        exp_distances += thread_sum(power * tl.where(power == 0, 0.0, distance))
+        exp_distances += thread_sum(times(power, distance))
         tops = new_tops
 
     top = tl.max(tops, 1)
@@ -136,7 +139,7 @@ def draw(
     for start in range(0, CLASSES, BLOCK):
         c = start + tl.arange(0, BLOCK)[None, :]
         at = scores + place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = load_block(at, kept, c, softcap, CLASSES, VECTOR)
+        x = capped(load_block(at, kept, c, CLASSES, CLASSES % VECTOR == 0, VECTOR), softcap)
         expected = tl.exp2((x - top) * (scale * LOG2_E) + shift) * SAMPLES
         # `expected > 0` is false for a NaN, which has no integer.
         chances = tl.where(kept & (c != y) & (expected > 0), tl.minimum(expected, 1.0) * UNIT, 0.0).to(tl.int64)

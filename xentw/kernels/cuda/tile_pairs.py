@@ -15,21 +15,24 @@ from xentw.kernels.cuda.lines import (
     WEIGHT,
 )
 from xentw.kernels.cuda.pieces import (
+    GRADIENT_SIZES,
     LOG2_E,
     LOWEST,
     SIZES,
     by_thread,
-    clear_padding,
+    capped,
     column,
     is_in_vectors,
     line,
     load_block,
     locate,
+    log_mixture,
     mass_from,
     own_gradient,
     place,
     thread_sum,
     through_cap,
+    times,
     upstream_of,
     weigh,
 )
@@ -43,6 +46,20 @@ def _lifted(total: tl.tensor, gaps: tl.tensor, rise: tl.tensor, other_rise: tl.t
     shrink = tl.exp2(rise * decay)
     moved = gaps + total * tl.where(total * shrink == 0, 0.0, other_rise - rise)
     return total * shrink, weigh(shrink, moved)
+
+
+@triton.jit
+def _load(
+    rows: tl.tensor,
+    kept: tl.tensor,
+    c: tl.tensor,
+    softcap: tl.tensor,
+    CLASSES: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    x = load_block(rows + c, kept[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
+    return by_thread(capped(x, softcap), THREADS, VECTOR)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -64,8 +81,10 @@ def statistics(
     pair_scale: tl.tensor,
     forward_share: tl.tensor,
     reverse_share: tl.tensor,
+    mixture: tl.tensor,
     own_share: tl.tensor,
     alpha: tl.tensor,
+    IGNORED: tl.constexpr,
     FINISHES: tl.constexpr,
     THREADS: tl.constexpr,
     CLASSES: tl.constexpr,
@@ -74,9 +93,12 @@ def statistics(
     VECTOR: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> None:
+    """The first's rows may have more than the `CLASSES` that are compared. Their number is the target `IGNORED`."""
     group, position = locate(tl.program_id(0), positions, ROWS)
     index, inside = group * positions + position, position < positions
-    kept = tl.load(checked_target + index, mask=inside, other=CLASSES) != CLASSES
+    kept = tl.load(checked_target + index, mask=inside, other=IGNORED) != IGNORED
+    u_rows = scores + place(group, position[:, None], 0, group_stride, stride, VECTOR, PLANAR)
+    v_rows = second + place(group, position[:, None], 0, second_group_stride, second_stride, VECTOR, PLANAR)
 
     u_tops, v_tops = tl.full((ROWS, THREADS), LOWEST, tl.float32), tl.full((ROWS, THREADS), LOWEST, tl.float32)
     ss, ts = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
@@ -84,18 +106,17 @@ def statistics(
     decay = -pair_scale * LOG2_E
     for start in range(0, CLASSES, BLOCK):
         c = start + tl.arange(0, BLOCK)[None, :]
-        u_at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        v_at = place(group, position[:, None], c, second_group_stride, second_stride, VECTOR, PLANAR)
-        u = by_thread(load_block(scores + u_at, kept[:, None], c, softcap, CLASSES, VECTOR), THREADS, VECTOR)
-        v = by_thread(load_block(second + v_at, kept[:, None], c, second_softcap, CLASSES, VECTOR), THREADS, VECTOR)
+        u = _load(u_rows, kept, c, softcap, CLASSES, THREADS, VECTOR)
+        v = _load(v_rows, kept, c, second_softcap, CLASSES, THREADS, VECTOR)
         u_new, v_new = tl.maximum(u_tops, tl.max(tl.max(u, 3), 1)), tl.maximum(v_tops, tl.max(tl.max(v, 3), 1))
         ss, reverses = _lifted(ss, reverses, u_new - u_tops, v_new - v_tops, decay)
         ts, forwards = _lifted(ts, forwards, v_new - v_tops, u_new - u_tops, decay)
         u, v = u_new[:, None, :, None] - u, v_new[:, None, :, None] - v
         s, t = tl.exp2(u * decay), tl.exp2(v * decay)
         ss, ts, u_tops, v_tops = ss + thread_sum(s), ts + thread_sum(t), u_new, v_new
-        forwards += thread_sum(t * tl.where(t == 0, 0.0, u - v))
-        reverses += thread_sum(s * tl.where(s == 0, 0.0, v - u))
+        if mixture is None:
+            forwards += thread_sum(times(t, u - v))
+            reverses += thread_sum(times(s, v - u))
 
     u_top, v_top = tl.max(u_tops, 1), tl.max(v_tops, 1)
     ss, reverses = _lifted(ss, reverses, u_top[:, None] - u_tops, v_top[:, None] - v_tops, decay)
@@ -107,6 +128,20 @@ def statistics(
     if FINISHES:
         gap = tl.where(s_sum * t_sum == 0, float("nan"), tl.log(s_sum) - tl.log(t_sum))
         forward, reverse = forward + gap, reverse - gap
+        if mixture is not None:  # It needs both normalisers, and so a second walk.
+            forwards, reverses = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
+            s_log_sum, t_log_sum = tl.log(s_sum)[:, None, None, None], tl.log(t_sum)[:, None, None, None]
+            for start in range(0, CLASSES, BLOCK):
+                c = start + tl.arange(0, BLOCK)[None, :]
+                u = _load(u_rows, kept, c, softcap, CLASSES, THREADS, VECTOR)
+                v = _load(v_rows, kept, c, second_softcap, CLASSES, THREADS, VECTOR)
+                log_s = (u - u_top[:, None, None, None]) * pair_scale - s_log_sum
+                log_t = (v - v_top[:, None, None, None]) * pair_scale - t_log_sum
+                s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
+                log_m = log_mixture(s, t, mixture)
+                forwards += thread_sum(times(t, log_t - log_m))
+                reverses += thread_sum(times(s, log_s - log_m))
+            forward, reverse = tl.sum(forwards, 1), tl.sum(reverses, 1)
         own = tl.load(line(table + index, LOSS, count), mask=inside, other=0.0)
         if second_table is not None:
             own += tl.load(line(second_table + index, LOSS, count), mask=inside, other=0.0)
@@ -129,18 +164,18 @@ def _pull(
     p: tl.tensor, q: tl.tensor, log_ratio: tl.tensor, towards: tl.tensor, away: tl.tensor, divergence: tl.tensor
 ) -> tl.tensor:
     """The gradient of `towards * KL(q, p) + away * KL(p, q)` for the scores of `p`."""
-    return (p - q) * towards + p * away * tl.where(p * away == 0, 0.0, log_ratio - divergence)
+    return (p - q) * towards + times(p * away, log_ratio - divergence)
 
 
-@triton.jit(
-    do_not_specialize=[*_VARYING, "pad", "grad_values", "grad_values_stride", "out_stride", "second_out_stride"]
-)
+@triton.jit(do_not_specialize=[*_VARYING, *GRADIENT_SIZES, "compared", "second_out_stride"])
 def gradients(
     scores: tl.tensor,
     group_stride: tl.tensor,
     stride: tl.tensor,
     count: tl.tensor,
     positions: tl.tensor,
+    classes: tl.tensor,
+    compared: tl.tensor,
     table: tl.tensor,
     checked_target: tl.tensor,
     prior: tl.tensor,
@@ -157,6 +192,7 @@ def gradients(
     pair_scale: tl.tensor,
     forward_share: tl.tensor,
     reverse_share: tl.tensor,
+    mixture: tl.tensor,
     own_share: tl.tensor,
     alpha: tl.tensor,
     grad_values: tl.tensor,
@@ -167,25 +203,29 @@ def gradients(
     second_out: tl.tensor,
     second_out_stride: tl.tensor,
     NORMALIZE: tl.constexpr,
-    CLASSES: tl.constexpr,
+    WHOLE_VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
+    """The second has only the first `compared` of the classes."""
+    if WHOLE_VECTORS:
+        classes = classes // VECTOR * VECTOR  # which proves it to the compiler
+    blocks = tl.cdiv(classes, BLOCK)
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
     index, inside = group * positions + position, position < positions
-    y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
+    y = tl.load(checked_target + index, mask=inside, other=classes).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    stored = inside[:, None] & is_in_vectors(c, CLASSES, VECTOR)
-    kept, entry, dense = y != CLASSES, pair_table + index, positions.to(tl.int64) * CLASSES
+    stored = inside[:, None] & is_in_vectors(c, classes, VECTOR)
+    kept, entry, dense = y != classes, pair_table + index, positions.to(tl.int64) * classes
 
+    # What is computed for the padding does not matter, and so needs no mask.
     u_at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
-    u = load_block(scores + u_at, kept, c, softcap, CLASSES, VECTOR)
+    u = capped(load_block(scores + u_at, kept, c, classes, True, VECTOR), softcap)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
-    v = load_block(second + v_at, kept, c, second_softcap, CLASSES, VECTOR)
+    v = capped(load_block(second + v_at, kept, c, compared, True, VECTOR), second_softcap)
     log_s = (u - column(line(entry, FIRST_MAXIMUM, count), inside)) * pair_scale
     log_s -= column(line(entry, FIRST_LOG_SUM, count), inside)
     log_t = (v - column(line(entry, SECOND_MAXIMUM, count), inside)) * pair_scale
@@ -196,22 +236,20 @@ def gradients(
     upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
     upstream = tl.where(loss == loss, upstream, loss)
     weight = upstream * alpha * pair_scale * column(line(table + index, WEIGHT, count), inside)
-    mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
+    forward, reverse = weight * forward_share, weight * reverse_share
     divergence = column(line(entry, REVERSE, count), inside)
-    value = _pull(s, t, log_s - log_t, weight * forward_share, weight * reverse_share, divergence)
-    value += own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
-    value = clear_padding(tl.where(kept, through_cap(value, u, softcap), 0.0), c, CLASSES, VECTOR).to(
-        out.dtype.element_ty
-    )
-    tl.store(out + place(group, position, c, dense, out_stride, VECTOR, PLANAR), value, mask=stored)
+    if mixture is None:
+        value = _pull(s, t, log_s - log_t, forward, reverse, divergence)
+    else:
+        value = times(s * reverse, log_s - log_mixture(s, t, mixture) - divergence)
+    mass = mass_from(start, prior, share, pad, classes, BLOCK, VECTOR)
+    own = own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
+    value = tl.where(kept, through_cap(tl.where(c < compared, value + own, own), u, softcap), 0.0)
+    at = place(group, position, c, dense, out_stride, VECTOR, PLANAR)
+    tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
     if second_table is not None:
-        divergence = column(line(entry, FORWARD, count), inside)
-        other = _pull(t, s, log_t - log_s, weight * reverse_share, weight * forward_share, divergence)
-        other += own_gradient(
-            v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE
-        )
-        other = clear_padding(tl.where(kept, through_cap(other, v, softcap), 0.0), c, CLASSES, VECTOR).to(
-            second_out.dtype.element_ty
-        )
+        value = _pull(t, s, log_t - log_s, reverse, forward, column(line(entry, FORWARD, count), inside))
+        own = own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE)
+        value = tl.where(kept, through_cap(value + own, v, softcap), 0.0)
         at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
-        tl.store(second_out + at, other, mask=stored)
+        tl.store(second_out + at, value.to(second_out.dtype.element_ty), mask=stored)

@@ -4,10 +4,6 @@ import triton
 import triton.language as tl
 
 from xentw.kernels.cuda.lines import (
-    EXTRA_K,
-    EXTRA_LOG_SUM,
-    EXTRA_MAXIMUM,
-    EXTRA_TILT,
     LOG_SUM,
     LOSS,
     MASS,
@@ -21,14 +17,15 @@ from xentw.kernels.cuda.lines import (
     K,
 )
 from xentw.kernels.cuda.pieces import (
+    GRADIENT_SIZES,
     LOG2_E,
     LOWEST,
     SIZES,
+    TINY,
     by_thread,
     capped,
     classes_by_thread,
-    clear_padding,
-    column,
+    extra_gradient,
     is_in_vectors,
     line,
     load_block,
@@ -38,6 +35,7 @@ from xentw.kernels.cuda.pieces import (
     place,
     thread_sum,
     through_cap,
+    times,
     upstream_of,
     weigh,
 )
@@ -81,38 +79,45 @@ def statistics(
     wanted = inside if PLANAR else kept  # skipping single positions of a plane would only break up the loads
 
     # An online softmax in each thread: its sums are relative to its own maximum so far.
-    peaks = tl.full((ROWS, THREADS), LOWEST, tl.float32)
+    tops = tl.full((ROWS, THREADS), LOWEST, tl.float32)
     exps = tl.zeros((ROWS, THREADS), tl.float32)
     spreads = tl.zeros((ROWS, THREADS), tl.float32)
     masses = tl.zeros((1, THREADS), tl.float32)
+    peaks = tl.full((ROWS, THREADS), -float("inf"), tl.float32)
     winners = tl.zeros((ROWS, THREADS), tl.int32)
+    steps = tl.arange(0, BLOCK // (THREADS * VECTOR))[None, :, None]
+    vector_starts = (steps * THREADS + tl.arange(0, THREADS)[None, None, :]) * VECTOR
     decay = -scale * LOG2_E
     for start in range(0, CLASSES, BLOCK):
         c = start + tl.arange(0, BLOCK)[None, :]
         at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = by_thread(load_block(scores + at, wanted[:, None], c, None, CLASSES, VECTOR), THREADS, VECTOR)
-        new_peaks = tl.maximum(peaks, tl.max(tl.max(x, 3), 1))
-        if prediction is not None:
-            is_peak = x == new_peaks[:, None, :, None]
-            firsts = tl.min(tl.min(tl.where(is_peak, by_thread(c, THREADS, VECTOR), CLASSES), 3), 1)
-            winners = tl.where(new_peaks > peaks, firsts, winners)
-        tops = capped(new_peaks, softcap)
-        rise, distance = tops - capped(peaks, softcap), tops[:, None, :, None] - capped(x, softcap)
+        x = load_block(scores + at, wanted[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
+        x = by_thread(x, THREADS, VECTOR)
+        if prediction is not None:  # by the scores as they are, since a cap makes high ones equal
+            of_vectors = tl.max(x, 3)
+            new_peaks = tl.maximum(peaks, tl.max(of_vectors, 1))
+            firsts = tl.min(tl.where(of_vectors == new_peaks[:, None, :], start + vector_starts, CLASSES), 1)
+            winners, peaks = tl.where(new_peaks > peaks, firsts, winners), new_peaks
+        x = capped(x, softcap)
+        new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
+        rise, distance = new_tops - tops, new_tops[:, None, :, None] - x
         exps = exps * tl.exp2(rise * decay) + thread_sum(tl.exp2(distance * decay))
         if SMOOTH:
-            mass = by_thread(mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR), THREADS, VECTOR)
-            spreads += masses * tl.where(masses == 0, 0.0, rise) + thread_sum(mass * tl.where(mass == 0, 0.0, distance))
+            spreads += times(masses, rise)
             if prior is None:
+                has_mass = by_thread((c < CLASSES) & (c != pad), THREADS, VECTOR)
+                spreads += share * thread_sum(tl.where(has_mass, distance, 0.0))
                 masses += share * classes_by_thread(start, pad, CLASSES, BLOCK, THREADS, VECTOR)
             else:
+                mass = by_thread(mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR), THREADS, VECTOR)
+                spreads += thread_sum(times(mass, distance))
                 masses += thread_sum(mass)
-        peaks = new_peaks
+        tops = new_tops
 
-    peak = tl.max(peaks, 1)
-    top = capped(peak, softcap)
-    rises = top[:, None] - capped(peaks, softcap)
+    top = tl.max(tops, 1)
+    rises = top[:, None] - tops
     log_sum = tl.log(tl.sum(exps * tl.exp2(rises * decay), 1))  # a NaN, which `max` may drop, shows here
-    spread = tl.sum(spreads + masses * tl.where(masses == 0, 0.0, rises), 1) * scale
+    spread = tl.sum(spreads + times(masses, rises), 1) * scale
     mass_sum = tl.zeros((ROWS,), tl.float32) + tl.sum(masses, 1)
     index = group * positions + position
     y = tl.load(target + index, mask=inside, other=0)
@@ -121,8 +126,14 @@ def statistics(
     target_distance = tl.where(known, (top - capped(picked.to(tl.float32), softcap)) * scale, 0.0)
     tl.store(checked_target + index, tl.where(known, y, tl.where(kept, CLASSES + 1, CLASSES)), mask=inside)
     if prediction is not None:
-        winner = tl.min(tl.where(peaks == peak[:, None], winners, CLASSES), 1)
-        tl.store(prediction + index, tl.where(kept & (winner < CLASSES), winner, 0).to(tl.int64), mask=inside)
+        # Only the first vector that holds the peak is known. It is read again, to find the class.
+        peak = tl.max(peaks, 1)[:, None]
+        lanes = tl.min(tl.where(peaks == peak, winners, CLASSES), 1)[:, None] + tl.arange(0, VECTOR)[None, :]
+        is_class = kept[:, None] & (lanes < CLASSES)
+        of_lanes = place(group, position[:, None], lanes, group_stride, stride, VECTOR, PLANAR)
+        is_peak = is_class & (tl.load(scores + of_lanes, mask=is_class, other=0.0).to(tl.float32) == peak)
+        winner = tl.min(tl.where(is_peak, lanes, CLASSES), 1)
+        tl.store(prediction + index, tl.where(winner < CLASSES, winner, 0).to(tl.int64), mask=inside)
 
     entry = table + index
     if FINISHES:
@@ -157,35 +168,51 @@ def statistics(
     tl.store(line(entry, LOG_SUM, count), tl.where(kept, log_sum, 0.0), mask=inside)
 
 
-@triton.jit
-def _extra_part(x: tl.tensor, entry: tl.tensor, count: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Of a gradient. `entry` points into the first line of an `ExtraGradientTable`."""
-    log_q = (x - column(line(entry, EXTRA_MAXIMUM, count), inside)) * scale
-    log_q -= column(line(entry, EXTRA_LOG_SUM, count), inside)
-    q = tl.exp2(log_q * LOG2_E)
-    k = column(line(entry, EXTRA_K, count), inside)
-    tilt = column(line(entry, EXTRA_TILT, count), inside)
-    return tl.where(q == 0, 0.0, q * (k + tilt * log_q))
+@triton.jit(do_not_specialize=["table", "count"])
+def row_terms(
+    table: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    focal_gamma: tl.tensor,
+    z_loss: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply the focal term and then the z-loss to a `RowTable`, in place. The strength of an absent term is None."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    entry, inside = table + index, index < count
+    loss = tl.load(line(entry, LOSS, count), mask=inside)
+    k = tl.load(line(entry, K, count), mask=inside)
+    if focal_gamma is not None:
+        nll = tl.load(line(entry, NLL, count), mask=inside)
+        hit = tl.exp(-nll)
+        series = nll * (1 - nll / 2 * (1 - nll / 3 * (1 - nll / 4 * (1 - nll / 5 * (1 - nll / 6)))))
+        miss = tl.where(nll < 0.2, series, 1 - hit)  # `-expm1(-nll)`, which Triton's interpreter lacks
+        is_certain = miss < TINY
+        focus = tl.where(is_certain, 0.0, tl.exp(tl.log(miss) * focal_gamma))
+        slope = tl.where(is_certain, 0.0, tl.exp(tl.log(miss) * (focal_gamma - 1))) * focal_gamma * hit
+        along_nll = slope * tl.where(tl.abs(loss) == float("inf"), 0.0, loss)
+        a = tl.load(line(entry, A, count), mask=inside)
+        b = tl.load(line(entry, B, count), mask=inside)
+        tl.store(line(entry, A, count), focus * a + along_nll, mask=inside)
+        tl.store(line(entry, B, count), focus * b, mask=inside)
+        loss, k = weigh(focus, loss), focus * k + along_nll
+    if z_loss is not None:
+        logsumexp = tl.load(line(entry, MAXIMUM, count), mask=inside) * scale
+        logsumexp += tl.load(line(entry, LOG_SUM, count), mask=inside)
+        strength = z_loss * tl.load(line(entry, WEIGHT, count), mask=inside)
+        loss, k = loss + strength * (logsumexp * logsumexp), k + 2 * strength * logsumexp
+    tl.store(line(entry, LOSS, count), loss, mask=inside)
+    tl.store(line(entry, K, count), k, mask=inside)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *SIZES,
-        "pad",
-        "table",
-        "checked_target",
-        "grad_values",
-        "grad_values_stride",
-        "extra",
-        "out_stride",
-    ]
-)
+@triton.jit(do_not_specialize=[*SIZES, *GRADIENT_SIZES, "table", "checked_target", "extra"])
 def gradient(
     scores: tl.tensor,
     group_stride: tl.tensor,
     stride: tl.tensor,
     count: tl.tensor,
     positions: tl.tensor,
+    classes: tl.tensor,
     table: tl.tensor,
     checked_target: tl.tensor,
     prior: tl.tensor,
@@ -202,33 +229,34 @@ def gradient(
     out_stride: tl.tensor,
     READS_SCORES: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    CLASSES: tl.constexpr,
+    WHOLE_VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
+    if WHOLE_VECTORS:
+        classes = classes // VECTOR * VECTOR  # which proves it to the compiler
+    blocks = tl.cdiv(classes, BLOCK)
     group, position = locate(tl.program_id(0) // blocks, positions, ROWS)
     index, inside = group * positions + position, position < positions
-    y = tl.load(checked_target + index, mask=inside, other=CLASSES).to(tl.int32)[:, None]
+    y = tl.load(checked_target + index, mask=inside, other=classes).to(tl.int32)[:, None]
     start, position = tl.program_id(0) % blocks * BLOCK, position[:, None]
     c = start + tl.arange(0, BLOCK)[None, :]
-    stored = inside[:, None] & is_in_vectors(c, CLASSES, VECTOR)
+    stored = inside[:, None] & is_in_vectors(c, classes, VECTOR)
 
     x = tl.zeros((ROWS, BLOCK), tl.float32)
     if READS_SCORES:
-        wanted = stored if PLANAR else stored & (y != CLASSES)
+        wanted = stored if PLANAR else stored & (y != classes)
         at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
         x = capped(tl.load(scores + at, mask=wanted, other=0.0).to(tl.float32), softcap)
-    mass = mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR)
+    mass = mass_from(start, prior, share, pad, classes, BLOCK, VECTOR)
     upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
     value = own_gradient(x, c == y, mass, table + index, count, inside, upstream, scale, NORMALIZE)
     if extra is not None:
-        value += _extra_part(x, extra + index, count, inside, extra_scale)
-    value = tl.where(y == CLASSES, 0.0, through_cap(value, x, softcap))
-    value = clear_padding(value, c, CLASSES, VECTOR)
-    at = place(group, position, c, positions.to(tl.int64) * CLASSES, out_stride, VECTOR, PLANAR)
+        value += extra_gradient(x, extra + index, count, inside, extra_scale)
+    value = tl.where(y == classes, 0.0, through_cap(value, x, softcap))
+    at = place(group, position, c, positions.to(tl.int64) * classes, out_stride, VECTOR, PLANAR)
     tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
 
 
