@@ -1,4 +1,4 @@
-"""Files that `xentw weights` of the two releases wrote give the weights that those releases read from them.
+"""Files that `xentw weights` of each release wrote give the weights that it read from them.
 
 Beside the files are the data that they were counted on, and in `expected.json` those weights.
 """
@@ -15,7 +15,7 @@ RELEASED = Path(__file__).parents[1] / "released"
 CLASSIFIER = "--task sentence_prediction --num-classes 3 --criterion sentence_prediction_xent_w".split()
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize(("data", "task", "flags"), [("tokens", "language_model", []), ("labels", None, CLASSIFIER)])
 def test_they_give_the_weights_of_their_release(version, data, task, flags, caplog):
     folder = RELEASED / version / "weights"
