@@ -214,7 +214,7 @@ def test_case_69_ranks_with_different_weights_stop(data, tmp_path):
 def test_a_fault_in_a_later_shard_stops_the_first_epoch(shards, tmp_path):
     second = shutil.copytree(shards[1], tmp_path / "second")
     (second / "train.sentence").write_text("1\n")
-    with pytest.raises(ValueError, match=r"second/train\.sentence, line 2: .* each of 402 target sentences"):
+    with pytest.raises(ValueError, match=r"second/train\.sentence: .* each of 402 target sentences"):
         setup_task(f"{shards[0]}:{second}", "sentence").load_dataset("train", epoch=1)
 
 

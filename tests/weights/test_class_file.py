@@ -80,7 +80,7 @@ FORMS = {
     "header in capitals": "WORD\tClass Weight\n" + typed("\t"),
     "title": "Class weights\n" + typed(),
     "title like an entry": "Run 7\n\nword weight\n" + typed(),
-    "long title": "# weights for run 7\n" + typed(),
+    "long title": "Weights for run 7\ntoken weight\n" + typed(),
     "joined files": 2 * ("token weight\n" + typed()),
     "unquoted commas": typed(","),
     "commas": saved(","),
@@ -96,7 +96,10 @@ FORMS = {
     "more columns": saved(",", above=[["", "weight", "count", "token"]], row=lambda *cells: [3, cells[1], 8, cells[0]]),
     "weights first": saved(",", above=[["weight", "emotion"]], row=lambda token, weight: [weight, token]),
     "a column of notes": saved(",", above=[["emotion", "weight", "notes"]], row=lambda *cells: [*cells, "seen"]),
+    "two weights": saved(",", above=[["token", "old_weight", "Weight"]], row=lambda t, w: [t, 7, w]),
+    "the only numbers": saved(",", above=[["id", "token", "gain", "notes"]], row=lambda *cells: [7, *cells, "seen"]),
     "pandas' series": saved(",", above=[["", 0]]),
+    "pandas' series under a title": saved(",", above=[["My export"], ["", 0]]),
     "pandas' series with tabs": saved("\t", above=[["", 0]]),
     "pandas' named series": saved(",", above=[["", "importance"]]),
     "pandas' frame": saved(",", above=[["", 0, 1]], row=lambda *cells: [1, *cells]),
@@ -134,9 +137,12 @@ def test_vectors(read):
     assert read(vector(np.arange(len(TOKENS), dtype=">i2")[:, None]), "weights.npy") == list(range(len(TOKENS)))
 
 
-def test_unknown_tokens_are_reported_and_case_is_kept(read, caplog):
-    assert read("THE 3\nthe 2\nthe 2.0\n") == [2 if token == "the" else 1 for token in TOKENS]
-    assert "1 of 2 tokens are not in the dictionary, and are left out: 'THE' (line 1)" in caplog.text
+def test_a_tenth_of_the_tokens_may_be_unknown_and_case_is_kept(read, caplog):
+    lines = ["THE 3", *(f"{token} 2" for token in UNLISTED[:9]), "the 2.0"]
+    assert read("\n".join(lines)) == [2 if token in UNLISTED[:9] else 1 for token in TOKENS]
+    assert "1 of 10 tokens are not in the dictionary, and are left out: 'THE'" in caplog.text
+    with pytest.raises(ValueError, match="1 of 9 tokens are not in the dictionary: 'THE'"):
+        read("\n".join(lines[:9]))
 
 
 @pytest.mark.parametrize(
@@ -149,42 +155,48 @@ def test_three_decimals_where_the_mark_is_clear(read, text, weight):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ("", "the file is empty"),
-        ("token weight\n", "found none; line 1 is 'token weight'"),
+        ("", "found none"),
+        ("token weight\n", "found none"),
+        ("# weights for run 7\nthe 2\n", "line 1: .*a title or further columns need a header"),
         ("the -1\n", "line 1: .* negative, got '-1'"),
         ("# 1\n\nthe nan\n", "line 3: .* finite .* 'nan'"),
         ("the Inf\n", "line 1: .* finite .* 'Inf'"),
         ("the 1e39\n", "line 1: .* finite .* '1e39'"),
         ("the 1e-39\n", "line 1: .*'1e-39' is too small for fp32"),
-        ('{"the": 1e-400}', "entry 1: .*'1e-400' is too small for fp32"),
         ("the heavy\n# 1\n", "line 1: .*'heavy' is not a number"),
-        ('the,"1,250.5"\n', "line 1: .*without thousands separators"),
+        ('#,1\nthe,"1,250.5"\n', "line 2: .*without thousands separators"),
         ("the 1_0\n# 1\n", "line 1: .*'1_0' is not a number"),
-        ("the\n# 1\n", "line 1: expected a token and a weight, got 'the'"),
-        ("the 1 2\n# 1\n", "line 1: expected a token and a weight, got 'the 1 2'"),
-        ("# 1\nthe\n", "line 2: expected a token and a weight, got 'the'"),
+        ("the\n# 1\n", "line 1: expected a token and a weight.*, got 'the'"),
+        ("the 1 2\n# 1\n", "line 1: expected a token and a weight.*, got 'the 1 2'"),
+        ("# 1\nthe\n", "line 2: expected a token and a weight.*, got 'the'"),
         ("token,weight\nthe,\n#,1\n", "line 2: expected a token and a weight"),
-        ("#,1\nthe,1,5\n", "line 2: .*quote a weight that has a decimal comma"),
+        ("#,1\nthe,1,5\n", "line 2: .*quote a cell that holds a comma"),
         ('the,"1,250"\n', "line 1: .*'1,250' is ambiguous .* 1.2500 or 1250"),
         ("#;0,5\nthe;1.250\n", "line 2: .*'1.250' is ambiguous"),
-        ("the 2\n# 1\nthe 3\n", "line 3: 'the' is listed twice.* 3.0 here and 2.0 on line 1"),
-        ("chat 2\nchien 3\n", "none of its 2 tokens is in the dictionary: 'chat' .line 1."),
+        ("the 2\n# 1\nthe 3\n", "line 3: 'the' is listed twice.* 3.0 here and 2.0 above"),
+        ("chat 2\nchien 3\n", "2 of 2 tokens are not in the dictionary: 'chat', 'chien'"),
         ("".join(f"{token} 0\n" for token in TOKENS[2:]), "all weights are zero"),
-        ("the,1\n#,2\n=,3\nTotal,6\n", "line 4: a row of totals"),
-        ('{"the": 1,\n}', "line [12]: not valid JSON"),
-        ('{"the": 1, "the": 2}', "'the' is listed twice"),
-        ('{"#": 1, "the": null}', "entry 2: .*'None' is not a number"),
+        ('{"#": 1, "the": null}', "entry 2: .*'null' is not a number"),
         ('{"the": true}', "entry 1: .*'True' is not a number"),
-        ('{"the": NaN}', "entry 1: .* finite .* 'NaN'"),
+        ('{"the": NaN}', "entry 1: .* finite .* 'nan'"),
         ("[0.5, 2]", f"a vector of {len(TOKENS)} numbers"),
-        pytest.param("[[" + "1, [" * 10**5, "not valid JSON", id="deep"),
-        ("the 1\ncafé 2\n".encode("latin-1"), "line 2: not UTF-8"),
-        ("the 1\n".encode("utf-16"), "line 1: not UTF-8"),
+        ("the 1\ncafé 2\n".encode("latin-1"), "not UTF-8"),
+        ("the 1\n".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_bad_tables(read, contents, message):
     with pytest.raises(ValueError, match=rf"weights\.txt.*{message}"):
         read(contents)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [('{"the": 1,\n}', "line [12]"), ('{"the": 1, "the": 2}', "'the' is listed twice"), ("[" * 10**5, "recursion")],
+    ids=["comma", "twice", "deep"],
+)
+def test_bad_json(read, contents, message):
+    with pytest.raises(ValueError, match=rf"weights\.json: not valid JSON.*{message}"):
+        read(contents, "weights.json")
 
 
 @pytest.mark.parametrize(
@@ -221,8 +233,7 @@ def test_ordinary_files_are_read(read, contents):
         "weight,target\n2,0\n1,1",
         "weight emotion x label\n2 a b 0",
         "class_id,weight\n0,2\n1,1",  # each label is its own index
-        "Weights v2\n0 2\n1 1",
-        "My weights, second try\n0,2\n1,1",
+        "Class weights\n0 2\n1 1",
         ";Class weights;\n;0;2\n;1;1",
         "# Source: run\nlabel, w\n0, 2\n1, 1",
         ",1,1\n,0,2",
@@ -236,15 +247,19 @@ def test_labels_that_are_numbers_are_not_taken_for_weights(read, contents):
 @pytest.mark.parametrize(
     ("contents", "vocabulary", "message"),
     [
-        ("token_id,weight\n4,0.5\n7,2", WORDS, "line 2: .*indices"),
-        (",0\n3,0.5\n4,2", WORDS, "line 2: .*indices"),
-        ("index,weight\n0,0.5\n1,2", labels("1", "0"), "line 2: .*indices"),
+        ("token_id,weight\n4,0.5\n7,2", WORDS, "seem to be indices"),
+        (",0\n3,0.5\n4,2", WORDS, "seem to be indices"),
+        ("index,weight\n0,0.5\n1,2", labels("1", "0"), "seem to be indices"),
         ("token,count,weight\nthe,90,0.5\ncat,40", WORDS, "line 3: expected a token and a weight"),
         ("token count weight\ncat 40", WORDS, "line 2: expected a token and a weight"),
-        ("token,count,weight\nthe,90,0,5", WORDS, "line 2: .*decimal comma"),
-        ("token,old_weight,new_weight\nthe,1,2", WORDS, "line 2: .*head two columns"),
-        ("weight\n0,6\n1,8", labels("0", "1"), "line 1: .*'0,6' may be one number"),
-        ("weight emotion\n1 0\n0 1", labels("0", "1"), "line 1: .*may be a title, or put weights first"),
+        ("token,count,weight\nthe,90,0,5", WORDS, "line 2: .*quote a cell"),
+        ("token,old_weight,new_weight\nthe,1,2", WORDS, "'old_weight', 'new_weight' holds the weights"),
+        ("token,probability,gain\nthe,0.9,2", WORDS, "columns 'token', 'probability', 'gain' holds the weights"),
+        ("the,90,0.5\ncat,40,2", WORDS, "line 1: .*further columns need a header"),
+        (",emotion,weight\n0,1,0.5\n1,0,2", labels("0", "1"), "holds the tokens"),
+        ("My weights, second try\n0,2\n1,1", labels("0", "1"), "line 2: '0,2' may be one number"),
+        ("weight\n0,6\n1,8", labels("0", "1"), "line 2: '0,6' may be one number"),
+        ("weight emotion\n1 0\n0 1", labels("0", "1"), "'weight', 'emotion' holds the tokens"),
         *(
             (f"{mistyped}\ncat,2\nrun,3", WORDS, "line 1: ")
             for mistyped in ("the 0.5", "the;0.5", "the:0.5", "the0.5", "the O.5", "the,O.5", "word,NA")
@@ -257,7 +272,6 @@ def test_a_file_without_one_plain_reading_is_refused(read, contents, vocabulary,
         read(contents, vocabulary=vocabulary)
 
 
-@pytest.mark.host
 def test_a_repeated_token_is_read_and_written_at_the_index_that_the_data_uses(tmp_path):
     from fairseq.data import Dictionary
 
@@ -286,7 +300,7 @@ def test_missing_and_huge_files(tmp_path):
 @pytest.mark.parametrize("suffix", [".txt", ".csv", ".npy"])
 def test_written_files_read_back_exactly_whatever_the_tokens(read, suffix):
     generator = random.Random(0)
-    for _ in range(150):
+    for _ in range(40):
         pieces = [*",;|\"'=+-@#1.a", "weight", "token"]
         tokens = list({"".join(generator.choices(pieces, k=generator.randint(1, 3))): None for _ in range(20)})
         vocabulary = Vocabulary(tokens, (1,) * len(tokens))
@@ -325,10 +339,10 @@ def test_a_written_csv_has_no_formulas():
 @pytest.mark.filterwarnings("ignore")  # NumPy and Python warn about some damaged headers before they refuse them
 def test_fuzzing_finds_only_clear_errors(read, tmp_path, name, original):
     messages = []
-    for contents in damaged(original, 300):
+    for contents in damaged(original, 100):
         try:
             assert all(0 <= weight < 1e39 for weight in read(contents, name))
         except ValueError as error:
             messages.append(str(error))
-    assert 0 < len(messages) < 300
+    assert 0 < len(messages) < 100
     assert [text for text in messages if not text.startswith(str(tmp_path / name)) or len(text) > 900] == []

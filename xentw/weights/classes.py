@@ -48,9 +48,9 @@ def class_weights(
     if file is None:
         return weights
 
-    from xentw.weights.class_file import read_class_weights  # here, since it needs NumPy and `import xentw` does not
+    from xentw.weights.class_file import read_class_file  # here, since it needs NumPy and `import xentw` does not
 
-    listed = read_class_weights(Path(file), vocabulary)
+    listed = read_class_file(Path(file), vocabulary)
     if scheme is not None and all(index in listed for index in vocabulary.words):
         raise ValueError(f"{file} lists every token, which leaves none to the scheme {scheme}; give one of the two")
     weights[list(listed)] = torch.tensor(list(listed.values()), dtype=torch.float64)
@@ -76,9 +76,9 @@ def smoothing_prior(vocabulary: Vocabulary, source: str | Path) -> torch.Tensor:
         counts = vocabulary.target_counts("the unigram smoothing prior", "Or give a file of `token count` lines.")
         return counts / counts.sum()
 
-    from xentw.weights.class_file import read_prior  # as above
+    from xentw.weights.class_file import read_class_file  # as above
 
-    listed = read_prior(Path(source), vocabulary)
+    listed = read_class_file(Path(source), vocabulary, is_prior=True)
     mass = torch.tensor([listed.get(index, 0.0) for index in range(len(vocabulary))], dtype=torch.float64)
     if vocabulary.pad is not None:
         mass[vocabulary.pad] = 0

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xentw.weights.numbers import LARGEST_WEIGHT, SMALLEST_WEIGHT
+# The loss is computed in fp32. Anything larger is infinite there, and anything smaller loses digits or becomes 0.
+LARGEST_WEIGHT = torch.finfo(torch.float32).max
+SMALLEST_WEIGHT = torch.finfo(torch.float32).tiny
 
 
 def _average_token_weighs_one(weights: Tensor, counts: Tensor) -> Tensor:

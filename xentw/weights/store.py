@@ -10,44 +10,22 @@ from typing import IO, Protocol
 import numpy as np
 
 
-class DataWeights(Protocol):
-    """The float64 weights of each sentence: a vector of one, or of one for each token."""
+class DataWeights:
+    """The float64 weights of each sentence: a vector of one, or with `lengths` of one for each token.
 
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> np.ndarray: ...
-
-
-class SentenceWeights:
-    def __init__(self, values: np.ndarray) -> None:
-        self._values = _share(values)
-
-    def __len__(self) -> int:
-        return len(self._values.array)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self._values.array[index : index + 1]
-
-
-class TokenWeights:
-    """`values` holds every sentence's weights end to end, and `counts` how many each has.
-
-    A sentence that has one fewer than its entry in `lengths` gets the weight 1 for its `</s>`.
+    `values` holds them end to end.
     """
 
-    def __init__(self, values: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(self, values: np.ndarray, lengths: np.ndarray | None = None) -> None:
         self._values = _share(values)
-        self._starts = _share(np.concatenate([[0], np.cumsum(counts)]))
-        self._lengths = _share(lengths)
+        self._starts = None if lengths is None else _share(np.insert(lengths.cumsum(dtype=np.int64), 0, 0))
 
     def __len__(self) -> int:
-        return len(self._lengths.array)
+        return len(self._values.array) if self._starts is None else len(self._starts.array) - 1
 
     def __getitem__(self, index: int) -> np.ndarray:
-        start, stop = self._starts.array[index : index + 2]
-        listed = self._values.array[start:stop]
-        if len(listed) < self._lengths.array[index]:
-            return np.append(listed, 1.0)
-        return listed
+        start, stop = (index, index + 1) if self._starts is None else self._starts.array[index : index + 2]
+        return self._values.array[start:stop]
 
 
 class _Descriptor(Protocol):

@@ -1,191 +1,275 @@
-"""Split the text of a class weights file into a header and rows.
+"""The one reader of tables, for class weights and data weights, from text, CSV or JSON.
 
-Any string can be a token, so the vocabulary tells the readings apart: `known` holds its tokens.
+The weights are the column headed `weight`, or else the only column of numbers beside the keys. The header is the line
+above the rows, if it has a heading for each of their columns. Lines above that are a title.
+
+Any string can be a token, so a class weights file is split with the help of `known`, the vocabulary's tokens.
 """
 
 import csv
+import itertools
+import json
 import logging
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xentw.weights.formats import INDEX, NAMELESS, VALUE, WEIGHT, named
 from xentw.weights.numbers import is_number, shown
 
 logger = logging.getLogger(__name__)
 
+WEIGHT = re.compile(r"(.*[ _.-])?weights?", re.I)
 TOKEN = re.compile(r"(token|word|label|class|symbol|target|piece)s?", re.I)
-_WORD = re.compile(r"(?!(nan|inf|infinity|na|null|none)$)[^\W\d]{2,}", re.I)  # as opposed to a faulty weight
-_LINES_TO_JUDGE = 1000
-_LONGEST_RUN_ON_TOKEN = 60
+INDEX = re.compile(r"(.*[ _.-])?(ids?|idx|index|line|row|nr|no\.?|num|number)|#|Unnamed: 0", re.I)
+MISSING = ("NA", "null")  # R's and JSON's word for no number
+EMPTY_CELL = '""'  # pandas' for none in a lone column, which is not to pass for an empty line
+
+_BLANKS = " "  # as a separator: any run of spaces and tabs
+_SAMPLE_LINES = 200  # The layout is found from the first lines. Every row is then checked against it.
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    where: str  # such as "line 3"
-    text: str
-    cells: list[str]
+class Row(NamedTuple):
+    number: int  # of its line, or of its entry in JSON
+    cells: list[str]  # without the empty ones at the end
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
 
     @property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Table:
-    separator: str  # a space stands for any blanks
-    headings: list[str]  # in line with the cells; empty if there is no header
-    rows: list[Row]
+    path: Path
+    headings: list[str]  # empty if there is no header
+    rows: Iterable[Row]  # all of them, empty ones too. They may be read as they are asked for, and so only once
+    sample: list[Row]  # the first rows that are not empty
+    separator: str = ""  # none in JSON
+    title: Sequence[str] = ()  # the cells of the line above the rows, if it is no header
+
+    def where(self, number: int) -> str:
+        return f"{self.path}, {'line' if self.separator else 'entry'} {number}"
+
+    @property
+    def usual_mark(self) -> str:
+        """The decimal mark, where no number proves one."""
+        return "," if self.separator == ";" else "."
+
+    def named(self, pattern: re.Pattern[str]) -> list[int]:
+        """The columns whose headings match."""
+        return [column for column, heading in enumerate(self.headings) if pattern.fullmatch(heading)]
+
+    @property
+    def index_columns(self) -> list[int]:
+        """Those headed `id` or the like, and a first one without a heading, as pandas and R write their index."""
+        return [0, *self.named(INDEX)] if self.headings[:1] == [""] else self.named(INDEX)
+
+    def weight_columns(self, keys: Sequence[int]) -> list[int]:
+        """The columns headed `weight`, or else as in `class_weight`, or else all columns of numbers beside `keys`."""
+        exact = [column for column in self.named(WEIGHT) if self.headings[column].lower() == "weight"]
+        others = (column for column in range(len(self.headings)) if column not in keys)
+        of_numbers = [column for column in others if any(_holds_numbers(row.cell(column)) for row in self.sample)]
+        return exact or self.named(WEIGHT) or of_numbers
+
+    def only(self, columns: Sequence[int], name: str) -> int:
+        """The one column that holds what `name` says. With more or none, raise an error that lists the columns."""
+        if len(columns) != 1:
+            listed = ", ".join(map(shown, self.headings[:10]))
+            raise ValueError(f"{self.path}: which of the columns {listed} holds the {name}s? Head just one `{name}`")
+        return columns[0]
+
+    def misfit(self, row: Row, expected: str) -> ValueError:
+        """The error for a row that has other cells than `expected`."""
+        hint = "; in CSV, quote a cell that holds a comma" if self.separator == "," and len(row.cells) > 2 else ""
+        got = shown((self.separator or ", ").join(row.cells))
+        return ValueError(f"{self.where(row.number)}: expected {expected}, got {got}{hint}")
 
 
-class _Fit(NamedTuple):
-    """How many lines make sense when split at a separator. Fits compare by their fields, in this order."""
-
-    with_token_and_number: int
-    with_number: int
-    with_several_cells: int
+def numbers_in(cell: str) -> list[str]:
+    """The words of a cell that holds several weights, as `0.5 2` or `[0.5, 2]`."""
+    return cell.strip("[]").replace(", ", " ").split()
 
 
-def split_table(path: Path, text: str, known: Container[str]) -> Table:
-    """The table in `text`, less its title and empty rows. `path` is for messages, and says whether it is a `.csv`."""
-    lines = re.split(r"\r\n?|\n", text.replace(" #fairseq:overwrite", ""))
-    likeliest_first = ",;| " if path.suffix.lower() == ".csv" else " ,;|"
-    separator = max(likeliest_first, key=lambda separator: _fit(lines[:_LINES_TO_JUDGE], separator, known))
-    rows = list(_rows(lines, separator, known))
+def read_table(path: Path, known: Collection[str] = ()) -> Table:
+    """The table in a file. Its separator is the one under which the most lines make sense."""
+    lines = list(itertools.islice(_lines(path), _SAMPLE_LINES))
+    if "".join(lines).lstrip().startswith(("[", "{")):
+        try:
+            return _json_table(path)
+        except (ValueError, RecursionError) as error:
+            if not known or path.suffix.lower() == ".json":  # otherwise `[` may be a token
+                raise ValueError(f"{path}: not valid JSON: {error}") from None
 
-    start = 1 if NAMELESS.match(text) else _first_entry(rows, separator, known)
-    for row in rows[:start]:
-        logger.info("%s, %s: skipped as a title or header: %s", path, row.where, shown(row.text))
-    if start >= len(rows):
-        found = f"{rows[0].where} is {shown(rows[0].text)}" if rows else "the file is empty"
-        raise ValueError(f"{path}: expected lines of `token weight`, found none; {found}")
-    if start == 0:
-        return Table(separator, headings=[], rows=rows)
+    likeliest_first = ",;\t| " if known and path.suffix.lower() == ".csv" else " \t;,|"
+    tables = [_text_table(path, lines, separator, known) for separator in likeliest_first]
+    table = max(tables, key=lambda table: _sense(table, known))
+    if not table.sample:
+        return table
+    first = table.sample[0]
+    above = [line.strip() for line in lines[: first.number - 1] if line.strip()]
+    for line in above:
+        logger.info("%s: taken as a title or header: %s", path, shown(line))
 
-    header = rows[start - 1]
-    body = [row for row in rows[start:] if row.cells != header.cells] or rows[start:]  # joined files repeat a header
-    return Table(separator, headings=_headings(path, header, body, separator), rows=body)
-
-
-def _fit(lines: list[str], separator: str, known: Container[str]) -> _Fit:
-    with_token_and_number = with_number = with_several_cells = 0
-    for row in _rows(lines, separator, known):
-        pairs = permutations(row.filled[:5], 2)
-        beside_a_number = [cell for cell, other in pairs if is_number(other) and not other.endswith(",")]
-        with_token_and_number += any(cell in known for cell in beside_a_number)
-        with_number += bool(beside_a_number)
-        with_several_cells += len(row.filled) > 1
-    return _Fit(with_token_and_number, with_number, with_several_cells)
+    are_decimals = len(first.cells) == 2 and all(is_number(lines[row.number - 1].strip()) for row in table.sample)
+    if table.separator == "," and are_decimals and above and (len(table.headings) < 2 or ", " in above[-1]):
+        raise ValueError(
+            f"{table.where(first.number)}: {shown(','.join(first.cells))} may be one number or two. Above two columns,"
+            " write a header such as `token,weight` or `id,weight`; above one, write no title"
+        )
+    return table
 
 
-def _rows(lines: list[str], separator: str, known: Container[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        cells = [_unquoted(cell.strip(" \t"), known) for cell in _split(line, separator)]
-        if any(cells) and line.strip():
-            yield Row(where=f"line {number}", text=line, cells=cells)
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from file
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8 text; save the file as UTF-8 text or CSV") from None
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator != " ":
-        try:  # line by line, so that an unquoted `"` token cannot swallow the rows after it
-            return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-        except csv.Error:
-            return line.split(separator)
-    if "\t" in line.strip() or re.fullmatch(r"\t\S+", line):
-        return line.split("\t")
-    trimmed = line.strip(" \t")
-    if " " in trimmed:
-        return re.split(" +", trimmed)
-    return (
-        line.split()
-    )  # Other white space, such as U+3000, may be a token, so it separates only when nothing else does.
+def _rows(lines: Iterable[str], separator: str, known: Collection[str], start: int = 0) -> Iterator[Row]:
+    """The rows after the first `start` lines."""
+    numbered = itertools.islice(enumerate(lines, 1), start, None)
+    # A quoted cell may go on in the next line, but not among tokens, where a lone `"` would swallow the rows after it.
+    further = () if known else (line for _, line in numbered)
+    for number, line in numbered:
+        if known and separator.isspace() and (token := line.partition(separator)[0]) in known:
+            cells = [token, *_plain_cells(line[len(token) + 1 :], separator)]  # with any quotes or blanks that it has
+        elif not known and line.strip() == EMPTY_CELL:
+            cells = [EMPTY_CELL]
+        elif '"' in line:
+            cells = _quoted_cells(line, further, separator)
+        else:
+            cells = _plain_cells(line, separator)
+        while cells and not cells[-1]:
+            cells.pop()
+        yield Row(number, cells)
 
 
-def _unquoted(cell: str, known: Container[str]) -> str:
-    is_quoted = len(cell) > 1 and cell.startswith('"') and cell.endswith('"')
-    if is_quoted and cell not in known:
-        return cell[1:-1].replace('""', '"')
-    return cell
+def _plain_cells(line: str, separator: str) -> list[str]:
+    if separator == _BLANKS:
+        return line.split()
+    return [cell.strip(" \t\n") for cell in line.split(separator)]
 
 
-def _first_entry(rows: list[Row], separator: str, known: Container[str]) -> int:
-    """The index of the first row below the title and the header."""
-    for index, row in enumerate(rows):
-        if _is_entry(row, known):
-            break
-        has_columns = named(row.cells, TOKEN) or (len(row.filled) > 1 and not _may_be_prose(row, separator))
-        header_follows = index + 1 < len(rows) and _is_header(rows[index + 1])
-        if has_columns and _is_header(row) and not header_follows:
-            return index + 1  # All above is a title, even "Run 7".
-    for index, row in enumerate(rows):
-        if not _is_header(row) and _may_be_entry(row, known):
-            return index
-    return len(rows)
+def _quoted_cells(line: str, further: Iterable[str], separator: str) -> list[str]:
+    reader = csv.reader(itertools.chain([line], further), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return [cell.strip(" \t") for cell in next(reader)]
+    except csv.Error:  # so the quote is part of a cell
+        return _plain_cells(line, separator)
 
 
-def _is_entry(row: Row, known: Container[str]) -> bool:
-    match row.filled:
-        case [token, weight]:
-            return token in known and is_number(weight)
-    return False
+def _text_table(path: Path, lines: list[str], separator: str, known: Collection[str]) -> Table:
+    """The table that a file holds if this is its separator, judged by its first `lines`."""
+    rows = [row for row in _rows(lines, separator, known) if row.cells]
+    above = _count_title_and_header(rows, known)
+    sample = rows[above:]
+    headings = _headings(rows[above - 1], sample, lines, separator) if above and sample else []
+    title = rows[above - 1].cells if above and not headings else []
+    body = _rows(_lines(path), separator, known, start=rows[above - 1].number if above else 0)
+    return Table(path=path, headings=headings, rows=body, sample=sample, separator=separator, title=title)
 
 
-def _is_header(row: Row) -> bool:
-    if any(map(is_number, row.cells)):
-        return False
-    if named(row.cells, WEIGHT) or named(row.cells, VALUE):
-        return True
-    match row.cells:
-        case [left, right] if not left or TOKEN.fullmatch(left):
-            return bool(_WORD.fullmatch(right))
-    return False
+def _count_title_and_header(rows: list[Row], known: Collection[str]) -> int:
+    """They reach to the line that names the columns, and otherwise to the last that cannot be meant as a row."""
+    top = list(itertools.takewhile(lambda row: not _is_keyed(row, known) and not _is_all_numbers(row), rows))
+    count = 0
+    for name in (TOKEN, WEIGHT):  # the second overrules the first
+        for index, row in enumerate(top):
+            if any(map(name.fullmatch, row.cells)) and not _has_number(row):
+                count = index + 1
+    if count and len(top[count - 1].filled) > 1:
+        return count
+    while count < len(rows) and not _may_be_row(rows[count], known):
+        count += 1
+    match rows[count:]:  # pandas and R leave their index without a heading, and may number the other columns
+        case [first, second, *_] if not first.cells[0] and all(first.cells[1:]) and second.cells[0]:
+            return count + 1
+    return count
 
 
-def _may_be_prose(row: Row, separator: str) -> bool:
-    if ", " in row.text:
-        return True
-    return separator == " " and "\t" not in row.text.strip() and row.cells[0] != ""
+def _headings(header: Row, sample: list[Row], lines: list[str], separator: str) -> list[str]:
+    """The cells of the line above the rows, if they are in line with the columns."""
+    cells, width = header.cells, len(sample[0].cells)
+    header_line, first_line = lines[header.number - 1], lines[sample[0].number - 1]
+    if separator.isspace() and header_line[0] == first_line[0] == '"' and len(cells) == width - 1:
+        return ["", *cells]  # R's write.table
+    if separator == _BLANKS:  # which also stands between the words of a title
+        fits = all(len(row.cells) == len(cells) for row in sample) or {"token", "weight"} <= set(cells)
+    else:
+        fits = len(cells) >= width and (len(cells) == 1 or separator in first_line)
+    return cells if fits else []
 
 
-def _may_be_entry(row: Row, known: Container[str]) -> bool:
-    """Whether a row at the top may be meant as an entry, even a mistyped one, which must not pass for a title."""
-    first, last = row.filled[0], row.filled[-1]
-    if len(row.filled) <= 2 and (first in known or is_number(last) or (is_number(first) and last in known)):
-        return True
-
-    # Such as `the O.5`, or `the about 2`.
-    first_word, *words = re.findall(r'[^\s,;|:="]+', row.text) or [""]
-    is_prose = len(words) > 2 or first_word == "#"
-    weight = "".join(words[:1] if is_prose else words)
-    if (first in known or first_word in known) and any(map(str.isdigit, weight)):
-        return True
-
-    # With another separator, or none.
-    for end in range(1, _LONGEST_RUN_ON_TOKEN):
-        if row.text[:end].strip() in known and is_number(row.text[end:].strip(" \t,;|:=")):
-            return True
-    return False
+def _sense(table: Table, known: Collection[str]) -> tuple[int, ...]:
+    """What speaks for a table's separator, the most telling first."""
+    keyed = sum(_is_keyed(row, known) for row in table.sample)
+    columns = len(table.headings) if len(table.headings) > 1 else 0
+    sensible = sum(map(_has_number, table.sample)) + bool(columns)
+    return keyed, sensible, columns, sum(map(_is_all_numbers, table.sample))
 
 
-def _headings(path: Path, header: Row, body: list[Row], separator: str) -> list[str]:
-    """The header's cells, in line with the columns; none when the line above the entries is only a title."""
-    cells, first_row = header.cells, body[0]
-    where = f"{path}, {header.where}"
-    is_one_heading = len(cells) == 1 and (named(cells, WEIGHT) or cells[0].isalpha())
-    if is_one_heading and all(is_number(row.text) for row in body):
-        raise ValueError(f"{where}: under one heading, {shown(first_row.text)} may be one number; write `token,weight`")
+def _holds_numbers(cell: str) -> bool:
+    words = numbers_in(cell)
+    return bool(words) and all(is_number(word) or word in MISSING for word in words)
 
-    if separator == " " and first_row.text.startswith('"') and header.text.startswith('"'):
-        unheaded = len(first_row.cells) - len(cells)  # R's write.table has no heading for the row names
-        return [""] * unheaded + cells
 
-    fits_the_rows = named(cells, VALUE) or any(len(row.cells) == len(cells) for row in body)
-    names_the_tokens = named(cells, TOKEN) or named(cells, INDEX)
-    if not _may_be_prose(header, separator) or (fits_the_rows and names_the_tokens):
-        return cells if any(cells[1:]) else []
-    if len(cells) == 2 and cells[0].lower() == "weight" and all(map(is_number, first_row.filled)):
-        raise ValueError(f"{where}: {shown(header.text)} may be a title, or put weights first; write `weight label`")
-    return []
+def _has_number(row: Row) -> bool:
+    return any(map(_holds_numbers, row.cells))
+
+
+def _is_all_numbers(row: Row) -> bool:
+    return all(map(_holds_numbers, row.filled))
+
+
+def _is_keyed(row: Row, known: Collection[str]) -> bool:
+    """Whether it has a token beside a number."""
+    return any(token in known and is_number(other) for token, other in itertools.permutations(row.filled[:10], 2))
+
+
+def _may_be_row(row: Row, known: Collection[str]) -> bool:
+    """A mistyped first entry must not pass for a title. In data weights, the count of the lines would show one."""
+    if not known:
+        return _has_number(row)
+    return _has_number(row) or row.filled[0] in known or any(map(str.isdigit, "".join(row.cells)))
+
+
+def _json_table(path: Path) -> Table:
+    """The table in a list, an object, a list of records, or an object of columns as pandas writes it."""
+    data = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=_without_repeats)
+    values = list(data.values()) if isinstance(data, dict) else data
+    are_objects = bool(values) and all(isinstance(value, dict) for value in values)
+    headings: list[str]
+    if isinstance(data, dict) and are_objects:
+        headings, entries = ["", *data], [[key, *(column.get(key) for column in values)] for key in values[0]]
+    elif isinstance(data, dict):
+        headings, entries = ["", "weight"], list(map(list, data.items()))
+    elif are_objects:
+        headings, entries = list(data[0]), [[record.get(key) for key in data[0]] for record in data]
+    else:
+        headings, entries = [], data
+    sample = list(_json_rows(entries[:_SAMPLE_LINES]))
+    return Table(path=path, headings=headings, rows=_json_rows(entries), sample=sample)
+
+
+def _json_rows(entries: list[Any]) -> Iterator[Row]:
+    for number, entry in enumerate(entries, 1):
+        cells = entry if isinstance(entry, list) else [entry]
+        yield Row(number, ["null" if cell is None else _json_text(cell) for cell in cells])
+
+
+def _json_text(cell: object) -> str:
+    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell)  # `[0.5]` is R's spelling of 0.5
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    values = dict(pairs)
+    for key, value in pairs:
+        if values[key] is not value and values[key] != value:
+            raise ValueError(f"{shown(key)} is listed twice, with different values")
+    return values

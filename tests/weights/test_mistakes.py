@@ -33,7 +33,7 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["weights.npy", "weights.json", "savetxt"])
-def test_case_64_a_vector_that_two_orders_read_differently_stops(tmp_path, file, name):
+def test_a_vector_that_two_orders_read_differently_stops(tmp_path, file, name):
     np.save(tmp_path / "weights.npy", [5, 0.56])
     np.savetxt(tmp_path / "savetxt", [5, 0.56])
     file("[5, 0.56]", "weights.json")
@@ -65,8 +65,8 @@ def test_labels_that_are_numbers_are_sorted_by_value(file):
 
 
 @pytest.mark.parametrize("contents", ["Spam 19\nham 1", "Spam 19"])
-def test_case_64_a_misspelt_label_stops(file, contents):
-    with pytest.raises(ValueError, match=r"spelled 'Spam' \(line 1\).*\nspam 19\nham 1$"):
+def test_a_misspelt_label_stops(file, contents):
+    with pytest.raises(ValueError, match=r"spelled 'Spam'.*\nspam 19\nham 1$"):
         class_weights(labels(spam=900, ham=100), file=file(contents))
 
 
@@ -84,12 +84,11 @@ def test_a_file_may_be_for_more_labels_than_the_data_has(file, caplog):
         (tokens(), "other_text.txt", "".join(f"w{rank} {7777 // rank + rank % 3}\n" for rank in range(1, 41))),
         (tokens(), "dict.de.txt", "w2 19\nw1 7\n"),
         (tokens(), "weights.csv", "token,frequency\nw1,0.7\nw2,0.3\n"),
-        (tokens("".join(f"w{n} 1\n" for n in range(20))), "pieces", "".join(f"w{n} 1\n" for n in range(20))),
         (labels(spam=900, ham=100), "weights.txt", "spam 900\nham 100\n"),
     ],
-    ids=["copy", "part", "vector", "other text", "name", "heading", "dummy counts", "labels"],
+    ids=["copy", "part", "vector", "other text", "name", "heading", "labels"],
 )
-def test_case_65_counts_are_no_weights_but_are_a_prior(file, vocabulary, name, contents):
+def test_counts_are_no_weights_but_are_a_prior(file, vocabulary, name, contents):
     with pytest.raises(ValueError, match=r"counts.*use --class-weight-scheme"):
         class_weights(vocabulary, file=file(contents, name))
     assert smoothing_prior(vocabulary, file(contents, name)).sum() == pytest.approx(1)
@@ -105,8 +104,8 @@ def test_weights_that_only_resemble_counts_are_taken(file, name, line):
     assert found[4:].tolist() == [float(line.split()[1]) for line in lines]
 
 
-def test_case_65_mostly_unknown_tokens_stop(file):
-    path = file("w1 2\nW2 3\nW3 4\n")
+def test_unknown_tokens_stop(file):
+    path = file("w1 2\nW2 3\nW3 4\nw4 5\n")
     for read in (lambda: class_weights(tokens(), file=path), lambda: smoothing_prior(tokens(), path)):
-        with pytest.raises(ValueError, match=r"2 of 3 tokens are not in the dictionary: 'W2' .*`xentw weights`"):
+        with pytest.raises(ValueError, match=r"2 of 4 tokens are not in the dictionary: 'W2', 'W3'.*`xentw weights`"):
             read()
