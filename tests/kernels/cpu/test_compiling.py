@@ -15,6 +15,7 @@ import torch
 
 import xentw
 from tests.support.commands import run
+from xentw.kernels import cpu
 from xentw.kernels.cpu import compiling
 from xentw.kernels.cpu.compiling import cache_state, compiled
 
@@ -193,6 +194,12 @@ def test_a_fresh_process_loads_the_real_kernels():
     assert run("python", "-c", LOSS).output.split()[-2:] == ["tensor(3.0445)", "loaded"]
 
 
+def test_a_disabled_compiler_is_an_obstacle(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    assert "NUMBA_DISABLE_JIT" in cpu.obstacle(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.slow
 def test_without_a_compiler_the_loss_falls_back_and_says_why():
     code = (
         "import torch, xentw\n"

@@ -183,6 +183,7 @@ threading.Thread(target=after_the_main_thread).start()
 """
 
 
+@pytest.mark.slow
 def test_control_c_interrupts_a_loss_and_a_thread_may_outlive_the_main_one():
     output = run("python", "-c", INTERRUPTED_AND_OUTLIVED, fresh=True, timeout=200).output
     assert output.splitlines()[-2:] == ["interrupted", "late tensor(8.5172)"]
