@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from xentw.kernels import cuda
 from xentw.kernels.cuda import launching, shortcuts
 from xentw.kernels.interface import GradOutput, Pair, PairFormula, RowFormula
+from xentw.kernels.sample import SampledGradient, SoftmaxGradient
 
 # A multiprocessor's clocks for each byte that memory delivers: of an A100 and of an H100 SXM, by their data sheets.
 CLOCKS_A_BYTE = {80: 108 * 1.41e9 / 2.0e12, 90: 132 * 1.755e9 / 3.35e12}
@@ -33,7 +34,7 @@ ALU = "FMNMX FSEL FSETP FSET ISETP SEL PRMT LOP3 IADD3 SHF LEA PLOP3 IMNMX VIMNM
 ALU = {*ALU.split(), "F2FP", "I2FP"}
 SPECIAL = {"MUFU", "F2I", "I2F", "F2F", "FRND", "POPC", "FLO"}
 MOST_LOAD, MOST_LOAD_WITH_A_CAP = 1.3, 1.6
-ROWS, ENTRIES = 8192, 64
+ROWS, WIDTH, ENTRIES = 8192, 4096, 64
 
 
 class Launch(NamedTuple):
@@ -134,6 +135,20 @@ def token_scores(scores, target, formula):
     )
 
 
+def sampled(scores, target, formula):
+    line, classes = empty(ROWS), scores.shape[1]
+    sample = SampledGradient(
+        classes=empty(ROWS, ENTRIES + 1, dtype=torch.int32),
+        values=empty(ROWS, ENTRIES + 1),
+        by_position=line,
+        by_class=empty(classes),
+    )
+    gradient = SoftmaxGradient(maximum=line, log_sum=line, k=line, a=line, softcap=formula.softcap, scale=1.0, gain=1.0)
+    cuda.draw_entries(scores, gradient, target, line, sample.classes, sample.values)
+    cuda.sample_product(sample, empty(classes, WIDTH, dtype=scores.dtype))
+    cuda.transposed_sample_products(sample, classes, [empty(ROWS, WIDTH, dtype=scores.dtype)])
+
+
 OBJECTIVES = {
     "loss": cross_entropy,
     "logits": lambda *given: cross_entropy(*given, overwrite=False),
@@ -150,6 +165,8 @@ OBJECTIVES = {
     "saved": saved_teacher,
     "saved, cap": saved_teacher,
     "token_scores": token_scores,
+    "sample": sampled,
+    "sample, cap": sampled,
 }
 
 
@@ -163,59 +180,64 @@ def cuobjdump(binary, flag):
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
 
-def hot_parts(assembly, walks):
-    """The operations of each loop over the classes; or, of a kernel that has none, all of them."""
+def loops_and_whole(assembly):
+    """The operations of each loop that reads memory, and those of the whole kernel."""
     lines = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", assembly)
     code = [(int(address, 16), name, operands) for address, name, operands in lines if name != "NOP"]
     loops = []
     for end, name, operands in code:
-        if walks and name.startswith("BRA") and (start := int(operands.rpartition("0x")[2], 16)) < end:
+        if name.startswith("BRA") and (start := int(operands.rpartition("0x")[2], 16)) < end:
             loops.append(Counter(name for address, name, _ in code if start <= address <= end))
-    loops = [loop for loop in loops if loop["MUFU.EX2"] and bytes_loaded(loop)]
-    return loops, Counter(name for _, name, _ in code)
+    return [loop for loop in loops if bytes_loaded(loop)], Counter(name for _, name, _ in code)
 
 
-def bytes_loaded(operations):
+def bytes_loaded(operations, only=""):
     widths = {".128": 16, ".64": 8, "16": 2, "8": 1, "": 4}
-    loads = {name: count for name, count in operations.items() if name.startswith("LDG")}
+    loads = {name: count for name, count in operations.items() if name.startswith("LDG") and only in name}
     return sum(count * next(widths[mark] for mark in widths if mark in name) for name, count in loads.items())
 
 
-def work_for_a_score(launch, assembly, capability):
-    """The instructions for each score and the load, in the busiest loop."""
+def hot_parts(launch, assembly):
+    """For each part that streams through memory: its operations, and the scores and bytes that a thread moves in it."""
     arguments, threads = launch.arguments, 32 * launch.warps
-    walks = "THREADS" in arguments
-    scores = arguments["ROWS"] * arguments["BLOCK"] / threads  # of each tensor, for one thread and block
+    loops, whole = loops_and_whole(assembly)
+    if launch.name.startswith(("drawing", "bags")):  # These stream in their first loop of wide loads.
+        itemsize = arguments["scores" if "scores" in arguments else "table"].itemsize
+        loop = next((loop for loop in loops if bytes_loaded(loop, ".128")), whole)
+        return [(loop, bytes_loaded(loop, ".128") / itemsize, itemsize)]
+    if "VECTOR" not in arguments:  # It touches a few numbers of each row.
+        return []
+    scores = arguments["ROWS"] * arguments["BLOCK"] / threads
     read = sum(arguments[name].itemsize for name in ("scores", "second") if name in arguments)
-    written = 0 if walks else arguments["out"].itemsize * (1 + (arguments.get("second_table") is not None))
+    if "out" in arguments:
+        return [(whole, scores, read + arguments["out"].itemsize * (1 + (arguments.get("second_table") is not None)))]
+    # The assembler may have unrolled the walk along the classes, in part or wholly.
     block_bytes = scores * read + (arguments.get("prior") is not None) * 4 * arguments["BLOCK"] / threads
-    loops, whole = hot_parts(assembly, walks)
-    blocks = -(-arguments["CLASSES"] // arguments["BLOCK"]) if walks else 1
-    # The assembler may have unrolled a loop, in part or wholly.
-    parts = [(loop, max(bytes_loaded(loop) // block_bytes, 1)) for loop in loops] or [(whole, blocks)]
-    found = []
-    for operations, blocks in parts:
-        by_unit = [
-            sum(count for name, count in operations.items() if name.partition(".")[0] in unit) / lanes
-            for unit, lanes in ((ALU, ALU_LANES), (SPECIAL, SPECIAL_LANES))
-        ]
-        clocks = max(operations.total() / ISSUE_LANES, *by_unit) / (scores * blocks)
-        found.append((clocks / (CLOCKS_A_BYTE[capability] * (read + written)), operations.total() / (scores * blocks)))
-    load, instructions = max(found)
-    return instructions, load
+    parts = [(loop, scores * max(bytes_loaded(loop) // block_bytes, 1), read) for loop in loops if loop["MUFU.EX2"]]
+    return parts or [(whole, scores * -(-arguments["CLASSES"] // arguments["BLOCK"]), read)]
+
+
+def clocks_for(operations):
+    """A multiprocessor's clocks for one thread's operations, by its busiest unit."""
+    by_unit = [
+        sum(count for name, count in operations.items() if name.partition(".")[0] in unit) / lanes
+        for unit, lanes in ((ALU, ALU_LANES), (SPECIAL, SPECIAL_LANES))
+    ]
+    return max(operations.total() / ISSUE_LANES, *by_unit)
 
 
 def report(objective, launch, capability):
     """Print a line of the table, and return whether the kernel keeps to the limits."""
     binary = compiled(launch, capability)
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(binary, "-res-usage")).groups())
-    work, is_light = " | ", True
-    if "VECTOR" in launch.arguments:  # The others touch a few numbers of each row.
-        instructions, load = work_for_a_score(launch, cuobjdump(binary, "-sass"), capability)
-        work = f"{instructions:.1f} | {load:.2f}"
-        is_light = load <= (MOST_LOAD_WITH_A_CAP if "cap" in objective else MOST_LOAD)
-    print(f"| sm_{capability} | {objective} | {launch.name} | {registers} | {spilled} | {work} |", flush=True)
-    return is_light and not spilled
+    work = [
+        (clocks_for(operations) / (CLOCKS_A_BYTE[capability] * scores * moved), operations.total() / scores)
+        for operations, scores, moved in hot_parts(launch, cuobjdump(binary, "-sass"))
+    ]
+    load, instructions = max(work, default=(0, 0))
+    figures = f"{instructions:.1f} | {load:.2f}" if work else " | "
+    print(f"| sm_{capability} | {objective} | {launch.name} | {registers} | {spilled} | {figures} |", flush=True)
+    return not spilled and load <= (MOST_LOAD_WITH_A_CAP if "cap" in objective else MOST_LOAD)
 
 
 def main():

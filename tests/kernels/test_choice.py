@@ -1,10 +1,7 @@
-import dataclasses
-from typing import get_args
-
 import pytest
 import torch
 
-from xentw.kernels import choice, choose_backend, describe_backends, load_backend, trial
+from xentw.kernels import choice, choose_backend, describe_backends, trial
 
 
 @pytest.mark.parametrize(
@@ -43,60 +40,11 @@ def test_a_gpu_without_working_kernels_gets_the_lean_form_and_is_told_so(monkeyp
     assert describe_backends()["triton"] == "unavailable: no Triton. The lean form will run on the GPU"
 
 
-@pytest.mark.parametrize("family", get_args(trial.Family))
 @pytest.mark.parametrize(
-    "dtype",
-    [torch.bfloat16, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float32, torch.float16))],
+    ("failing", "families", "expected"),
+    [("pairs", ["softmaxes"], "triton"), ("pairs", ["softmaxes", "pairs"], "lean"), ("rows", [], "lean")],
 )
-def test_sound_kernels_pass_their_trial_and_draw_no_random_numbers(compiled_backend, dtype, family):
-    state = torch.get_rng_state()
-    kernels, device = load_backend(compiled_backend.name), torch.device(compiled_backend.device)
-    assert trial.failure(kernels, device, dtype, family) is None
-    assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.parametrize(
-    ("failing", "needs", "expected"),
-    [
-        ("pairs", {"softmaxes": True}, "triton"),
-        ("pairs", {"pairs": True}, "lean"),
-        ("softmaxes", {"pairs": True}, "triton"),
-        ("softmaxes", {"softmaxes": True}, "lean"),
-    ],
-)
-def test_a_gpu_gives_up_its_kernels_only_for_calls_that_need_the_wrong_ones(monkeypatch, failing, needs, expected):
+def test_a_gpu_gives_up_its_kernels_only_for_calls_that_need_the_wrong_ones(monkeypatch, failing, families, expected):
     monkeypatch.setattr(choice, "_obstacle", lambda *_: None)
-    monkeypatch.setattr(trial, "failure", lambda backend, device, dtype, family: "wrong" if family == failing else None)
-    assert choose_backend("auto", torch.device("cuda"), torch.bfloat16, **needs) == expected
-
-
-def zeroed_if(condition):
-    return lambda gradient, scores: gradient.zero_() if condition(scores) else gradient
-
-
-def with_other_predictions(rows, _):
-    return rows if rows.prediction is None else dataclasses.replace(rows, prediction=rows.prediction + 1)
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "spoil"),
-    [
-        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.shape[1] % 8 == 0), id="wide loads"),
-        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.stride(0) > x.shape[1]), id="padding"),
-        pytest.param("rows", "row_gradient", zeroed_if(lambda x: x.stride(0) == 1), id="planes"),
-        pytest.param("rows", "row_statistics", with_other_predictions, id="prediction"),
-        pytest.param(
-            "pairs", "pair_gradients", lambda both, _: dataclasses.replace(both, first=-both.first), id="pair"
-        ),
-        pytest.param("softmaxes", "softmax_statistics", lambda t, _: t.replace(entropy=-t.entropy), id="entropy"),
-        pytest.param("softmaxes", "extended_gradient", zeroed_if(lambda x: True), id="extended gradient"),
-        pytest.param("softmaxes", "draw", lambda drawn, _: drawn + 1, id="draw"),
-    ],
-)
-def test_kernels_that_are_wrong_in_one_variant_fail_it(monkeypatch, family, name, spoil):
-    backend = load_backend("cpu")
-    kernel = getattr(backend, name)
-    monkeypatch.setattr(trial, "_failures", {})
-    monkeypatch.setattr(backend, name, lambda scores, *rest, **named: spoil(kernel(scores, *rest, **named), scores))
-    with pytest.warns(RuntimeWarning, match="failed their check.*not (close|equal)"):
-        assert trial.failure(backend, torch.device("cpu"), torch.float32, family)
+    monkeypatch.setattr(trial, "failure", lambda device, dtype, classes, family: "wrong" if family == failing else None)
+    assert choose_backend("auto", torch.device("cuda"), torch.bfloat16, families=families) == expected

@@ -87,6 +87,7 @@ def gradient_of(loss, *leaves, upstream=None):
 def use_triton_interpreter():
     """Run Triton kernels on CPU tensors. The interpreter cuts floats off to bfloat16; make it round, as a GPU does."""
     os.environ["TRITON_INTERPRET"] = "1"
+    import numpy
     import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -109,4 +110,10 @@ def use_triton_interpreter():
             return adapt(function)
 
     interpreter._patch_lang = adapt_once
-    interpreter.GridExecutor.__call__ = lambda *given, **named: adapted.clear() or launch(*given, **named)
+
+    def launch_quietly(*given, **named):
+        adapted.clear()
+        with numpy.errstate(all="ignore"):  # Like a GPU, it computes on in lanes that are masked.
+            return launch(*given, **named)
+
+    interpreter.GridExecutor.__call__ = launch_quietly

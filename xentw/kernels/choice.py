@@ -3,6 +3,8 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Literal, Protocol, cast, get_args
 
 import torch
@@ -14,6 +16,7 @@ BackendName = Literal["auto", "reference", "cpu", "triton", "lean"]
 BACKENDS: tuple[str, ...] = get_args(BackendName)
 _MODULES = {"reference": "lean", "lean": "lean", "cpu": "cpu", "triton": "cuda"}  # a Projection always needs kernels
 _CPU = torch.device("cpu")
+_USUAL_CLASSES = 32768
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -27,8 +30,18 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"xentw.kernels.{_MODULES[name]}"))
 
 
+@functools.cache
+def load_shortcuts(name: str) -> ModuleType | None:
+    """`cuda/shortcuts.py` for Triton. With the other backends, the engine takes those steps in plain torch."""
+    return importlib.import_module("xentw.kernels.cuda.shortcuts") if name == "triton" else None
+
+
 def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, pairs: bool = False, softmaxes: bool = False
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    classes: int = _USUAL_CLASSES,
+    families: Sequence[trial.Family] = (),
 ) -> str:
     """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError.
 
@@ -36,14 +49,14 @@ def choose_backend(
         name: One of `BACKENDS`.
         device: The scores' device.
         dtype: The scores' dtype.
-        pairs: Whether the call uses the kernels for pairs. On a GPU, they are checked before their first use.
-        softmaxes: The same, for `softmax_statistics`, `extended_gradient` and `draw`.
+        classes: How many the scores have. On a GPU, the kernels for such rows are checked before their first use.
+        families: The kernels that the call uses beside those for rows, and that are therefore checked too.
 
     >>> choose_backend("auto", torch.device("cpu"), torch.float64)
     'reference'
     """
     if name == "auto":
-        return _on_cpu(dtype) if device == _CPU else _elsewhere(device, dtype, pairs, softmaxes)
+        return _on_cpu(dtype) if device == _CPU else _elsewhere(device, dtype, classes, families)
     if name in ("cpu", "triton") and (reason := _obstacle(name, device, dtype)):
         if device.type == "meta":  # there is nothing to compute
             return "lean"
@@ -85,18 +98,14 @@ def _on_cpu(dtype: torch.dtype) -> str:
     return "reference" if reason else "cpu"
 
 
-def _elsewhere(device: torch.device, dtype: torch.dtype, pairs: bool, softmaxes: bool) -> str:
+def _elsewhere(device: torch.device, dtype: torch.dtype, classes: int, families: Sequence[trial.Family]) -> str:
     if dtype not in _KERNEL_DTYPES:
         return "reference"
     if device.type != "cuda" or _obstacle("triton", device, dtype):
         return "lean"
-    kernels = load_backend("triton")
-    if trial.failure(kernels, device, dtype, "rows"):
-        return "lean"
-    if pairs and trial.failure(kernels, device, dtype, "pairs"):
-        return "lean"
-    if softmaxes and trial.failure(kernels, device, dtype, "softmaxes"):
-        return "lean"
+    for family in ("rows", *families):
+        if trial.failure(device, dtype, classes, family):
+            return "lean"
     return "triton"
 
 
@@ -113,7 +122,7 @@ def _describe_triton() -> str:
         return "unavailable: there is no CUDA device"
     gpu = torch.device("cuda", torch.cuda.current_device())
     reason = _obstacle("triton", gpu, torch.float16)
-    reason = reason or trial.failure(load_backend("triton"), gpu, torch.float16, "rows")
+    reason = reason or trial.failure(gpu, torch.float16, _USUAL_CLASSES, "rows")
     if reason:
         return f"unavailable: {reason}. The lean form will run on the GPU"
     return "available; it will run on the GPU"

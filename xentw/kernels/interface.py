@@ -93,12 +93,20 @@ class ShardStatistics:
 class Pair:
     """Two tensors of scores of one shape, each with its classes side by side. Their dtypes may differ.
 
-    Only Triton's kernels take a teacher that has just the first few of the classes, or a formula with a `mixture`.
+    A teacher may have just the first few of the classes. The CPU's kernels take neither that nor a `mixture`.
     """
 
     first: Tensor
     second: Tensor
     formula: PairFormula
+
+    def compared(self) -> Tensor:
+        """The first's scores of the classes that the second has."""
+        classes = self.second.shape[-1]
+        return self.first if self.first.shape[-1] == classes else self.first[..., :classes]
+
+    def second_softcap(self, formula: RowFormula) -> float:
+        return formula.softcap if self.formula.symmetric else self.formula.second_softcap
 
 
 @dataclass(kw_only=True, slots=True)

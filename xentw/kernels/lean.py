@@ -3,6 +3,8 @@
 It makes four reductions, has no pass of its own for NaN, and saves only the scores and a few numbers a row.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -76,14 +78,18 @@ def row_gradient(
 
 def pair_statistics(pair: Pair, rows: RowStatistics, second_rows: RowTable | None, formula: RowFormula) -> PairTable:
     whole = shard_pair_statistics(pair, rows.checked_target, formula)
+    if pair.formula.mixture:  # `finish_pair` adds the gap between the two logs of sums
+        log_s, log_t = _log_softmaxes(pair, PairTable(whole.buffer), formula)
+        log_m, gap = _log_mixture(log_s, log_t, pair.formula.mixture), whole.first_log_sum - whole.second_log_sum
+        forward_kl, reverse_kl = (_mean_under(p.exp(), torch.ones_like(gap), p - log_m) for p in (log_t, log_s))
+        whole = whole.replace(forward_gap=forward_kl - gap, reverse_gap=reverse_kl + gap)
     ignored = rows.checked_target == pair.first.shape[-1]
     return finish_pair(whole, rows.table, second_rows, ignored, pair.formula)
 
 
 def shard_pair_statistics(pair: Pair, checked_target: Tensor, formula: RowFormula) -> ShardPairTable:
-    second_softcap = formula.softcap if pair.formula.symmetric else pair.formula.second_softcap
-    first_maximum, first_shifted = _below_maximum(pair.first, formula.softcap, pair.formula.scale)
-    second_maximum, second_shifted = _below_maximum(pair.second, second_softcap, pair.formula.scale)
+    first_maximum, first_shifted = _below_maximum(pair.compared(), formula.softcap, pair.formula.scale)
+    second_maximum, second_shifted = _below_maximum(pair.second, pair.second_softcap(formula), pair.formula.scale)
     gap = second_shifted - first_shifted
     s, t = first_shifted.exp_(), second_shifted.exp_()
     s_sum, t_sum = s.sum(-1).flatten(), t.sum(-1).flatten()
@@ -111,9 +117,9 @@ def pair_gradients(
     forward, reverse, scale = pair.formula.forward, pair.formula.reverse, pair.formula.scale
     factor = _factor(rows, grad_output) * poison(table.loss != table.loss, table.buffer.dtype)
     share = _column(factor * rows.table.weight * (pair.formula.alpha * scale), pair.first)
-    second_softcap = formula.softcap if pair.formula.symmetric else pair.formula.second_softcap
-    log_s = _log_softmax(pair.first, table.first_maximum, table.first_log_sum, formula.softcap, scale)
-    log_t = _log_softmax(pair.second, table.second_maximum, table.second_log_sum, second_softcap, scale)
+    log_s, log_t = _log_softmaxes(pair, table, formula)
+    if pair.formula.mixture:  # The slopes through the mixture cancel.
+        forward, log_t = 0.0, _log_mixture(log_s, log_t, pair.formula.mixture)
 
     def gradient_of(
         scores: Tensor, own: RowTable, log_p: Tensor, log_q: Tensor, *, towards: float, away: float, away_kl: Tensor
@@ -121,11 +127,12 @@ def pair_gradients(
         """Of the row's own loss and `towards * KL(q, p) + away * KL(p, q)`, for the scores of `p`."""
         p = log_p.exp()
         gradient = _own_gradient(scores, own, rows.checked_target, formula, factor * pair.formula.own_share)
+        compared = gradient if p.shape == gradient.shape else gradient[..., : p.shape[-1]]
         if towards:
-            gradient += (p - log_q.exp()) * (share * towards)
+            compared += (p - log_q.exp()) * (share * towards)
         if away:
             p = p * (share * away)
-            gradient += p * (log_p - log_q - _column(away_kl, scores)).masked_fill(p == 0, 0)
+            compared += p * (log_p - log_q - _column(away_kl, scores)).masked_fill(p == 0, 0)
         return _to_scores(gradient, scores, rows.checked_target, formula.softcap)
 
     first = gradient_of(pair.first, rows.table, log_s, log_t, towards=forward, away=reverse, away_kl=table.reverse_kl)
@@ -216,6 +223,17 @@ def _shifted(scores: Tensor, maximum: Tensor, softcap: float, scale: float) -> T
 
 def _log_softmax(scores: Tensor, maximum: Tensor, log_sum: Tensor, softcap: float, scale: float) -> Tensor:
     return _shifted(scores, maximum, softcap, scale).sub_(_column(log_sum, scores))
+
+
+def _log_softmaxes(pair: Pair, table: PairTable, formula: RowFormula) -> tuple[Tensor, Tensor]:
+    scale = pair.formula.scale
+    log_s = _log_softmax(pair.compared(), table.first_maximum, table.first_log_sum, formula.softcap, scale)
+    log_t = _log_softmax(pair.second, table.second_maximum, table.second_log_sum, pair.second_softcap(formula), scale)
+    return log_s, log_t
+
+
+def _log_mixture(log_s: Tensor, log_t: Tensor, share: float) -> Tensor:
+    return torch.logaddexp(log_s + math.log1p(-share), log_t + math.log(share))
 
 
 def _below_maximum(scores: Tensor, softcap: float, scale: float) -> tuple[Tensor, Tensor]:

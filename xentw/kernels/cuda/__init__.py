@@ -87,7 +87,7 @@ def pair_gradients(
         "table": rows.table.buffer,
         "checked_target": rows.checked_target,
         "pair_table": table.buffer,
-        "compared": pair.second.shape[-1],
+        "compared": None if pair.second.shape == pair.first.shape else pair.second.shape[-1],
         "out": out,
         "out_stride": out.stride(-2),
         "second_out": second_out,
@@ -263,18 +263,16 @@ def _pair_statistics(
 ) -> Tensor:
     """Without `rows`, the table is a shard's."""
     buffer = checked_target.new_empty(PairTable.height, checked_target.numel(), dtype=torch.float32)
-    classes, compared = pair.first.shape[-1], pair.second.shape[-1]
     arguments: Arguments = {
         "table": None if rows is None else rows.buffer,
         "checked_target": checked_target,
         "softcap": formula.softcap or None,
         "pair_table": buffer,
-        "IGNORED": classes,
+        "IGNORED": pair.first.shape[-1],
         "FINISHES": rows is not None,
         **_pair_arguments(pair, second_rows, formula),
     }
-    first = pair.first if compared == classes else pair.first[..., :compared]
-    launch_rows(tile_pairs.statistics, [first, pair.second], 2, arguments)
+    launch_rows(tile_pairs.statistics, [pair.compared(), pair.second], 2, arguments)
     return buffer
 
 
@@ -285,7 +283,7 @@ def _pair_arguments(pair: Pair, second_rows: RowTable | None, formula: RowFormul
         "second_group_stride": group_stride,
         "second_stride": stride,
         "second_table": None if second_rows is None else second_rows.buffer,
-        "second_softcap": (formula.softcap if pair.formula.symmetric else pair.formula.second_softcap) or None,
+        "second_softcap": pair.second_softcap(formula) or None,
         **divergence_arguments(pair.formula),
     }
 

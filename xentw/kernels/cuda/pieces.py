@@ -9,6 +9,7 @@ import triton.language as tl
 from xentw.kernels.cuda.lines import EXTRA_K, EXTRA_LOG_SUM, EXTRA_MAXIMUM, EXTRA_TILT, LOG_SUM, MAXIMUM, A, B, K
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite first maximum: blocks of -inf give no inf - inf
 TINY = tl.constexpr(1.1754943508222875e-38)  # the least normal float32
 SIZES = ["count", "positions", "group_stride", "stride"]  # they change with the batch: nothing is specialised on them
@@ -89,7 +90,7 @@ def log_mixture(s: tl.tensor, t: tl.tensor, share: tl.tensor) -> tl.tensor:
         bits = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [m], tl.float32, True, 1)
     else:
         bits = tl.log2(m)
-    return bits * (1 / LOG2_E)
+    return bits * LN_2
 
 
 @triton.jit
@@ -118,12 +119,12 @@ def load_block(
     wanted: tl.tensor,
     c: tl.tensor,
     classes: tl.tensor,
-    WHOLE_VECTORS: tl.constexpr,
+    WHOLE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """Scores in float32. Past the last class, and in rows that are not `wanted`, they are -inf."""
+    """Scores in float32. In rows that are not `wanted` they are -inf, and unless `WHOLE` also past the last class."""
     x = tl.load(at, mask=wanted & is_in_vectors(c, classes, VECTOR), other=-float("inf")).to(tl.float32)
-    if not WHOLE_VECTORS:
+    if not WHOLE:
         x = tl.where(c < classes, x, -float("inf"))
     return x
 
@@ -196,6 +197,14 @@ def upstream_of(
 
 
 @triton.jit
+def log2_softmax(
+    x: tl.tensor, maximum: tl.tensor, log_sum: tl.tensor, inside: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """Of capped scores. `maximum` and `log_sum` point to their rows' statistics."""
+    return (x - column(maximum, inside)) * (scale * LOG2_E) - column(log_sum, inside) * LOG2_E
+
+
+@triton.jit
 def own_gradient(
     x: tl.tensor,
     is_target: tl.tensor,
@@ -211,9 +220,7 @@ def own_gradient(
     factor *= scale
     softmax = tl.zeros(x.shape, tl.float32)
     if NORMALIZE:
-        shifted = x - column(line(entry, MAXIMUM, count), inside)
-        log_sum = column(line(entry, LOG_SUM, count), inside)
-        softmax = tl.exp2(shifted * (scale * LOG2_E) - log_sum * LOG2_E)
+        softmax = tl.exp2(log2_softmax(x, line(entry, MAXIMUM, count), line(entry, LOG_SUM, count), inside, scale))
     a = factor * column(line(entry, A, count), inside)
     b = factor * column(line(entry, B, count), inside)
     k = factor * column(line(entry, K, count), inside)
@@ -223,9 +230,8 @@ def own_gradient(
 @triton.jit
 def extra_gradient(x: tl.tensor, entry: tl.tensor, count: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """The extra part of a gradient. `entry` points into the first line of an `ExtraGradientTable`."""
-    log_q = (x - column(line(entry, EXTRA_MAXIMUM, count), inside)) * scale
-    log_q -= column(line(entry, EXTRA_LOG_SUM, count), inside)
-    q = tl.exp2(log_q * LOG2_E)
+    log2_q = log2_softmax(x, line(entry, EXTRA_MAXIMUM, count), line(entry, EXTRA_LOG_SUM, count), inside, scale)
+    q = tl.exp2(log2_q)
     k = column(line(entry, EXTRA_K, count), inside)
     tilt = column(line(entry, EXTRA_TILT, count), inside)
-    return tl.where(q == 0, 0.0, q * (k + tilt * log_q))
+    return tl.where(q == 0, 0.0, q * (k + tilt * LN_2 * log2_q))

@@ -57,18 +57,20 @@ def statistics(
     exps = tl.zeros((ROWS, THREADS), tl.float32)
     exp_distances = tl.zeros((ROWS, THREADS), tl.float32)
     decay = -scale * LOG2_E
-    for start in range(0, CLASSES, BLOCK):
-        c = start + tl.arange(0, BLOCK)[None, :]
-        at = scores + place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = load_block(at, kept[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
-        x = by_thread(capped(x, softcap), THREADS, VECTOR)
-        new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
-        exps, exp_distances = _lifted(exps, exp_distances, new_tops - tops, decay)
-        distance = new_tops[:, None, :, None] - x
-        power = tl.exp2(distance * decay)
-        exps += thread_sum(power)
-        exp_distances += thread_sum(times(power, distance))
-        tops = new_tops
+    WHOLE: tl.constexpr = CLASSES // BLOCK * BLOCK
+    for last in tl.static_range(2):  # The last block goes apart, so that the others need no mask.
+        for start in range(last * WHOLE, CLASSES if last else WHOLE, BLOCK):
+            c = start + tl.arange(0, BLOCK)[None, :]
+            at = scores + place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
+            x = load_block(at, kept[:, None], c, CLASSES, not last, VECTOR)
+            x = by_thread(capped(x, softcap), THREADS, VECTOR)
+            new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
+            exps, exp_distances = _lifted(exps, exp_distances, new_tops - tops, decay)
+            distance = new_tops[:, None, :, None] - x
+            power = tl.exp2(distance * decay)
+            exps += thread_sum(power)
+            exp_distances += thread_sum(times(power, distance))
+            tops = new_tops
 
     top = tl.max(tops, 1)
     exps, exp_distances = _lifted(exps, exp_distances, top[:, None] - tops, decay)

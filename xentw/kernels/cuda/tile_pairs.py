@@ -16,6 +16,7 @@ from xentw.kernels.cuda.lines import (
 )
 from xentw.kernels.cuda.pieces import (
     GRADIENT_SIZES,
+    LN_2,
     LOG2_E,
     LOWEST,
     SIZES,
@@ -26,6 +27,7 @@ from xentw.kernels.cuda.pieces import (
     line,
     load_block,
     locate,
+    log2_softmax,
     log_mixture,
     mass_from,
     own_gradient,
@@ -46,20 +48,6 @@ def _lifted(total: tl.tensor, gaps: tl.tensor, rise: tl.tensor, other_rise: tl.t
     shrink = tl.exp2(rise * decay)
     moved = gaps + total * tl.where(total * shrink == 0, 0.0, other_rise - rise)
     return total * shrink, weigh(shrink, moved)
-
-
-@triton.jit
-def _load(
-    rows: tl.tensor,
-    kept: tl.tensor,
-    c: tl.tensor,
-    softcap: tl.tensor,
-    CLASSES: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    x = load_block(rows + c, kept[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
-    return by_thread(capped(x, softcap), THREADS, VECTOR)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -104,19 +92,22 @@ def statistics(
     ss, ts = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
     forwards, reverses = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
     decay = -pair_scale * LOG2_E
-    for start in range(0, CLASSES, BLOCK):
-        c = start + tl.arange(0, BLOCK)[None, :]
-        u = _load(u_rows, kept, c, softcap, CLASSES, THREADS, VECTOR)
-        v = _load(v_rows, kept, c, second_softcap, CLASSES, THREADS, VECTOR)
-        u_new, v_new = tl.maximum(u_tops, tl.max(tl.max(u, 3), 1)), tl.maximum(v_tops, tl.max(tl.max(v, 3), 1))
-        ss, reverses = _lifted(ss, reverses, u_new - u_tops, v_new - v_tops, decay)
-        ts, forwards = _lifted(ts, forwards, v_new - v_tops, u_new - u_tops, decay)
-        u, v = u_new[:, None, :, None] - u, v_new[:, None, :, None] - v
-        s, t = tl.exp2(u * decay), tl.exp2(v * decay)
-        ss, ts, u_tops, v_tops = ss + thread_sum(s), ts + thread_sum(t), u_new, v_new
-        if mixture is None:
-            forwards += thread_sum(times(t, u - v))
-            reverses += thread_sum(times(s, v - u))
+    WHOLE: tl.constexpr = CLASSES // BLOCK * BLOCK
+    for last in tl.static_range(2):  # The last block goes apart, so that the others need no mask.
+        for start in range(last * WHOLE, CLASSES if last else WHOLE, BLOCK):
+            c = start + tl.arange(0, BLOCK)[None, :]
+            u = capped(load_block(u_rows + c, kept[:, None], c, CLASSES, not last, VECTOR), softcap)
+            v = capped(load_block(v_rows + c, kept[:, None], c, CLASSES, not last, VECTOR), second_softcap)
+            u, v = by_thread(u, THREADS, VECTOR), by_thread(v, THREADS, VECTOR)
+            u_new, v_new = tl.maximum(u_tops, tl.max(tl.max(u, 3), 1)), tl.maximum(v_tops, tl.max(tl.max(v, 3), 1))
+            ss, reverses = _lifted(ss, reverses, u_new - u_tops, v_new - v_tops, decay)
+            ts, forwards = _lifted(ts, forwards, v_new - v_tops, u_new - u_tops, decay)
+            u, v = u_new[:, None, :, None] - u, v_new[:, None, :, None] - v
+            s, t = tl.exp2(u * decay), tl.exp2(v * decay)
+            ss, ts, u_tops, v_tops = ss + thread_sum(s), ts + thread_sum(t), u_new, v_new
+            if mixture is None:
+                forwards += thread_sum(times(t, u - v))
+                reverses += thread_sum(times(s, v - u))
 
     u_top, v_top = tl.max(u_tops, 1), tl.max(v_tops, 1)
     ss, reverses = _lifted(ss, reverses, u_top[:, None] - u_tops, v_top[:, None] - v_tops, decay)
@@ -131,16 +122,18 @@ def statistics(
         if mixture is not None:  # It needs both normalisers, and so a second walk.
             forwards, reverses = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
             s_log_sum, t_log_sum = tl.log(s_sum)[:, None, None, None], tl.log(t_sum)[:, None, None, None]
-            for start in range(0, CLASSES, BLOCK):
-                c = start + tl.arange(0, BLOCK)[None, :]
-                u = _load(u_rows, kept, c, softcap, CLASSES, THREADS, VECTOR)
-                v = _load(v_rows, kept, c, second_softcap, CLASSES, THREADS, VECTOR)
-                log_s = (u - u_top[:, None, None, None]) * pair_scale - s_log_sum
-                log_t = (v - v_top[:, None, None, None]) * pair_scale - t_log_sum
-                s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
-                log_m = log_mixture(s, t, mixture)
-                forwards += thread_sum(times(t, log_t - log_m))
-                reverses += thread_sum(times(s, log_s - log_m))
+            for last in tl.static_range(2):
+                for start in range(last * WHOLE, CLASSES if last else WHOLE, BLOCK):
+                    c = start + tl.arange(0, BLOCK)[None, :]
+                    u = capped(load_block(u_rows + c, kept[:, None], c, CLASSES, not last, VECTOR), softcap)
+                    v = capped(load_block(v_rows + c, kept[:, None], c, CLASSES, not last, VECTOR), second_softcap)
+                    u, v = by_thread(u, THREADS, VECTOR), by_thread(v, THREADS, VECTOR)
+                    log_s = (u - u_top[:, None, None, None]) * pair_scale - s_log_sum
+                    log_t = (v - v_top[:, None, None, None]) * pair_scale - t_log_sum
+                    s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
+                    log_m = log_mixture(s, t, mixture)
+                    forwards += thread_sum(times(t, log_t - log_m))
+                    reverses += thread_sum(times(s, log_s - log_m))
             forward, reverse = tl.sum(forwards, 1), tl.sum(reverses, 1)
         own = tl.load(line(table + index, LOSS, count), mask=inside, other=0.0)
         if second_table is not None:
@@ -209,7 +202,7 @@ def gradients(
     VECTOR: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> None:
-    """The second has only the first `compared` of the classes."""
+    """The second has only the first `compared` of the classes, unless that is None."""
     if WHOLE_VECTORS:
         classes = classes // VECTOR * VECTOR  # which proves it to the compiler
     blocks = tl.cdiv(classes, BLOCK)
@@ -225,12 +218,12 @@ def gradients(
     u_at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
     u = capped(load_block(scores + u_at, kept, c, classes, True, VECTOR), softcap)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
-    v = capped(load_block(second + v_at, kept, c, compared, True, VECTOR), second_softcap)
-    log_s = (u - column(line(entry, FIRST_MAXIMUM, count), inside)) * pair_scale
-    log_s -= column(line(entry, FIRST_LOG_SUM, count), inside)
-    log_t = (v - column(line(entry, SECOND_MAXIMUM, count), inside)) * pair_scale
-    log_t -= column(line(entry, SECOND_LOG_SUM, count), inside)
-    s, t = tl.exp2(log_s * LOG2_E), tl.exp2(log_t * LOG2_E)
+    v = capped(
+        load_block(second + v_at, kept, c, classes if compared is None else compared, True, VECTOR), second_softcap
+    )
+    log2_s = log2_softmax(u, line(entry, FIRST_MAXIMUM, count), line(entry, FIRST_LOG_SUM, count), inside, pair_scale)
+    log2_t = log2_softmax(v, line(entry, SECOND_MAXIMUM, count), line(entry, SECOND_LOG_SUM, count), inside, pair_scale)
+    s, t = tl.exp2(log2_s), tl.exp2(log2_t)
 
     loss = column(line(entry, LOSS, count), inside)
     upstream = upstream_of(index, inside, grad_values, grad_values_stride, factor)[:, None]
@@ -239,16 +232,18 @@ def gradients(
     forward, reverse = weight * forward_share, weight * reverse_share
     divergence = column(line(entry, REVERSE, count), inside)
     if mixture is None:
-        value = _pull(s, t, log_s - log_t, forward, reverse, divergence)
+        value = _pull(s, t, (log2_s - log2_t) * LN_2, forward, reverse, divergence)
     else:
-        value = times(s * reverse, log_s - log_mixture(s, t, mixture) - divergence)
+        value = times(s * reverse, log2_s * LN_2 - log_mixture(s, t, mixture) - divergence)
+    if compared is not None:
+        value = tl.where(c < compared, value, 0.0)
     mass = mass_from(start, prior, share, pad, classes, BLOCK, VECTOR)
     own = own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
-    value = tl.where(kept, through_cap(tl.where(c < compared, value + own, own), u, softcap), 0.0)
+    value = tl.where(kept, through_cap(value + own, u, softcap), 0.0)
     at = place(group, position, c, dense, out_stride, VECTOR, PLANAR)
     tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
     if second_table is not None:
-        value = _pull(t, s, log_t - log_s, reverse, forward, column(line(entry, FORWARD, count), inside))
+        value = _pull(t, s, (log2_t - log2_s) * LN_2, reverse, forward, column(line(entry, FORWARD, count), inside))
         own = own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE)
         value = tl.where(kept, through_cap(value + own, v, softcap), 0.0)
         at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)

@@ -88,31 +88,33 @@ def statistics(
     steps = tl.arange(0, BLOCK // (THREADS * VECTOR))[None, :, None]
     vector_starts = (steps * THREADS + tl.arange(0, THREADS)[None, None, :]) * VECTOR
     decay = -scale * LOG2_E
-    for start in range(0, CLASSES, BLOCK):
-        c = start + tl.arange(0, BLOCK)[None, :]
-        at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = load_block(scores + at, wanted[:, None], c, CLASSES, CLASSES % VECTOR == 0, VECTOR)
-        x = by_thread(x, THREADS, VECTOR)
-        if prediction is not None:  # by the scores as they are, since a cap makes high ones equal
-            of_vectors = tl.max(x, 3)
-            new_peaks = tl.maximum(peaks, tl.max(of_vectors, 1))
-            firsts = tl.min(tl.where(of_vectors == new_peaks[:, None, :], start + vector_starts, CLASSES), 1)
-            winners, peaks = tl.where(new_peaks > peaks, firsts, winners), new_peaks
-        x = capped(x, softcap)
-        new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
-        rise, distance = new_tops - tops, new_tops[:, None, :, None] - x
-        exps = exps * tl.exp2(rise * decay) + thread_sum(tl.exp2(distance * decay))
-        if SMOOTH:
-            spreads += times(masses, rise)
-            if prior is None:
-                has_mass = by_thread((c < CLASSES) & (c != pad), THREADS, VECTOR)
-                spreads += share * thread_sum(tl.where(has_mass, distance, 0.0))
-                masses += share * classes_by_thread(start, pad, CLASSES, BLOCK, THREADS, VECTOR)
-            else:
-                mass = by_thread(mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR), THREADS, VECTOR)
-                spreads += thread_sum(times(mass, distance))
-                masses += thread_sum(mass)
-        tops = new_tops
+    WHOLE: tl.constexpr = CLASSES // BLOCK * BLOCK
+    for last in tl.static_range(2):  # The last block goes apart, so that the others need no mask.
+        for start in range(last * WHOLE, CLASSES if last else WHOLE, BLOCK):
+            c = start + tl.arange(0, BLOCK)[None, :]
+            at = place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
+            x = load_block(scores + at, wanted[:, None], c, CLASSES, not last, VECTOR)
+            x = by_thread(x, THREADS, VECTOR)
+            if prediction is not None:  # by the scores as they are, since a cap makes high ones equal
+                of_vectors = tl.max(x, 3)
+                new_peaks = tl.maximum(peaks, tl.max(of_vectors, 1))
+                firsts = tl.min(tl.where(of_vectors == new_peaks[:, None, :], start + vector_starts, CLASSES), 1)
+                winners, peaks = tl.where(new_peaks > peaks, firsts, winners), new_peaks
+            x = capped(x, softcap)
+            new_tops = tl.maximum(tops, tl.max(tl.max(x, 3), 1))
+            rise, distance = new_tops - tops, new_tops[:, None, :, None] - x
+            exps = exps * tl.exp2(rise * decay) + thread_sum(tl.exp2(distance * decay))
+            if SMOOTH:
+                spreads += times(masses, rise)
+                if prior is None:
+                    has_mass = by_thread((c < CLASSES) & (c != pad), THREADS, VECTOR)
+                    spreads += share * thread_sum(tl.where(has_mass, distance, 0.0))
+                    masses += share * classes_by_thread(start, pad, CLASSES, BLOCK, THREADS, VECTOR)
+                else:
+                    mass = by_thread(mass_from(start, prior, share, pad, CLASSES, BLOCK, VECTOR), THREADS, VECTOR)
+                    spreads += thread_sum(times(mass, distance))
+                    masses += thread_sum(mass)
+            tops = new_tops
 
     top = tl.max(tops, 1)
     rises = top[:, None] - tops
