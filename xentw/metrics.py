@@ -12,9 +12,9 @@ UNNAMED = "auto"
 _FALLING_WORDS = {"loss", "nll", "ppl", "wer", "uer", "cer", "mse"}
 _RISING_WORDS = {"accuracy", "acc", "correct", "f1", "precision", "recall", "auc", "mcc", "pearson", "spearman"}
 _RISING_WORDS |= {"bleu", "sacrebleu", "chrf"}
+_SCORED_ON_GENERATED_TEXT = {"bleu", "sacrebleu", "chrf", "wer", "uer", "cer"}  # by the task, not by the criterion
 
-DATA_SETTINGS = ("task.data", "task.source_lang", "task.target_lang")
-_WHAT_IS_SCORED = {*DATA_SETTINGS, "dataset.valid_subset"}
+_WHAT_IS_SCORED = {"task.data", "task.source_lang", "task.target_lang", "dataset.valid_subset"}
 _LOSS_SETTINGS_OUTSIDE_THE_CRITERION = {"task.data_weights", "task.data_weights_type", "optimization.sentence_avg"}
 # Any other key of a criterion is taken to change its loss, so that a new option is safe by default.
 _NEUTRAL_CRITERION_KEYS = {
@@ -110,7 +110,7 @@ def changes_meaning(metric: str, setting: str) -> bool:
     if setting in _WHAT_IS_SCORED:
         return True
     if setting == "criterion.ignore_prefix_size":
-        return not is_scored_on_generated_text(metric)
+        return _telling_word(metric) not in _SCORED_ON_GENERATED_TEXT
     if setting == "criterion.class_counts" and is_of_a_band(metric):
         return True
     if not is_training_loss(metric):
@@ -118,15 +118,6 @@ def changes_meaning(metric: str, setting: str) -> bool:
     if group == "criterion":
         return key not in _NEUTRAL_CRITERION_KEYS and not key.startswith("report_")
     return setting in _LOSS_SETTINGS_OUTSIDE_THE_CRITERION
-
-
-def is_scored_on_generated_text(metric: str) -> bool:
-    """Whether the task computes `metric` from what the model generates, with no part for the criterion.
-
-    >>> is_scored_on_generated_text("bleu"), is_scored_on_generated_text("accuracy")
-    (True, False)
-    """
-    return _telling_word(metric) in ("bleu", "sacrebleu", "chrf", "wer", "uer", "cer")
 
 
 def _telling_word(metric: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -9,15 +10,15 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from tests.support.training import CRITERION, STOCK
 from xentw.checkpoints import best_checkpoint
-from xentw.checkpoints.format import Record, upgrade
+from xentw.checkpoints.format import PATIENCE_KEY, Record, upgrade
 from xentw.checkpoints.runs import Run
 
 
-def run(name=CRITERION, metric="loss", maximize=False, digest="", task=None, dataset=None, record=(), **options):
-    criterion = dataclasses.asdict(CRITERION_DATACLASS_REGISTRY[name]()) | {"_name": name, "sentence_avg": False}
+def run(name=CRITERION, metric="loss", maximize=False, digest="", parts=(), record=(), **options):
+    criterion = dataclasses.asdict(CRITERION_DATACLASS_REGISTRY[name]()) | {"_name": name}
     assert options.keys() <= criterion.keys()
     checkpoint = {"best_checkpoint_metric": metric, "maximize_best_checkpoint_metric": maximize}
-    cfg = {"criterion": criterion | options, "checkpoint": checkpoint, "task": task, "dataset": dataset}
+    cfg = {"criterion": criterion | options, "checkpoint": checkpoint, **dict(parts)}
     stored = Record(weights_digest=digest if "xent_w" in name else None, **dict(record))
     return Run(criterion_class=CRITERION_REGISTRY[name].__name__, cfg=cfg, record=stored)
 
@@ -29,27 +30,29 @@ CHANGES = [
     ({"focal_gamma": 2.0}, "loss"),
     ({"z_loss": 0.1}, "loss"),
     ({"normalize_by": "weights"}, "loss"),
-    ({"sentence_avg": True}, "loss"),
+    ({"parts": {"optimization": {"sentence_avg": True}}}, "loss"),
     ({"class_weight_scheme": "inverse", "digest": "other"}, "loss"),
     ({"smoothing_prior": "unigram", "digest": "other"}, "loss"),
     ({"corpus_weights": "train=2"}, "loss"),
-    ({"task": {"data_weights": "weights"}}, "loss"),
-    ({"name": f"{CRITERION}_with_distillation"}, "loss"),
+    ({"parts": {"task": {"data_weights": "weights"}}}, "loss"),
+    ({"name": f"{CRITERION}_with_distillation", "teacher": "teacher.pt"}, "loss"),
+    ({"name": f"{CRITERION}_with_ctc"}, "loss"),
     ({"name": f"{CRITERION}_with_rdrop", "rdrop_alpha": 1.0}, "loss"),
     ({"loss_temperature": 2.0}, "loss"),
     ({"loss_softcap": 30.0}, "loss"),
     ({"class_counts": "dictionary"}, "nll_rare"),
     ({"ignore_prefix_size": 1}, "loss nll_loss nll_rare accuracy"),
-    ({"dataset": {"valid_subset": "valid1"}}, "loss nll_loss nll_rare accuracy bleu"),
+    ({"parts": {"dataset": {"valid_subset": "valid1"}}}, "loss nll_loss nll_rare accuracy bleu"),
     ({"maximize": True}, "loss nll_loss nll_rare accuracy bleu"),
-    ({"dataset": {"valid_subset": "valid,test"}}, ""),
+    ({"parts": {"dataset": {"valid_subset": "valid,test"}, "task": {"data": "moved"}}}, ""),
+    ({"class_counts": "data"}, ""),
     ({"loss_backend": "reference", "fuse_projection": "off", "report_accuracy": True}, ""),
     ({"recompute_logits": True, "gradient_samples": 16}, ""),
     ({"name": f"{CRITERION}_with_alignment"}, ""),
 ]
 
 
-@pytest.mark.parametrize(("change", "affected"), CHANGES, ids=[" ".join(change) for change, _ in CHANGES])
+@pytest.mark.parametrize(("change", "affected"), CHANGES, ids=[str(change) for change, _ in CHANGES])
 def test_what_changes_which_metric(change, affected):
     for metric in ("loss", "nll_loss", "nll_rare", "accuracy", "bleu"):
         before, now = run(metric=metric, label_smoothing=0.1), run(metric=metric, **{"label_smoothing": 0.1} | change)
@@ -67,14 +70,35 @@ def test_losses_that_agree_with_stock_compare_with_it():
     assert best_checkpoint.changes(run(), run(metric="nll_loss")) == ["best_checkpoint_metric"]
 
 
+@pytest.mark.parametrize("name", [name for name in CRITERION_REGISTRY if "xent_w" in name])
+def test_flags_that_are_newer_than_a_checkpoint_change_nothing_at_their_defaults(name):
+    older = run(name)
+    older.cfg["criterion"] = {"_name": name}
+    assert best_checkpoint.changes(older, run(name)) == []
+
+
+def test_an_option_that_falls_to_zero_is_a_change_but_a_moved_teacher_is_not():
+    taught = functools.partial(run, f"{CRITERION}_with_distillation", teacher="teacher.pt")
+    assert best_checkpoint.changes(taught(), taught(distillation_alpha=0.0)) == ["distillation_alpha"]
+    assert best_checkpoint.changes(taught(), taught(teacher="moved.pt")) == []
+
+
+@pytest.mark.parametrize(("maximizes", "worst"), [(False, math.inf), (True, -math.inf)])
+def test_forgetting_leaves_no_score_and_any_new_one_beats_the_plateaus(maximizes, worst):
+    extra_state = {"best": 2.0, "val_loss": 3.0, PATIENCE_KEY: {"best": 2.0, "num_runs": 1}}
+    schedule = {"best": 2.0}
+    assert best_checkpoint.forget(extra_state, schedule, maximizes=maximizes)
+    assert extra_state == {"val_loss": None}
+    assert schedule == {"best": worst}
+
+
 @pytest.mark.parametrize(
     ("version", "settings", "affected"),
     [
-        (1, {"task": {"_name": "masked_lm"}}, "loss ppl nll_rare"),
-        (2, {"task": {"_name": "masked_lm"}}, ""),
-        (2, {"report_frequency_bands": True}, "nll_rare accuracy_rare"),
-        (2, {"z_loss": 0.1, "class_weights": "file"}, "loss"),
-        (2, {"z_loss": 0.1}, ""),
+        (1, {"parts": {"task": {"_name": "masked_lm"}}}, "loss ppl nll_rare accuracy_rare"),
+        (2, {"parts": {"task": {"_name": "masked_lm"}}}, "nll_rare accuracy_rare"),
+        (2, {"z_loss": 0.1, "class_weights": "file"}, "loss nll_rare accuracy_rare"),
+        (2, {"z_loss": 0.1}, "nll_rare accuracy_rare"),
     ],
 )
 def test_scores_that_a_release_computed_otherwise_do_not_compare(version, settings, affected):
@@ -87,13 +111,13 @@ def test_scores_that_a_release_computed_otherwise_do_not_compare(version, settin
         assert bool(best_checkpoint.changes(released, now)) == (metric in affected.split()), metric
 
 
-def test_other_validation_data_is_a_change_but_a_moved_folder_is_not():
-    def on(folder, digest):
-        return run(metric="bleu", task={"data": folder}, record={"validation_data": digest})
+def test_validation_data_is_compared_by_the_digests_that_both_runs_state():
+    def on(**digests):
+        return run(metric="bleu", record={"validation": digests})
 
-    assert best_checkpoint.changes(on("news", "1"), on("medical", "2")) == ["the validation data"]
-    assert best_checkpoint.changes(on("news", "1"), on("moved", "1")) == []
-    assert best_checkpoint.changes(on("news", None), on("moved", "1")) == []
+    assert best_checkpoint.changes(on(lengths="1", tokens="1"), on(lengths="1", tokens="2")) == ["the validation data"]
+    assert best_checkpoint.changes(on(lengths="1"), on(lengths="2", tokens="2")) == ["the validation data"]
+    assert best_checkpoint.changes(on(lengths="1"), on(lengths="1", tokens="2")) == []
 
 
 def test_a_fact_of_training_alone_leaves_the_validation_loss_alone():

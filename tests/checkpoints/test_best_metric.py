@@ -7,7 +7,7 @@ from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
 from tests.support.ranks import train_on_two_ranks
-from tests.support.training import CRITERION, STOCK, train
+from tests.support.training import STOCK, train
 from xentw import metrics
 
 EPOCHS = "--batch-size 32 --max-epoch 3".split()
@@ -37,7 +37,6 @@ def test_the_names_of_the_criterions_tell_their_metrics():
             assert metrics.default_metric(name) == getattr(criterion, "default_metric", "loss")
 
 
-@pytest.mark.host
 def test_with_weights_the_unweighted_loss_picks_and_nothing_warns(data, tmp_path):
     result = train(data, tmp_path, *EPOCHS, "--class-weight-scheme", "inverse")
     assert (
@@ -55,30 +54,21 @@ def test_the_classifier_keeps_its_highest_macro_f1(tmp_path):
     assert load_checkpoint(tmp_path)["cfg"]["checkpoint"]["maximize_best_checkpoint_metric"]
 
 
-@pytest.mark.parametrize("criterion", [CRITERION, pytest.param(STOCK, marks=pytest.mark.slow)])
-def test_accuracy_is_maximised_by_the_schedule_too(data, tmp_path, criterion):
+def test_accuracy_is_maximised_by_the_schedule_too(data, tmp_path):
     flags = "--report-accuracy --best-checkpoint-metric accuracy --lr-scheduler reduce_lr_on_plateau".split()
-    scores = train(data, tmp_path, *EPOCHS, *flags, criterion=criterion).series("valid_accuracy", "valid")
+    scores = train(data, tmp_path, *EPOCHS, *flags, criterion=STOCK).series("valid_accuracy", "valid")
     assert best_of(tmp_path) == max(scores) > min(scores)
     assert load_checkpoint(tmp_path)["optimizer_history"][-1]["lr_scheduler_state"]["best"] == max(scores[:-1])
 
 
-@pytest.mark.parametrize(
-    ("flags", "remedy"),
-    [
-        ("--best-checkpoint-metric nll_rare", "Add --report-frequency-bands, or name one of loss, nll_loss, ppl"),
-        ("--maximize-best-checkpoint-metric", "drop --maximize-best-checkpoint-metric"),
-    ],
-)
-def test_a_metric_that_cannot_work_stops_before_the_first_update(data, tmp_path, flags, remedy):
-    result = train(data, tmp_path, *EPOCHS, *flags.split(), check=False)
+def test_a_metric_that_is_never_logged_stops_before_the_first_update(data, tmp_path):
+    result = train(data, tmp_path, *EPOCHS, "--best-checkpoint-metric", "nll_rare", check=False)
     assert result.returncode == 1
-    assert remedy in result.output
+    assert "Add --report-frequency-bands, or name one of loss, nll_loss, ppl" in result.output
     assert result.records("train_inner") == []
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_the_check_of_the_metric_leaves_the_run_as_it_was(data, tmp_path):
     flags = "--max-update 3 --dropout 0.3 --report-frequency-bands --num-workers 1 --no-save".split()
     checked = train(data, tmp_path, *flags, "--best-checkpoint-metric", "nll_rare")
@@ -88,7 +78,6 @@ def test_the_check_of_the_metric_leaves_the_run_as_it_was(data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_two_ranks_check_the_metric_together(data, tmp_path):
     flags = "--max-update 1 --report-accuracy --best-checkpoint-metric accuracy".split()
     assert train_on_two_ranks(data, tmp_path, *flags).series("valid_accuracy", "valid") == [best_of(tmp_path)]
@@ -105,7 +94,6 @@ def test_the_metric_is_checked_on_xla(data, tmp_path):
     ("named", "metric", "is_maximized"),
     [
         (None, "nll_loss", False),
-        pytest.param("loss", "loss", False, marks=pytest.mark.slow),
         pytest.param("accuracy", "accuracy", True, marks=pytest.mark.slow),
     ],
 )

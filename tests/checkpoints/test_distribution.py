@@ -12,7 +12,7 @@ from tests.support.building import LANGUAGE_MODEL
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.commands import run
 from tests.support.training import train
-from xentw.checkpoints.distribution import has_trained_distribution, raw_scores
+from xentw.checkpoints.distribution import Distribution, has_trained_distribution, raw_scores
 from xentw.checkpoints.loading import read_plain
 from xentw.cli.main import main
 
@@ -38,6 +38,11 @@ def translator(data, tmp_path_factory):
     return train(data, save_dir, *BOTH, *bleu), save_dir / "checkpoint_last.pt"
 
 
+def test_a_masked_class_stays_masked_under_the_cap():
+    capped = Distribution(temperature=2.0, softcap=3.0).of_logits(torch.tensor([1.0, -math.inf]))
+    assert capped.tolist() == pytest.approx([3 * math.tanh(1 / 3) / 2, -math.inf])
+
+
 @pytest.mark.host
 def test_a_loaded_model_applies_it_once(translator, data):
     _, path = translator
@@ -55,7 +60,7 @@ def test_a_loaded_model_applies_it_once(translator, data):
         torch.testing.assert_close(model(**batch)[0], trained_logits(logits))
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_validating_and_scoring_give_trainings_loss(translator, data):
     result, path = translator
     (expected,) = result.series("valid_nll_loss", "valid")
@@ -82,7 +87,6 @@ def test_eval_bleu_samples_from_it(translator, data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.host
 @pytest.mark.parametrize("flags", [BOTH, "--loss-temperature 2 --max-update 4 --adaptive-softmax-cutoff 10,20".split()])
 def test_eval_lm_gives_trainings_perplexity(monolingual_data, tmp_path, flags):
     trained = train(monolingual_data, tmp_path, *flags, "--sample-break-mode", "eos", model=LANGUAGE_MODEL)

@@ -10,7 +10,9 @@ import pytest
 import torch
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary
+from fairseq.dataclass.utils import omegaconf_no_object_check
 from fairseq.logging.meters import AverageMeter
+from omegaconf import OmegaConf
 
 from tests.support.commands import run
 from tests.support.released_runs import released_checkpoint
@@ -37,10 +39,30 @@ def test_a_file_of_tensors_alone_is_no_checkpoint(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    state = read_plain(released_checkpoint("v2", "plain"))
+    state = read_plain(released_checkpoint("v3", "plain"))
     state["extra_state"]["xentw"]["version"] += 1
     torch.save(state, tmp_path / "c.pt")
-    with pytest.raises(ValueError, match=r"format 4.*upgrade xentw"):
+    with pytest.raises(ValueError, match=r"has xentw's format .*upgrade xentw"):
+        read_checkpoint(tmp_path / "c.pt")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_config_that_was_saved_as_an_omegaconf_object_loads(tmp_path, is_zip):
+    def save(state):
+        with omegaconf_no_object_check():
+            cfg = OmegaConf.create(state["cfg"])
+        torch.save(state | {"cfg": cfg}, tmp_path / "c.pt", _use_new_zipfile_serialization=is_zip)
+
+    state = read_plain(released_checkpoint("v3", "plain"))
+    del state["extra_state"]["xentw"]
+    save(state)
+    torch.serialization.clear_safe_globals()
+    assert read_plain(tmp_path / "c.pt")["cfg"] == state["cfg"]
+    assert read_checkpoint(tmp_path / "c.pt")["cfg"].optimization.lr == [0.01]
+
+    state["cfg"]["model"].adaptive_softmax_cutoff = "len('a')"
+    save(state)
+    with pytest.raises(ValueError, match="which fairseq would run"):
         read_checkpoint(tmp_path / "c.pt")
 
 

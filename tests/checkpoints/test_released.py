@@ -1,4 +1,4 @@
-"""Checkpoints that xentw 0.1.0 (v1) and 0.2.0 (v2) wrote, on each fairseq."""
+"""Checkpoints that xentw 0.1.0 (v1), 0.2.0 (v2) and 0.3.0 (v3) wrote, on each fairseq."""
 
 import json
 import re
@@ -29,8 +29,8 @@ from xentw.checkpoints.loading import read_checkpoint, read_plain
 
 pytestmark = pytest.mark.host
 
-RUNS = [(version, name) for version in ("v1", "v2") for name in NAMES[version]]
-RESTARTED = "the search for the best checkpoint starts again"
+RUNS = [(version, name) for version, names in NAMES.items() for name in names]
+UPGRADE_STEPS = {("v1", "weighted"): ["--class-counts", "dictionary"], ("v2", "distilled"): ["--teacher-data", "data"]}
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +43,12 @@ def folder(layout, tmp_path):
     return shutil.copytree(layout, tmp_path / "copy")
 
 
-def resume(folder, version, name, *flags, host=HOST):
-    (folder / "run").mkdir()
+def resume(folder, version, name, *flags, host=HOST, check=True):
+    (folder / "run").mkdir(exist_ok=True)
     for file in ("run/checkpoint_last.pt", "run/checkpoint_best.pt"):
         shutil.copy(released_checkpoint(version, name, host), folder / file)
     shutil.copy(released_checkpoint(version, "plain", host), folder / "teacher.pt")
-    return run("fairseq-train", *released_run(version, name, host)["arguments"], *flags, cwd=folder)
+    return run("fairseq-train", *released_run(version, name, host)["arguments"], *flags, cwd=folder, check=check)
 
 
 @pytest.mark.parametrize("host", [HOST, OTHER_HOST])
@@ -58,8 +58,14 @@ def test_it_opens_whole(layout, monkeypatch, version, name, host):
     path = released_checkpoint(version, name, host)
     upgraded, stored = read_plain(path), torch.load(path, weights_only=True)
     assert upgraded["extra_state"]["xentw"]["version"] == format.VERSION
-    assert Record.of(upgraded).weights_digest == stored["extra_state"]["xentw_weights_digest"]
-    assert Record.of(upgraded).facts == stored["extra_state"].get("xentw_facts", {})
+    record = upgraded["extra_state"]["xentw"]
+    if version == "v3":
+        old = stored["extra_state"]["xentw"]
+        assert old.pop("validation_data") == record["validation"].get("lengths")
+        assert all(record[key] == old[key] for key in ("weights_digest", "facts", "dictionaries"))
+    else:
+        assert record["weights_digest"] == stored["extra_state"]["xentw_weights_digest"]
+        assert record["facts"] == stored["extra_state"].get("xentw_facts", {})
     (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(path)])
     for key, parameter in model.named_parameters():
         is_a_copy = key.endswith(("proj_weight", "proj_bias", "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias"))
@@ -71,30 +77,42 @@ def test_it_opens_whole(layout, monkeypatch, version, name, host):
 @pytest.mark.parametrize(
     ("version", "name"),
     [
-        pytest.param(*each, marks=() if each in [("v1", "weighted"), ("v2", "plain")] else pytest.mark.slow)
+        pytest.param(
+            *each, marks=() if each in [("v1", "weighted"), ("v2", "plain"), ("v3", "rdrop")] else pytest.mark.slow
+        )
         for each in RUNS
     ],
 )
-def test_its_own_command_resumes_it_to_that_releases_losses(folder, monkeypatch, version, name):
-    result = resume(folder, version, name)
+def test_it_resumes_to_that_releases_losses_and_keeps_its_best_score(folder, monkeypatch, version, name):
+    result = resume(folder, version, name, *UPGRADE_STEPS.get((version, name), ()))
     for tag, expected in released_run(version, name)["log"].items():
         assert_same_logs(later_log(result)[tag], expected)
     assert "WARNING | xentw" not in result.output
-    # A weighted `loss` no longer picks the best checkpoint, unless it is named.
-    is_weighted = name in ("weighted", "classifier")
-    assert (RESTARTED in result.output) == is_weighted
-    assert (folder / "run/checkpoint_best.until_5.pt").exists() == is_weighted
+    before = read_plain(released_checkpoint(version, name))
+    options = before["cfg"]["checkpoint"]
+    metric = options["best_checkpoint_metric"]
+    best = max if options["maximize_best_checkpoint_metric"] else min
+    first, *_ = result.records("valid")
+    assert first[f"valid_best_{metric}"] == best(before["extra_state"]["best"], first[f"valid_{metric}"])
+    assert not list(folder.glob("run/*until*"))
 
     monkeypatch.chdir(folder)
     state = read_checkpoint("run/checkpoint_last.pt")
     assert Record.of(state).dictionaries == dictionary_digests(tasks.setup_task(state["cfg"].task)) != {}
 
 
-@pytest.mark.slow
-def test_naming_the_weighted_loss_keeps_the_best_score(folder):
-    result = resume(folder, "v2", "weighted", "--best-checkpoint-metric", "loss")
-    assert RESTARTED not in result.output
-    assert "valid_best_loss" in result.records("valid")[0]
+def test_a_run_on_the_dictionarys_counts_does_not_go_on_with_others_unasked(folder):
+    result = resume(folder, "v1", "weighted", check=False)
+    assert "pass --class-counts dictionary to go on with its weights" in result.output
+    assert result.records("train_inner") == []
+
+
+def test_flags_that_did_nothing_in_a_stored_run_are_turned_off():
+    state = torch.load(released_checkpoint("v3", "plain"), weights_only=True)
+    criterion = state["cfg"]["criterion"]
+    criterion.update(label_smoothing=0.0, smoothing_prior="unigram", class_counts="dictionary")
+    format.upgrade(state)
+    assert (criterion["smoothing_prior"], criterion["class_counts"]) == (None, "data")
 
 
 def test_the_other_fairseqs_transformer_resumes_with_its_optimizer(folder):

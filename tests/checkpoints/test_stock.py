@@ -92,6 +92,12 @@ def test_every_criterion_has_a_stock_form(tmp_path, name):
     assert "${" not in repr(criterion)
 
 
+def test_the_main_criterion_with_a_ctc_head_becomes_stocks_with_one(tmp_path):
+    assert converted(tmp_path, lambda state: state["cfg"]["criterion"].update(ctc_weight=0.3)) == 0
+    criterion = load_checkpoint(tmp_path)["cfg"]["criterion"]
+    assert (criterion["_name"], criterion["ctc_weight"]) == (f"{STOCK}_with_ctc", 0.3)
+
+
 def test_another_model_keeps_its_namespace_and_masked_lm_gets_its_criterion(tmp_path, capsys):
     def as_of_roberta(state):
         state["cfg"]["model"]._name, state["cfg"]["task"]["_name"] = "roberta_base", "masked_lm"

@@ -37,10 +37,10 @@ def test_arrays_of_either_numpy_load(tmp_path, module):
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_both_of_torchs_formats_load_mapped(tmp_path, is_zip):
+def test_both_of_torchs_formats_load(tmp_path, is_zip):
     torch.save(CONTENT, tmp_path / "c.pt", _use_new_zipfile_serialization=is_zip)
     torch.serialization.clear_safe_globals()
-    assert_is_the_content(load(tmp_path / "c.pt", mmap=True))
+    assert_is_the_content(load(tmp_path / "c.pt"))
 
 
 def test_another_type_is_refused_by_name(tmp_path):

@@ -42,17 +42,12 @@ def train_with(fault, name, data, save_dir):
     return train(data, save_dir, *FLAGS, "--user-dir", FAILING_DISK, env=env, check=False)
 
 
-def each_write(fault, by_default=None):
-    return [pytest.param(fault, name, marks=() if name == by_default else pytest.mark.slow) for name in WRITES]
-
-
 @pytest.mark.parametrize(
     ("fault", "name"),
     [
-        *each_write("killed", by_default="checkpoint_last.pt"),
-        *each_write("killed at the rename"),
-        *each_write("full"),
-        *each_write("full at the rename"),
+        pytest.param(fault, name, marks=() if (fault, name) == ("killed", "checkpoint_last.pt") else pytest.mark.slow)
+        for fault in EXIT_CODES
+        for name in WRITES
     ],
 )
 def test_no_checkpoint_is_lost_and_the_run_resumes(data, unbroken, halfway, fault, name):
@@ -63,16 +58,24 @@ def test_no_checkpoint_is_lost_and_the_run_resumes(data, unbroken, halfway, faul
     assert len(list(halfway.glob(".xentw-draft-*"))) == (0 if fault.startswith("full") else 1)
     written = dict.fromkeys(WRITES[: WRITES.index(name)], 6)
     assert updates_in(halfway) == {"checkpoint_best.pt": 3, "checkpoint_last.pt": 3} | written
+    assert (halfway / "checkpoint_last.pt").read_bytes() == (unbroken / "checkpoint_1_3.pt").read_bytes()
+    if fault != "killed":  # The others leave the same files, or fewer.
+        return
 
     assert train(data, halfway, *FLAGS).series("num_updates") == [4, 5, 6]
     assert updates_in(halfway) == dict.fromkeys(WRITES, 6)
     assert_same_parameters(halfway, unbroken)
 
 
-@pytest.mark.host
-@pytest.mark.parametrize(("fault", "name"), each_write("full for a moment", by_default="checkpoint_1_6.pt"))
-def test_a_disk_that_is_full_for_a_moment_costs_nothing(data, unbroken, halfway, fault, name):
-    result = train_with(fault, name, data, halfway)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("checkpoint_1_6.pt", marks=pytest.mark.host),
+        pytest.param("checkpoint_best.pt", marks=pytest.mark.slow),
+    ],
+)
+def test_a_disk_that_is_full_for_a_moment_costs_nothing(data, unbroken, halfway, name):
+    result = train_with("full for a moment", name, data, halfway)
     assert result.returncode == 0
     assert updates_in(halfway) == dict.fromkeys(WRITES, 6)
     assert_same_parameters(halfway, unbroken)

@@ -10,24 +10,20 @@ import xentw.plugin  # noqa: F401
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, logged
 from tests.support.training import STOCK, train
-from xentw.repairs.patching import REPAIRS, State
-
-pytestmark = pytest.mark.host
+from xentw.repairs.patching import REPAIRS
 
 FLAGS = "--label-smoothing 0.1 --dropout 0.1 --max-update 20 --save-interval-updates 5".split()
 WEIGHTS = "--class-weight-scheme inverse_sqrt".split()
 # fairseq's own, where the shared flags have others. Validation then ends with a batch of 4.
 DEFAULTS = "--required-batch-size-multiple 8 --num-workers 1".split()
-BRIEFLY = "--max-update 1 --no-save".split()
 CHANGED = "weights or smoothing prior have changed"
 WITHOUT_XENTW = {"XENTW_AUTOLOAD": 0}
 
 
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
-    """The literal command, in a fresh process that knows of xentw only through the hook."""
     save_dir = tmp_path_factory.mktemp("unbroken")
-    return train(data, save_dir, *FLAGS, *WEIGHTS, *DEFAULTS, fresh=True, cwd=save_dir), save_dir
+    return train(data, save_dir, *FLAGS, *WEIGHTS, *DEFAULTS, cwd=save_dir), save_dir
 
 
 def translations(result):
@@ -39,15 +35,20 @@ def generation(data, save_dir):
     return [data, "--path", save_dir / "checkpoint_last.pt", *flags]
 
 
+@pytest.mark.host
 def test_the_literal_command_trains_and_validates_on_every_sentence(unbroken):
     result, _ = unbroken
     losses = result.series("valid_loss", "valid")
     assert losses[-1] < losses[0] - 0.3
     assert set(result.series("valid_bsz", "valid")) == {6}  # Batches of 8 and 4.
-    assert result.output.count("the last, smaller batch is kept") <= 1
+    logs_it = REPAIRS["last_batch"].is_active
+    assert result.output.count("the last, smaller batch is kept (XENTW_SKIP_REPAIRS=last_batch") == logs_it
 
 
-@pytest.mark.parametrize(("checkpoint", "updates"), [("checkpoint1.pt", 8), ("checkpoint_2_10.pt", 10)])
+@pytest.mark.parametrize(
+    ("checkpoint", "updates"), [pytest.param("checkpoint1.pt", 8, marks=pytest.mark.slow), ("checkpoint_2_10.pt", 10)]
+)
+@pytest.mark.host
 def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, updates):
     whole, save_dir = unbroken
     shutil.copy(save_dir / checkpoint, tmp_path / "checkpoint_last.pt")
@@ -58,6 +59,8 @@ def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, 
     assert_same_parameters(tmp_path, save_dir)
 
 
+@pytest.mark.slow
+@pytest.mark.host
 def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, data):
     _, save_dir = unbroken
     with_xentw = translations(run("fairseq-generate", *generation(data, save_dir)))
@@ -75,22 +78,10 @@ def manual_script():
     return re.search(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
-def test_a_checkpoint_with_bleu_counts_loads(data, tmp_path):
-    bleu = ["--eval-bleu", "--eval-bleu-args", '{"beam": 1, "max_len_b": 4}']
-    train(data, tmp_path, *bleu, "--max-update", 1)
-    assert len(translations(run("fairseq-generate", *generation(data, tmp_path)))) == 20
-
-
+@pytest.mark.host
 def test_length_buckets_work(data, tmp_path):
     result = train(data, tmp_path, "--num-batch-buckets", 2, "--max-tokens", 64, "--max-epoch", 1, "--no-save")
     assert sum(result.series("bsz")) == 64
-
-
-def test_a_stock_baseline_validates_on_every_sentence_too(data, tmp_path):
-    result = train(data, tmp_path, *DEFAULTS, "--valid-subset", "test", *BRIEFLY, criterion=STOCK)
-    assert result.series("test_bsz", "test") == [6.7]  # Batches of 8, 8 and 4.
-    logs_it = REPAIRS["last_batch"].state is State.ACTIVE
-    assert result.output.count("the last, smaller batch is kept (XENTW_SKIP_REPAIRS=last_batch") == logs_it
 
 
 @pytest.mark.slow

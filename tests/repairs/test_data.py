@@ -1,15 +1,15 @@
-"""Repairs of datasets, with the worker processes that fairseq has by default."""
+"""Repairs of datasets and tasks, with the worker processes that fairseq has by default."""
+
+import re
+import shutil
 
 import pytest
-import torch
-from fairseq.data import AddTargetDataset, Dictionary, FairseqDataset
-from fairseq.models.wav2vec.wav2vec2_asr import TransformerDecoder, Wav2Vec2Seq2SeqConfig
 from fairseq.tasks.masked_lm import MaskedLMConfig, MaskedLMTask
-from omegaconf import OmegaConf
 
+from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, logged
 from tests.support.ranks import call_in_fork
-from tests.support.training import train
+from tests.support.training import STOCK, TRANSFORMER, train
 
 pytestmark = pytest.mark.host
 
@@ -82,33 +82,27 @@ def test_a_masked_lm_trains_alike_with_and_without_workers(monolingual_data, tmp
     assert default.output.count(ANNOUNCEMENT) == 1
 
 
-class Audio(FairseqDataset):
-    def __getitem__(self, index):
-        return {"id": index}
+@pytest.mark.slow
+def test_mbart_trains_and_generates(data, tmp_path):
+    task = "--task translation_from_pretrained_bart --langs src,tgt -s src -t tgt".split()
+    assert train(data, tmp_path, *task, "--max-update", 2).series("num_updates") == [1, 2]
+    flags = "--cpu --batch-size 20 --beam 1 --max-len-b 3 --num-workers 0".split()
+    output = run("fairseq-generate", data, *task, "--path", tmp_path / "checkpoint_last.pt", *flags).output
+    assert len(re.findall("^H-", output, re.MULTILINE)) == 20
 
-    def collater(self, samples):
-        return {"id": torch.tensor([sample["id"] for sample in samples]), "net_input": {}}
+
+@pytest.mark.slow
+def test_denoising_trains(monolingual_data, tmp_path):
+    task = "--task denoising --tokens-per-sample 16 --sample-break-mode eos --mask 0.3 --replace-length 1 --rotate 0"
+    model = [*TRANSFORMER, "--arch", "bart_base", "--max-source-positions", 32]
+    result = train(monolingual_data, tmp_path, *task.split(), "--max-update", 2, "--no-save", model=model)
+    assert result.series("num_updates") == [1, 2]
+    assert "(embed_positions): LearnedPositionalEmbedding(34, 16" in result.output
 
 
-def test_wav2vecs_decoder_takes_the_batch_of_its_task():
-    letters = Dictionary()
-    for letter in "abc":
-        letters.add_symbol(letter)
-    dataset = AddTargetDataset(
-        Audio(),
-        [b"a b c", b"b"],
-        pad=letters.pad(),
-        eos=letters.eos(),
-        batch_targets=True,
-        process_label=lambda line: letters.encode_line(line, append_eos=False).long(),
-        add_to_input=True,
-    )
-    batch = dataset.collater([dataset[0], dataset[1]])
-    assert batch["net_input"]["prev_output_tokens"].tolist() == [[2, 4, 5, 6], [2, 5, 1, 1]]
-
-    small = Wav2Vec2Seq2SeqConfig(w2v_path="", decoder_layers=1, decoder_embed_dim=8, decoder_ffn_embed_dim=8)
-    cfg = OmegaConf.structured(small)
-    cfg.data, cfg.normalize, cfg.autoregressive = "", False, True
-    decoder = TransformerDecoder(cfg, letters, torch.nn.Embedding(len(letters), 8, letters.pad()), no_encoder_attn=True)
-    logits, _ = decoder(**batch["net_input"])
-    assert logits.shape == (*batch["target"].shape, len(letters))
+def test_a_second_corpus_is_read(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    for file in list(folder.glob("test.*")):
+        file.rename(folder / file.name.replace("test", "train1"))
+    result = train(folder, tmp_path, "--batch-size", 80, "--max-epoch", 1, "--no-save", criterion=STOCK)
+    assert sum(result.series("bsz")) == 64 + 20

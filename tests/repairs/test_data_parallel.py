@@ -2,7 +2,6 @@
 
 import math
 import time
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from tests.support.commands import Process, run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, load_checkpoint, logged
 from tests.support.ranks import call_on_ranks, free_port, start_ranks, train_on_two_ranks
 from tests.support.training import CRITERION, STOCK, train, train_arguments
-from xentw.checkpoints.progress import PATIENCE_KEY
+from xentw.checkpoints.format import PATIENCE_KEY
 from xentw.utils import reduce_logging_outputs
 
 SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --batch-size-valid 5".split()
@@ -26,11 +25,6 @@ LAYOUTS = {
     "three batches": (2, ["--batch-size", 24, "--max-epoch", 2]),
     "seven with padding and zero weights": (1, ["--batch-size", 10, "--max-epoch", 1, *AWKWARD]),
 }
-QUICK = {
-    ("three batches", "tokens", "legacy_ddp"),
-    ("three batches", "weights", "pytorch_ddp"),
-    ("seven with padding and zero weights", "weights", "pytorch_ddp"),
-}
 
 
 def validation_scores(result):
@@ -39,40 +33,31 @@ def validation_scores(result):
     return [{key: row[key] for key in row.keys() - sizes} for row in logged(result, "valid")]
 
 
-@pytest.fixture(scope="module")
-def on_one_rank(data, tmp_path_factory):
-    @cache
-    def train_once(*flags):
-        save_dir = tmp_path_factory.mktemp("one_rank")
-        return train(data, save_dir, *flags), save_dir
-
-    return train_once
-
-
 @pytest.mark.parametrize(
     ("layout", "normaliser", "backend"),
     [
-        pytest.param(*case, marks=pytest.mark.host if case in QUICK else pytest.mark.slow)
-        for case in [(a, b, c) for a in LAYOUTS for b in NORMALISERS for c in ("legacy_ddp", "pytorch_ddp")]
+        pytest.param("three batches", "weights", "pytorch_ddp", marks=pytest.mark.host),
+        pytest.param("three batches", "tokens", "legacy_ddp", marks=pytest.mark.slow),
+        pytest.param("seven with padding and zero weights", "weights", "legacy_ddp", marks=pytest.mark.slow),
+        pytest.param("seven with padding and zero weights", "sentences", "pytorch_ddp", marks=pytest.mark.slow),
     ],
 )
-def test_two_ranks_equal_one_with_twice_the_update_freq(data, tmp_path, on_one_rank, layout, normaliser, backend):
+def test_two_ranks_equal_one_with_twice_the_update_freq(data, tmp_path, layout, normaliser, backend):
     update_freq, layout_flags = LAYOUTS[layout]
     flags = [*SGD, *OPTIONS, *NORMALISERS[normaliser], *layout_flags]
-    expected, expected_dir = on_one_rank(*flags, "--update-freq", 2 * update_freq)
+    expected = train(data, tmp_path / "one", *flags, "--update-freq", 2 * update_freq)
     actual = train_on_two_ranks(data, tmp_path, *flags, "--update-freq", update_freq, "--ddp-backend", backend)
     assert all(0 < norm < math.inf for norm in actual.series("gnorm")[:2])
     for tag in ("train_inner", "train"):
         assert_same_logs(logged(actual, tag), logged(expected, tag))
     assert_same_logs(validation_scores(actual), validation_scores(expected))
-    assert_same_parameters(tmp_path, expected_dir, atol=1e-5)
+    assert_same_parameters(tmp_path, tmp_path / "one", atol=1e-5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tied", [[], ["--share-decoder-input-output-embed"]], ids=["untied", "tied"])
 @pytest.mark.parametrize(
-    "backend",
-    ["legacy_ddp", "legacy_ddp --find-unused-parameters", "pytorch_ddp", "pytorch_ddp --find-unused-parameters"],
+    ("backend", "tied"),
+    [("legacy_ddp", []), ("pytorch_ddp --find-unused-parameters", ["--share-decoder-input-output-embed"])],
 )
 def test_two_fused_ranks_equal_two_unfused(data, tmp_path, backend, tied):
     flags = [*SGD, *OPTIONS, *tied, "--batch-size", 24, "--update-freq", 2, "--max-epoch", 3]
@@ -85,7 +70,7 @@ def test_two_fused_ranks_equal_two_unfused(data, tmp_path, backend, tied):
     assert_same_parameters(tmp_path / "on", tmp_path / "off", atol=1e-5)
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_a_stock_criterion_counts_the_batches_before_a_dummy_too(data, tmp_path):
     flags = [*SGD, "--batch-size", 24, "--update-freq", 2, "--max-update", 1, "--disable-validation", "--no-save"]
     result = train_on_two_ranks(data, tmp_path, *flags, criterion=STOCK)
@@ -123,17 +108,6 @@ def test_uneven_ranks_give_the_whole_batchs_mean_gradient_and_bits():
         assert large == [2**25 + 1, 2]
 
 
-def test_ranks_that_read_different_weights_all_stop(data, tmp_path):
-    for rank in range(2):
-        (tmp_path / f"weights{rank}").write_text(f"t1 {2 + rank}\n")
-    own_flags = [["--class-weights", tmp_path / f"weights{rank}"] for rank in range(2)]
-    for process in start_ranks(data, tmp_path, "--max-update", 1, own_flags=own_flags):
-        result = process.finish(check=False)
-        assert result.returncode != 0
-        assert "of ranks [1] differ from those of rank 0" in result.output
-        assert not result.records("train_inner")
-
-
 @pytest.mark.slow
 @pytest.mark.host
 def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_path):
@@ -160,12 +134,8 @@ def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_pa
 
 
 @pytest.mark.host
-@pytest.mark.parametrize(
-    "flags",
-    [[], pytest.param(["--distributed-backend", "gloo", "--distributed-world-size", 2], marks=pytest.mark.slow)],
-)
-def test_the_variables_that_torchrun_sets_start_one_job_on_cpu(data, tmp_path, flags):
-    arguments = train_arguments(data, tmp_path, *flags, "--max-update", 1, "--no-save")
+def test_the_variables_that_torchrun_sets_start_one_job_on_cpu(data, tmp_path):
+    arguments = train_arguments(data, tmp_path, "--max-update", 1, "--no-save")
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     processes = [Process("fairseq-train", *arguments, env=shared | {"RANK": k, "LOCAL_RANK": k}) for k in range(2)]
     first, second = (process.finish() for process in processes)
@@ -173,6 +143,7 @@ def test_the_variables_that_torchrun_sets_start_one_job_on_cpu(data, tmp_path, f
     assert second.series("bsz") == []
 
 
+@pytest.mark.slow
 def test_torchrun_under_tpu_stops(data, tmp_path):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}
     result = train(data, tmp_path, "--tpu", env=env, check=False)

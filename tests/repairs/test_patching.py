@@ -103,6 +103,21 @@ def test_a_repair_waits_for_its_own_module_and_then_for_its_target(monkeypatch, 
     assert host.calls == 5
 
 
+@pytest.mark.parametrize(("skipped", "expected"), [("", [1]), ("All", []), ("other, an-example", [])])
+def test_a_step_is_skipped_by_its_name(monkeypatch, skipped, expected):
+    monkeypatch.setattr(patching, "REPAIRS", {})
+    monkeypatch.setattr(patching, "_after_import", lambda name, callback: callback(None))
+    monkeypatch.setenv("XENTW_SKIP_REPAIRS", skipped)
+
+    @patching.step
+    def an_example(calls):
+        calls.append(1)
+
+    calls = []
+    an_example(calls)
+    assert calls == expected
+
+
 def test_a_change_is_logged_once_with_the_way_to_turn_it_off(caplog):
     caplog.set_level(logging.INFO)
     repair = installed(list)
@@ -140,6 +155,7 @@ EDITS = {
 SCRIPT = """
 import json, sys
 from fairseq_cli.train import cli_main
+from xentw.cli import doctor
 from xentw.repairs import patching
 for arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
@@ -147,7 +163,7 @@ for arguments in json.loads(sys.argv[1]):
         cli_main()
     except RuntimeError as error:
         print("stopped:", error)
-patching.import_targets()
+doctor.import_targets()
 print("states:", json.dumps({name: repair.state.name for name, repair in patching.REPAIRS.items()}))
 """
 
@@ -170,7 +186,7 @@ def copy_fairseq(folder, edits):
             (folder / entry.name).symlink_to(entry)
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_a_fork_with_changed_signatures_trains_saves_and_resumes(data, tmp_path):
     copy_fairseq(tmp_path / "fairseq", EDITS)
     runs = [(STOCK, "stock", 1), (STOCK, "stock", 2), (CRITERION, "ours", 1), (CRITERION, "ours", 2)]
@@ -190,22 +206,21 @@ def test_a_misfit_stops_only_the_runs_that_rely_on_it(monkeypatch, update_freq, 
     cfg.optimization = OptimizationConfig(update_freq=[update_freq])
     cfg.distributed_training = DistributedTrainingConfig(distributed_world_size=world_size)
     monkeypatch.setattr(repairs.REPAIRS["dummy_batch"], "state", State.MISFIT)
-    monkeypatch.setenv("XENTW_SKIP_REPAIRS", "cpu_ddp")
-    with pytest.raises(RuntimeError, match=r"=cpu_ddp,dummy_batch$") if stops else contextlib.nullcontext():
+    monkeypatch.setenv("XENTW_SKIP_REPAIRS", "pytorch_ddp")
+    with pytest.raises(RuntimeError, match=r"=dummy_batch,pytorch_ddp$") if stops else contextlib.nullcontext():
         guards.check_fit(cfg)
 
 
-@pytest.mark.slow
-def test_a_run_that_relies_on_a_misfit_stops_until_it_is_named(data, tmp_path):
-    renamed = "import fairseq.tasks\nfrom .data.iterators import EpochBatchIterator as It\nold = It.next_epoch_itr\n"
-    renamed += "It.next_epoch_itr = lambda self, **options: old(self, **options)\n"
-    copy_fairseq(tmp_path / "fairseq", {"__init__.py": {"import fairseq.tasks  # noqa": renamed}})
-    command = train_arguments(data, tmp_path, "--max-update", 1, "--no-save")
-    stopped, _ = train_and_describe([command], cwd=tmp_path)
-    assert stopped.series("num_updates") == []
-    assert "set XENTW_SKIP_REPAIRS=epoch_noise" in stopped.output
-    named, _ = train_and_describe([command], cwd=tmp_path, env={"XENTW_SKIP_REPAIRS": "epoch_noise"})
-    assert named.series("num_updates") == [1]
+def test_a_run_that_relies_on_a_misfit_stops(data, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/__init__.py").write_text(
+        "from xentw.repairs import patching\n"
+        "@patching.repair('fairseq', protects=patching.every_run)\n"
+        "def example(module): yield patching.around(module, 'absent', print)\n"
+    )
+    result = train(data, tmp_path, "--max-update", 1, "--user-dir", tmp_path / "own", check=False)
+    assert "set XENTW_SKIP_REPAIRS=example" in result.output
+    assert not result.records("train_inner")
 
 
 def test_an_unknown_name_stops_before_the_first_update(data, tmp_path):
@@ -216,11 +231,9 @@ def test_an_unknown_name_stops_before_the_first_update(data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("skip", ["all", "Dummy-Batch, cpu_ddp"])
-def test_skipped_repairs_leave_the_criterions(data, tmp_path, skip):
+def test_all_skips_every_repair_and_keeps_the_features(data, tmp_path):
     command = train_arguments(data, tmp_path, "--max-update", 1, "--user-dir", "xentw")
-    result, states = train_and_describe([command], cwd=tmp_path, env={"XENTW_SKIP_REPAIRS": skip})
+    result, states = train_and_describe([command], cwd=tmp_path, env={"XENTW_SKIP_REPAIRS": "all"})
     assert result.series("num_updates") == [1]
-    skipped = {name for name, state in states.items() if state == "SKIPPED"}
-    features = {name for name, repair in repairs.REPAIRS.items() if repair.is_feature}
-    assert skipped == (states.keys() - features if skip == "all" else {"dummy_batch", "cpu_ddp"})
+    kept = {name for name, state in states.items() if state != "SKIPPED"}
+    assert kept == {name for name, repair in repairs.REPAIRS.items() if repair.is_feature}

@@ -1,7 +1,10 @@
 import importlib.util
+import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
+from fairseq import utils
 
 import xentw
 from tests.support.training import train
@@ -12,20 +15,16 @@ HOOK_OFF = {"XENTW_AUTOLOAD": 0}
 
 
 @pytest.mark.parametrize("spelling", ["xentw", f"{PACKAGE}/../xentw/", "link"])
-def test_with_the_hook(data, tmp_path, spelling):
+def test_with_the_hook_nothing_is_left_to_import(tmp_path, monkeypatch, spelling):
     (tmp_path / "link").symlink_to(PACKAGE)
-    result = train(data, tmp_path, *ONE_UPDATE, "--user-dir", spelling, cwd=tmp_path)
-    assert result.series("num_updates") == [1]
+    monkeypatch.chdir(tmp_path)
+    path = list(sys.path)
+    utils.import_user_module(Namespace(user_dir=spelling))
+    assert sys.path == path
 
 
 @pytest.mark.slow
 @pytest.mark.host
-def test_a_path_without_the_hook(data, tmp_path):
-    result = train(data, tmp_path, *ONE_UPDATE, "--user-dir", PACKAGE, cwd=tmp_path, env=HOOK_OFF, fresh=True)
-    assert result.series("num_updates") == [1]
-
-
-@pytest.mark.slow
 def test_the_bare_name_without_the_hook(data, tmp_path):
     # A wheel puts xentw beside fairseq, which is where fairseq looks. This editable install does not, so lay that out.
     site = tmp_path / "site"

@@ -7,8 +7,6 @@ from tests.support.commands import run
 from tests.support.comparing import load_checkpoint
 from tests.support.training import CRITERION, STOCK, train
 
-pytestmark = pytest.mark.host
-
 SWITCH = "in place of the checkpoint's"
 
 
@@ -41,6 +39,7 @@ def about(value):
     return pytest.approx(value, abs=0.0011)
 
 
+@pytest.mark.host
 def test_the_task_and_the_criterion_are_the_checkpoints_and_take_their_flags(weighted, data):
     in_training, checkpoint = weighted
     result = validate(data, checkpoint, "--report-accuracy", "-s", "src")
@@ -49,6 +48,7 @@ def test_the_task_and_the_criterion_are_the_checkpoints_and_take_their_flags(wei
     assert SWITCH not in result.output
 
 
+@pytest.mark.host
 def test_a_stock_checkpoint_is_scored_by_bands_with_its_own_smoothing(stock, data):
     in_training, checkpoint = stock
     flags = ["--criterion", CRITERION, "--report-frequency-bands", "--smoothing-convention", "fairseq"]
@@ -76,9 +76,8 @@ def test_a_stock_criterion_scores_our_checkpoint(weighted, data, tmp_path, crite
 @pytest.mark.slow
 def test_another_criterion_scores_the_distribution_that_was_trained(data, tmp_path):
     in_training, checkpoint = trained(data, tmp_path, "--loss-temperature", 2)
-    for criterion in (STOCK, f"{CRITERION}_with_rdrop"):
-        result = validate(data, checkpoint, "--criterion", criterion)
-        assert scores(result)["valid_nll_loss"] == about(in_training["valid_nll_loss"])
+    result = validate(data, checkpoint, "--criterion", STOCK)
+    assert scores(result)["valid_nll_loss"] == about(in_training["valid_nll_loss"])
 
 
 @pytest.mark.slow

@@ -1,71 +1,86 @@
-"""Keep `checkpoint_best.pt` honest: a score compares only with scores of the same meaning."""
+"""Keep `checkpoint_best.pt` honest: a score compares only with scores of the same fingerprint.
 
+The fingerprint is the metric, the validation data and, for `loss`, the options and files that the loss depends on.
+"""
+
+import dataclasses
 import filecmp
 import itertools
 import math
 import re
+from typing import Any
 
+from fairseq.criterions import CRITERION_DATACLASS_REGISTRY
 from fairseq.dataclass.configs import CheckpointConfig
 from fairseq.file_io import PathManager
 
 from xentw import metrics
-from xentw.checkpoints.format import ALL_TOKENS_COUNTED, UNK_IN_A_BAND, UNWEIGHTED_Z_LOSS, State
-from xentw.checkpoints.progress import PATIENCE_KEY
-from xentw.checkpoints.runs import WEIGHTS, Run
+from xentw.checkpoints.format import PATIENCE_KEY, State
+from xentw.checkpoints.runs import WEIGHTS, Run, differing
 
-_NAMES_FOR_USERS = {"criterion._name": "criterion", "criterion.class_weights": WEIGHTS}
+_BEHIND_THE_DIGEST = ("class_weights", "class_weight_scheme", "class_weight_param", "smoothing_prior")
 _FACTS_OF_TRAINING_ALONE = "training "  # how their names begin
 
 
 def changes(before: Run, now: Run) -> list[str]:
-    """The names of the settings that give `now`'s best-checkpoint metric another meaning than `before`'s had."""
-    metric = now.metric
-    if before.metric != metric:
+    """Name the parts in which the fingerprints of two runs differ. With none, their scores compare."""
+    if before.metric != now.metric or before.maximizes != now.maximizes:
         return ["best_checkpoint_metric"]
-    if before.maximizes != now.maximizes:
-        return ["its direction"]
 
-    old, new = _meaning(before), _meaning(now)
-    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-    changed = [_NAMES_FOR_USERS.get(key, key.rpartition(".")[-1]) for key in keys]
-    if _has_other_validation_data(before, now):
+    old = _settings(before)
+    new = _settings(now)
+    keys = [key for key in old | new if old.get(key) != new.get(key) and metrics.changes_meaning(now.metric, key)]
+    changed = sorted(key.partition(".")[-1] for key in keys)
+    if differing(before.record.validation, now.record.validation):
         changed.append("the validation data")
-    if metrics.is_training_loss(metric):
-        changed += [name for name in before.changed_facts(now) if not name.startswith(_FACTS_OF_TRAINING_ALONE)]
-    formulas = set(before.record.old_formulas) ^ set(now.record.old_formulas)
-    return changed + sorted(formula for formula in formulas if _depends_on(metric, formula))
+    if metrics.is_training_loss(now.metric):
+        facts = differing(before.record.facts, now.record.facts)
+        changed += [name for name in facts if not name.startswith(_FACTS_OF_TRAINING_ALONE)]
+    if before.record.old_formula is not None:
+        changed.append(before.record.old_formula)
+    return changed
 
 
-def _meaning(run: Run) -> dict[str, object]:
-    settings = run.loss_settings()
-    first_subset, *_ = str(run.option("dataset.valid_subset") or "valid").split(",")
-    settings["dataset.valid_subset"] = first_subset
-    if metrics.is_of_a_band(run.metric):  # For `loss`, the digest of the weights covers the counts.
-        settings["criterion.class_counts"] = run.option("criterion.class_counts")
-    return {key: value for key, value in settings.items() if metrics.changes_meaning(run.metric, key)}
+def _settings(run: Run) -> dict[str, object]:
+    """What sets `run` apart from plain cross entropy, by dotted key.
 
+    An option at the default of xentw's main criterion is left out, so a flag that a later release adds changes nothing.
+    A file may move, so digests stand for the weights and the teacher.
+    """
+    options = _defaults(run.criterion.get("_name"))
+    options = {key: run.criterion.get(key, default) for key, default in options.items()}
+    plain = _defaults("label_smoothed_xent_w")
+    criterion = {key: value for key, value in options.items() if (value or None) != (plain.get(key) or None)}
 
-def _has_other_validation_data(before: Run, now: Run) -> bool:
-    """A folder may move, so its name alone is no evidence."""
-    digests = {before.record.validation_data, now.record.validation_data}
-    is_named_otherwise = any(before.option(key) != now.option(key) for key in metrics.DATA_SETTINGS)
-    return is_named_otherwise and None not in digests and len(digests) == 2
+    weights = [criterion.pop(key) for key in _BEHIND_THE_DIGEST if key in criterion]
+    criterion[WEIGHTS] = run.record.weights_digest if weights else None
+    criterion["criterion"] = run.family
+    criterion["teacher"] = bool(options.get("teacher"))
+    # For `loss`, the digest of the weights covers the counts.
+    criterion["class_counts"] = metrics.is_of_a_band(run.metric) and options.get("class_counts") == "dictionary"
+    # Without smoothing, the conventions agree.
+    convention = options.get("smoothing_convention", "fairseq")
+    criterion["smoothing_convention"] = convention if options.get("label_smoothing") else None
 
-
-def _depends_on(metric: str, old_formula: str) -> bool:
     return {
-        ALL_TOKENS_COUNTED: metrics.higher_is_better(metric) is False,
-        UNK_IN_A_BAND: metrics.is_of_a_band(metric),
-        UNWEIGHTED_Z_LOSS: metrics.is_training_loss(metric),
-    }[old_formula]
+        **{f"criterion.{key}": value for key, value in criterion.items()},
+        "dataset.valid_subset": run.valid_subset,
+        "optimization.sentence_avg": bool(run.option("optimization.sentence_avg")),
+        "task.data_weights": run.option("task.data_weights"),
+    }
 
 
-def forget(state: State, now: Run) -> bool:
-    """Take the scores out of a checkpoint's state, and return whether there was a best one."""
-    scheduler = state["optimizer_history"][-1].get("lr_scheduler_state") or {}
-    if scheduler.get("best") is not None:  # or reduce_lr_on_plateau would go on comparing with it
-        scheduler["best"] = -math.inf if now.maximizes else math.inf
-    extra_state = state["extra_state"]
+def _defaults(criterion: str | None) -> dict[str, Any]:
+    """The options of the criterion of that name, less those that refer to other parts of the config."""
+    schema = CRITERION_DATACLASS_REGISTRY.get(criterion)
+    defaults = {} if schema is None else dataclasses.asdict(schema())
+    return {key: value for key, value in defaults.items() if key != "_name" and not str(value).startswith("${")}
+
+
+def forget(extra_state: State, schedule: dict[str, Any], *, maximizes: bool) -> bool:
+    """Take the scores out of a checkpoint's `extra_state` and its schedule's state. Return whether there was a best."""
+    if schedule.get("best") is not None:  # or reduce_lr_on_plateau would go on comparing with it
+        schedule["best"] = -math.inf if maximizes else math.inf
     extra_state["val_loss"] = None
     extra_state.pop(PATIENCE_KEY, None)
     return extra_state.pop("best", None) is not None

@@ -2,15 +2,14 @@
 
 import argparse
 import logging
-from types import ModuleType
 
 import torch
-from fairseq import checkpoint_utils, utils
+from fairseq import utils
 from fairseq.criterions import FairseqCriterion
 from fairseq.data import data_utils
-from fairseq.dataclass import initialize
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.logging import metrics as aggregators
+from fairseq.optim.lr_scheduler.reduce_lr_on_plateau import ReduceLROnPlateauLRSchedule
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
@@ -18,79 +17,78 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from xentw import metrics
-from xentw.checkpoints.resumed import resumed_run
-from xentw.checkpoints.runs import Run
-from xentw.repairs.patching import Call, Patches, around, repair
+from xentw.repairs.patching import Call
 
 logger = logging.getLogger("xentw")
 
 _FLAG_THAT_LOGS = {"accuracy": "--report-accuracy", "median_ppl": "--report-median-ppl", "bleu": "--eval-bleu"}
 
 
-def _leave_the_flag_unnamed(call: Call, cls: type[FairseqCriterion], parser: argparse.ArgumentParser) -> None:
-    """The default itself changes, so that a user who names `loss` can be told from one who names nothing."""
+def leave_the_flag_unnamed(call: Call, cls: type[FairseqCriterion], parser: argparse.ArgumentParser) -> None:
+    """Change the default of `--best-checkpoint-metric`, to tell a user who names `loss` from one who names nothing."""
     call()
     if hasattr(cls, "default_metric") and parser.get_default("best_checkpoint_metric") == "loss":
         parser.set_defaults(best_checkpoint_metric=metrics.UNNAMED)
 
 
-def _leave_the_key_unnamed(call: Call, cfg_name: str) -> None:
+def leave_the_key_unnamed(call: Call, cfg_name: str) -> None:
+    """Do the same for Hydra's key."""
     call()
     schema = OmegaConf.structured(FairseqConfig)
     schema.checkpoint.best_checkpoint_metric = metrics.UNNAMED
     ConfigStore.instance().store(name=cfg_name, node=schema)
 
 
-def _settle(call: Call, self: Trainer) -> None:
-    call()
-    cfg = self.cfg
-    options = cfg.checkpoint
-    self.xentw_chose_the_metric = options.best_checkpoint_metric == metrics.UNNAMED
-    if self.xentw_chose_the_metric:
-        options.best_checkpoint_metric = _default_metric(self)
-    if cfg.dataset.disable_validation:
-        return
-
+def settle(trainer: Trainer) -> None:
+    """Put the criterion's own metric in the place of an unnamed one, and take the direction from the name."""
+    options = trainer.cfg.checkpoint
     metric = options.best_checkpoint_metric
-    is_maximized = metrics.is_maximized(metric, options.maximize_best_checkpoint_metric)
-    if is_maximized != options.maximize_best_checkpoint_metric or metric != "loss":
-        logger.info("the best checkpoint is the one of %s %s", "highest" if is_maximized else "lowest", metric)
-    options.maximize_best_checkpoint_metric = is_maximized
+    if metric == metrics.UNNAMED:
+        metric = getattr(trainer.get_criterion(), "default_metric", "loss")
+    is_maximized = options.maximize_best_checkpoint_metric
+    if not trainer.cfg.dataset.disable_validation:
+        is_maximized = metrics.is_maximized(metric, is_maximized)
+    _configure(trainer.cfg, metric, is_maximized)
+
+
+def pick_by_loss(trainer: Trainer) -> None:
+    """Change over to the lowest `loss`, when the schedule may already have been built for another metric."""
+    _configure(trainer.cfg, "loss", is_maximized=False)
+    if isinstance(trainer.lr_scheduler, ReduceLROnPlateauLRSchedule):
+        trainer.lr_scheduler.lr_scheduler.mode = "min"
+
+
+def _configure(cfg: FairseqConfig, metric: str, is_maximized: bool) -> None:
+    cfg.checkpoint.best_checkpoint_metric = metric
+    cfg.checkpoint.maximize_best_checkpoint_metric = is_maximized
     if utils.safe_hasattr(cfg.lr_scheduler, "maximize_best_checkpoint_metric"):  # reduce_lr_on_plateau's copy
         cfg.lr_scheduler.maximize_best_checkpoint_metric = is_maximized
 
 
-def _default_metric(trainer: Trainer) -> str:
-    metric = getattr(trainer.get_criterion(), "default_metric", "loss")
-    if metric == "loss":
-        return metric
-    # Without weights `loss` is a fair judge, so a run that began with it keeps its best score and its schedule.
-    earlier = resumed_run(trainer.cfg)
-    began_with_loss = earlier is not None and earlier.metric == "loss" and not earlier.is_weighted
-    return "loss" if began_with_loss and not Run.of_trainer(trainer).is_weighted else metric
-
-
-def _check_before_loading(call: Call, trainer: Trainer) -> object:
-    """Before, because a resume under a new metric sets the old best checkpoint aside."""
+def check(trainer: Trainer, *, is_named: bool) -> None:
+    """Raise ValueError if validation does not log the metric. One that the user has not named gives way to `loss`."""
     options = trainer.cfg.checkpoint
     metric = options.best_checkpoint_metric
-    logged = None if _needs_no_check(trainer, metric) else _what_is_logged_unless(trainer, metric)
+    is_maximized = options.maximize_best_checkpoint_metric
+    if trainer.cfg.dataset.disable_validation or metric == "loss":
+        return
+    logged = None if _is_sure_to_be_logged(trainer, metric) else _what_is_logged_unless(trainer, metric)
     if logged is None:
-        return call()
-    if not trainer.xentw_chose_the_metric or options.maximize_best_checkpoint_metric:
+        logger.info("the best checkpoint is the one of %s %s", "highest" if is_maximized else "lowest", metric)
+    elif is_named or is_maximized:
+        flag = "--report-frequency-bands" if metrics.is_of_a_band(metric) else _FLAG_THAT_LOGS.get(metric)
+        remedy = "Name one" if flag is None else f"Add {flag}, or name one"
         raise ValueError(
-            f"--best-checkpoint-metric {metric}: validation does not log that. {_remedy(metric)} of {', '.join(logged)}"
+            f"--best-checkpoint-metric {metric}: validation does not log that. {remedy} of {', '.join(logged)}"
         )
-    logger.info("this task logs no %s, so the best checkpoint is the one of lowest loss", metric)
-    options.best_checkpoint_metric = "loss"
-    return call()
+    else:
+        logger.info("this task logs no %s, so the best checkpoint is the one of lowest loss", metric)
+        pick_by_loss(trainer)
 
 
-def _needs_no_check(trainer: Trainer, metric: str) -> bool:
+def _is_sure_to_be_logged(trainer: Trainer, metric: str) -> bool:
     task = trainer.task
-    if trainer.cfg.dataset.disable_validation or metric in ("loss", "num_updates"):
-        return True
-    if hasattr(task, "post_validate"):  # It may add anything, from the whole validation's results.
+    if metric == "num_updates" or hasattr(task, "post_validate"):  # which may add anything, after the last batch
         return True
     if metric == "bleu" and getattr(task.cfg, "eval_bleu", False):  # An untrained model may generate nothing.
         return True
@@ -119,17 +117,3 @@ def _what_is_logged_unless(trainer: Trainer, metric: str) -> list[str] | None:
     if metric in meters:
         return None
     return [name for name in meters if not name.startswith("_")]
-
-
-def _remedy(metric: str) -> str:
-    flag = "--report-frequency-bands" if metrics.is_of_a_band(metric) else _FLAG_THAT_LOGS.get(metric)
-    return "Name one" if flag is None else f"Add {flag}, or name one"
-
-
-@repair("fairseq.trainer", is_feature=True)
-def best_metric(module: ModuleType) -> Patches:
-    """Pick the best checkpoint by the criterion's own metric, maximise a score, and stop if it is never logged."""
-    yield around(FairseqCriterion, "add_args", _leave_the_flag_unnamed)
-    yield around(initialize, "hydra_init", _leave_the_key_unnamed)
-    yield around(module.Trainer, "__init__", _settle)
-    yield around(checkpoint_utils, "load_checkpoint", _check_before_loading)

@@ -10,7 +10,6 @@ model that is being trained stays raw, except while it generates, as for `--eval
 """
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,15 +17,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from fairseq import checkpoint_utils
 from fairseq.models import BaseFairseqModel, FairseqMultiModel
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from xentw.checkpoints.format import State, section
-from xentw.checkpoints.loading import on_reading
+from xentw.checkpoints.format import section
 from xentw.repairs.patching import Call, Patches, around, repair
 
 logger = logging.getLogger("xentw")
@@ -187,48 +184,30 @@ def _returns_logits(model: BaseFairseqModel) -> bool:
         return False
 
 
-def _load_with_it(call: Call, filenames: list[str], state: State | None, suffix: str, num_shards: int) -> object:
-    """fairseq returns only the last model's config, and building a model may read further checkpoints."""
-    paths = [checkpoint_utils.get_maybe_sharded_checkpoint_filename(name, suffix, 0, num_shards) for name in filenames]
-    distributions: dict[str, Distribution] = {}
-
-    def note(path: str, saved: State) -> None:
-        distributions[path] = Distribution.of(saved.get("cfg"))
-
-    with contextlib.ExitStack() as stack:
-        for path in paths:
-            stack.enter_context(on_reading(functools.partial(note, path), path))
-            if state is not None:
-                note(path, state)
-        models, cfg, task = call()
-
-    for path, model in zip(paths, models, strict=True):
-        distribution = distributions[path]
-        if not distribution.is_plain:
-            logger.info("%s was trained with %s, and is used so", path, distribution.flags())
-            for step in _attach(model, distribution):
-                step.switch(True)
-    return models, cfg, task
+def restore(model: BaseFairseqModel, distribution: Distribution, path: str) -> None:
+    """Let `model`, fresh from the checkpoint at `path`, apply the distribution that it was trained with."""
+    if not distribution.is_plain:
+        logger.info("%s was trained with %s, and is used so", path, distribution.flags())
+        for step in _attach(model, distribution):
+            step.switch(True)
 
 
-def _keep_it_for_generating(call: Call, self: Trainer) -> None:
-    call()
-    distribution = Distribution.of(self.cfg)
-    if not distribution.is_plain and distribution.head is None:
-        model = self.get_model()
-        _attach(getattr(model, "unwrapped_module", model), distribution)  # The generator holds what FSDP wraps.
-
-
-def _generate_with_it(call: Call, self: SequenceGenerator) -> object:
-    with contextlib.ExitStack() as stack:
-        for model in self.model.models:
-            stack.enter_context(_switched(model, on=True))
-        return call()
-
-
-@repair("fairseq.checkpoint_utils", is_feature=True)
+@repair("fairseq.trainer", is_feature=True)
 def trained_distribution(module: ModuleType) -> Patches:
-    """Apply `--loss-temperature` and `--loss-softcap` wherever a model that was trained with them is used."""
-    yield around(module, "load_model_ensemble_and_task", _load_with_it)
-    yield around(Trainer, "__init__", _keep_it_for_generating)
-    yield around(SequenceGenerator, "generate", _generate_with_it)
+    """Apply `--loss-temperature` and `--loss-softcap` while the model that is being trained generates."""
+
+    def attach(call: Call, self: Trainer) -> None:
+        call()
+        distribution = Distribution.of(self.cfg)
+        if not distribution.is_plain and distribution.head is None:
+            model = self.get_model()
+            _attach(getattr(model, "unwrapped_module", model), distribution)  # The generator holds what FSDP wraps.
+
+    def switch_on(call: Call, self: SequenceGenerator) -> object:
+        with contextlib.ExitStack() as stack:
+            for model in self.model.models:
+                stack.enter_context(_switched(model, on=True))
+            return call()
+
+    yield around(module.Trainer, "begin_epoch", attach)
+    yield around(SequenceGenerator, "generate", switch_on)

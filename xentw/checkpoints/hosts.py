@@ -17,8 +17,8 @@ from omegaconf import DictConfig, open_dict
 from torch import Tensor, nn
 
 from xentw.checkpoints.format import State
-from xentw.checkpoints.loading import on_reading
-from xentw.repairs.patching import Call, Patches, around, repair
+from xentw.repairs.distributed import ENCODER_COPIES
+from xentw.repairs.patching import Call, Patches, around, repair, step
 
 logger = logging.getLogger("xentw")
 
@@ -29,8 +29,6 @@ _SOURCES = {
     "fc1": ("fc1",),
     "fc2": ("fc2",),
 }
-_KINDS = ("weight", "bias")
-_COPIES = [f"{name}_{kind}" for name in _SOURCES for kind in _KINDS]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,29 +39,42 @@ class Place:
     is_copy: bool
 
 
-def _without_copies(call: Call, self: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:
-    for name in _COPIES:
-        if not hasattr(self, name):
-            state_dict.pop(prefix + name, None)
-    call()
+@repair("fairseq.trainer")
+def encoder_copies(_: ModuleType) -> Patches:
+    """Load a transformer of fairseq 0.12.2 on a later fairseq."""
+
+    def without_copies(call: Call, self: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:
+        for name in ENCODER_COPIES:
+            if not hasattr(self, name):
+                state_dict.pop(prefix + name, None)
+        call()
+
+    yield around(TransformerEncoderLayerBase, "_load_from_state_dict", without_copies)
 
 
-def _with_the_optimizer_rearranged(call: Call, self: Trainer, filename: str, reset_optimizer: bool) -> State | None:
-    model = self.get_model()
+@step
+def later_task_options(state: State) -> None:
+    """Load a checkpoint whose task has options that this fairseq lacks, as long as they were off."""
+    task = state["cfg"].get("task") if state.get("cfg") else None
+    if not isinstance(task, DictConfig) or task.get("_name") not in TASK_DATACLASS_REGISTRY:
+        return
+    known = {field.name for field in fields(TASK_DATACLASS_REGISTRY[task._name])}
+    with open_dict(task):
+        for key in set(task) - known:
+            if task[key] is None or task[key] is False:
+                del task[key]
+
+
+def fit_optimizer(state: State, trainer: Trainer) -> None:
+    """Rearrange the optimizer's part of `state`, if only one of its model and the trainer's has the copies."""
+    model = trainer.get_model()
     layers = {name: each for name, each in model.named_modules() if isinstance(each, TransformerEncoderLayerBase)}
-    if reset_optimizer or not layers or self.is_fsdp:
-        return call()
     has_copies = any(hasattr(layer, "fc1_weight") for layer in layers.values())
-
-    def rearrange_if_needed(state: State) -> None:
-        had_copies = any(f"{name}.fc1_weight" in state["model"] for name in layers)
-        if had_copies != has_copies and state.get("last_optimizer_state"):
-            logger.info("fitting the optimizer's state to the encoder layers of this fairseq")
-            places = _places(nn.ModuleList([model, self.get_criterion()]))
-            rearrange(state["last_optimizer_state"], places, had_copies=had_copies)
-
-    with on_reading(rearrange_if_needed, filename):
-        return call()
+    had_copies = any(f"{name}.fc1_weight" in state["model"] for name in layers)
+    if had_copies != has_copies and state.get("last_optimizer_state") and not trainer.is_fsdp:
+        logger.info("fitting the optimizer's state to the encoder layers of this fairseq")
+        places = _places(nn.ModuleList([model, trainer.get_criterion()]))
+        rearrange(state["last_optimizer_state"], places, had_copies=had_copies)
 
 
 def _places(model: nn.Module) -> list[Place]:
@@ -73,11 +84,11 @@ def _places(model: nn.Module) -> list[Place]:
         is_layer = isinstance(module, TransformerEncoderLayerBase)
         if is_layer and module.get_parameter("fc1.weight").requires_grad:
             for sources in _SOURCES.values():
-                for kind in _KINDS:
+                for kind in ("weight", "bias"):
                     size = sum(module.get_parameter(f"{source}.{kind}").numel() for source in sources)
                     places.append(Place(size=size, is_copy=True))
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad and id(parameter) not in seen and not (is_layer and name in _COPIES):
+            if parameter.requires_grad and id(parameter) not in seen and not (is_layer and name in ENCODER_COPIES):
                 seen.add(id(parameter))
                 places.append(Place(size=parameter.numel(), is_copy=False))
     return places
@@ -106,7 +117,8 @@ def rearrange(optimizer: dict[str, Any], places: list[Place], *, had_copies: boo
         for moments in optimizer["state"].values():
             for name, value in moments.items():
                 if isinstance(value, Tensor) and value.dim() == 1:
-                    moments[name] = value[is_own] if had_copies else _spread(value, is_own)
+                    spread = value.new_zeros(len(is_own)).masked_scatter_(is_own, value)
+                    moments[name] = value[is_own] if had_copies else spread
         return
 
     new_places = [place for place in places if not (had_copies and place.is_copy)]
@@ -117,33 +129,3 @@ def rearrange(optimizer: dict[str, Any], places: list[Place], *, had_copies: boo
         new: moments_of[old] for old, new in zip(old_keys, new_keys, strict=True) if old in moments_of
     }
     group["params"] = list(range(len(new_places)))
-
-
-def _spread(values: Tensor, is_own: Tensor) -> Tensor:
-    return values.new_zeros(len(is_own)).masked_scatter_(is_own, values)
-
-
-@repair("fairseq.trainer")
-def encoder_copies(module: ModuleType) -> Patches:
-    """Load a transformer of fairseq 0.12.2 on a later fairseq, and the other way round, with its optimizer."""
-    yield around(TransformerEncoderLayerBase, "_load_from_state_dict", _without_copies)
-    yield around(module.Trainer, "load_checkpoint", _with_the_optimizer_rearranged)
-
-
-@repair("fairseq.checkpoint_utils")
-def later_task_options(module: ModuleType) -> Patches:
-    """Load a checkpoint whose task has options that this fairseq lacks, as long as they were off."""
-
-    def without_them(call: Call) -> State:
-        state = call()
-        task = state["cfg"].get("task") if state.get("cfg") else None
-        if not isinstance(task, DictConfig) or task.get("_name") not in TASK_DATACLASS_REGISTRY:
-            return state
-        known = {field.name for field in fields(TASK_DATACLASS_REGISTRY[task._name])}
-        with open_dict(task):
-            for key in set(task) - known:
-                if task[key] is None or task[key] is False:
-                    del task[key]
-        return state
-
-    yield around(module, "load_checkpoint_to_cpu", without_them)

@@ -1,3 +1,3 @@
 """What the plugin imports of this package: each module that adds something to fairseq."""
 
-from xentw.checkpoints import best_metric, distribution, hosts, loading, progress, resuming, retired_flags  # noqa: F401
+from xentw.checkpoints import distribution, hosts, loading, progress, resuming  # noqa: F401

@@ -14,13 +14,17 @@ from fairseq.tasks import TASK_DATACLASS_REGISTRY, TASK_REGISTRY
 
 from xentw.checkpoints import best_checkpoint
 from xentw.checkpoints.distribution import Distribution
-from xentw.checkpoints.format import KEY, State, section
+from xentw.checkpoints.format import KEY, PATIENCE_KEY, State, section
 from xentw.checkpoints.loading import read_plain
-from xentw.checkpoints.progress import PATIENCE_KEY
 from xentw.checkpoints.runs import Run, resumes_from
 from xentw.files import atomic_write
 
 _LOGGED_BY_FAIRSEQ = ("loss", "nll_loss", "ppl", "accuracy", "bleu")
+_CRITERION_OF_A_TERM = {  # first those that give the model something of their own
+    "ctc_weight": "label_smoothed_cross_entropy_with_ctc",
+    "alignment_lambda": "label_smoothed_cross_entropy_with_alignment",
+    "rdrop_alpha": "label_smoothed_cross_entropy_with_rdrop",
+}
 
 
 def convert_file(source: Path, destination: Path) -> list[str]:
@@ -62,7 +66,7 @@ def _convert(state: State, path: Path) -> list[str]:
         cfg["task"] = _config(TASK_DATACLASS_REGISTRY[task], task, section(cfg, "task"), cfg)
     criterion = before.criterion["_name"]
     if before.is_xentw:
-        criterion = _stock_criterion(before.criterion_class, task)
+        criterion = _stock_criterion(before, task)
         cfg["criterion"] = _config(CRITERION_DATACLASS_REGISTRY[criterion], criterion, before.criterion, cfg)
         state["optimizer_history"][-1]["criterion_name"] = CRITERION_REGISTRY[criterion].__name__
     for key in (KEY, PATIENCE_KEY):
@@ -76,7 +80,8 @@ def _convert(state: State, path: Path) -> list[str]:
     notes = []
     now = Run.of_checkpoint(state)
     changed = best_checkpoint.changes(before, now) if now.metric in _LOGGED_BY_FAIRSEQ else ["best_checkpoint_metric"]
-    if changed and best_checkpoint.forget(state, now):
+    schedule = state["optimizer_history"][-1]["lr_scheduler_state"]
+    if changed and best_checkpoint.forget(state["extra_state"], schedule, maximizes=now.maximizes):
         notes.append(
             f"its best score is dropped, since fairseq's would not compare (changed: {', '.join(changed)}): resume "
             "into a new --save-dir, or the first validation replaces checkpoint_best.pt"
@@ -100,14 +105,17 @@ def _stock_task(name: str) -> str:
     return next(stock[base] for base in TASK_REGISTRY[name].__mro__ if base in stock)
 
 
-def _stock_criterion(class_name: str, task: str) -> str:
+def _stock_criterion(run: Run, task: str) -> str:
     if task.endswith("masked_lm"):  # The other stock criterions would divide by all tokens, not by the masked ones.
         return "masked_lm"
+    for weight, criterion in _CRITERION_OF_A_TERM.items():
+        if run.criterion.get(weight) and criterion in CRITERION_REGISTRY:
+            return criterion
     known = {cls.__name__: key for key, cls in CRITERION_REGISTRY.items()}
-    for stock in resumes_from(class_name):
+    for stock in resumes_from(run.criterion_class):
         if stock in known:
             return known[stock]
-    raise ValueError(f"the checkpoint's criterion, {class_name}, is not one of xentw's own, and has no stock form")
+    raise ValueError(f"the checkpoint's criterion, {run.criterion_class}, is not xentw's own, and has no stock form")
 
 
 def _config(schema: type[FairseqDataclass], name: str, saved: dict[str, Any], cfg: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import argparse
 import codecs
 import os
-import pickle
 import re
 import tarfile
 import zipfile
@@ -15,15 +14,12 @@ import numpy as np
 import torch
 
 _NUMPY_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()
-_SIGNS_OF_DAMAGE = (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError, ValueError, TypeError)
 
 
-def load_weights_only(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool = False) -> Any:
+def load_weights_only(source: str | os.PathLike[str] | BinaryIO) -> Any:
     """Read a file of `torch.save` onto the CPU, without running anything that it names.
 
-    Args:
-        source: a path, or a file that is open for reading bytes.
-        mmap: whether to leave the tensors on disk until they are used, where the file's format allows that.
+    `source` is a path, or a file that is open for reading bytes.
 
     Raises:
         ValueError: the file is damaged, or holds an object of a type that was not allowed.
@@ -36,15 +32,14 @@ def load_weights_only(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool =
     """
     if isinstance(source, str | os.PathLike):
         with Path(source).open("rb") as stream:
-            return load_weights_only(stream, mmap=mmap)
+            return load_weights_only(stream)
 
     name = getattr(source, "name", "the checkpoint")
     allow(PLAIN_TYPES)
     try:
-        is_zip = _check_container(source)
-        mapped = mmap and is_zip
-        return torch.serialization.load(name if mapped else source, map_location="cpu", weights_only=True, mmap=mapped)
-    except _SIGNS_OF_DAMAGE as error:
+        _check_container(source)
+        return torch.serialization.load(source, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file raises all kinds.
         raise ValueError(_explain(name, error)) from error
 
 
@@ -80,23 +75,18 @@ def _plain_types() -> list[Callable[..., object]]:
 PLAIN_TYPES = _plain_types()
 
 
-def _check_container(stream: BinaryIO) -> bool:
-    """Return whether the file is a zip archive. Refuse the two kinds that older torch reads despite `weights_only`."""
+def _check_container(stream: BinaryIO) -> None:
+    """Refuse the two kinds of file that older torch runs despite `weights_only`."""
     start = stream.tell()
     head = stream.read(tarfile.BLOCKSIZE)
-    is_zip = head.startswith(b"PK\x03\x04")
-    if is_zip:
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                is_refused = any(name.endswith("/constants.pkl") for name in archive.namelist())  # TorchScript
-        except zipfile.BadZipFile as error:
-            raise ValueError(str(error)) from error
+    if head.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(stream) as archive:
+            is_refused = any(name.endswith("/constants.pkl") for name in archive.namelist())  # TorchScript
     else:
         is_refused = _is_tar_header(head)
     if is_refused:
         raise ValueError("a TorchScript or tar archive is no checkpoint of fairseq's")
     stream.seek(start)
-    return is_zip
 
 
 def _is_tar_header(block: bytes) -> bool:

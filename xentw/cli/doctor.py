@@ -15,8 +15,8 @@ from pathlib import Path
 import xentw
 from xentw.cli.main import install_command
 from xentw.kernels import describe_backends
-from xentw.repairs import guards, patching
-from xentw.repairs.patching import State
+from xentw.repairs import guards
+from xentw.repairs.patching import REPAIRS, State
 
 _PACKAGES = "xentw torch numba numpy triton fairseq fairseq-fixed hydra-core omegaconf torchaudio torch-xla".split()
 
@@ -87,13 +87,32 @@ def _report_torchaudio() -> None:
 
 
 def _report_repairs() -> bool:
-    patching.import_targets()
-    rows = {}
-    for name, repair in patching.REPAIRS.items():
-        state = f"{repair.state.value}: {repair.cause}" if repair.cause else repair.state.value
-        rows[name] = f"{state:<10}  {repair.summary}"
-    _print_section("Repairs", rows)
-    return not any(repair.state in (State.MISFIT, State.FAILED) for repair in patching.REPAIRS.values())
+    """Print the state of each patch: the repairs of fairseq's faults, and apart from them xentw's own features."""
+    import_targets()
+    for title, is_feature in (("Repairs", False), ("Features, which XENTW_SKIP_REPAIRS=all keeps", True)):
+        rows = {}
+        for name, repair in REPAIRS.items():
+            if repair.is_feature == is_feature:
+                state = f"{repair.state.value}: {repair.cause}" if repair.cause else repair.state.value
+                rows[name] = f"{state:<10}  {repair.summary}"
+        _print_section(title, rows)
+    return not any(repair.state in (State.MISFIT, State.FAILED) for repair in REPAIRS.values())
+
+
+def import_targets() -> None:
+    """Import the target of each repair that is still waiting, so that every state is final."""
+    for repair in list(REPAIRS.values()):
+        if repair.state is not State.WAITING:
+            continue
+        try:
+            import_module(repair.target)
+        except Exception as error:
+            is_absent = isinstance(error, ModuleNotFoundError) and f"{repair.target}.".startswith(f"{error.name}.")
+            if is_absent:
+                repair.state = State.NOT_NEEDED
+            else:
+                repair.state = State.FAILED
+                repair.cause = f"`import {repair.target}` raises {error!r}"
 
 
 def _report_skipped_names() -> bool:

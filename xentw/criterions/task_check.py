@@ -13,6 +13,7 @@ from fairseq.tasks.sentence_prediction import SentencePredictionTask
 from fairseq.tasks.translation_lev import TranslationLevenshteinTask
 from omegaconf import DictConfig
 
+from xentw.checkpoints.format import drop_retired_flags
 from xentw.criterions.label_smoothed_xent_w import LabelSmoothedXentWCriterion
 from xentw.repairs.patching import Call, Patches, around, repair
 
@@ -31,6 +32,7 @@ def task_check(module: ModuleType) -> Patches:
         return call()
 
     def check_hydra_config(call: Call, cfg: DictConfig) -> object:
+        drop_retired_flags(cfg)
         # `cfg` is each section in turn, and only the task's has a task's name.
         criterion = getattr(getattr(cfg, "_parent", None), "criterion", None)
         _check(getattr(cfg, "_name", None), getattr(criterion, "_name", criterion))

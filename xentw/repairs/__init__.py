@@ -12,8 +12,6 @@ from xentw.repairs import (  # noqa: F401
     hydra_jobs,
     launching,
     models,
-    tasks,
-    user_dir,
     validating,
     xla,
 )

@@ -1,18 +1,20 @@
-"""Repairs of datasets and batching."""
+"""Repairs of datasets, batching and the tasks that load them."""
 
 import inspect
+from argparse import ArgumentParser
 from collections.abc import Iterable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xentw.repairs.patching import Call, Patch, Patches, around, every_run, repair
+from xentw.repairs.patching import Call, Patch, Patches, around, every_run, repair, swapped
 
 if TYPE_CHECKING:
-    from fairseq.data import AddTargetDataset, FairseqDataset
+    from fairseq.data import FairseqDataset
     from fairseq.data.iterators import CountingIterator, EpochBatchIterator
     from fairseq.tasks import FairseqTask
+    from fairseq.tasks.translation import TranslationTask
 
 
 @repair("fairseq.data.data_utils", protects=every_run)
@@ -97,20 +99,6 @@ def epoch_noise(data: ModuleType) -> Patches:
     yield around(data.iterators.EpochBatchIterator, "next_epoch_itr", forget_the_last_epoch)
 
 
-@repair("fairseq.data")
-def wav2vec_targets(data: ModuleType) -> Patches:
-    """Pad the decoder's input of `wav2vec_seq2seq` into a tensor, where fairseq leaves a list of sentences."""
-
-    def pad_decoder_input(call: Call, self: "AddTargetDataset") -> dict[str, object]:
-        batch = call()
-        sentences = batch.get("net_input", {}).get("prev_output_tokens")
-        if self.batch_targets and isinstance(sentences, list):
-            batch["net_input"]["prev_output_tokens"] = data.data_utils.collate_tokens(sentences, self.pad)
-        return batch
-
-    yield around(data.AddTargetDataset, "collater", pad_decoder_input)
-
-
 class _OldNumpy:
     """NumPy, with two spellings that it has dropped."""
 
@@ -134,3 +122,40 @@ def old_numpy(data: ModuleType) -> Patches:
     if not (hasattr(np, "compat") and "interpolation" in inspect.signature(np.percentile).parameters):
         for module in (data.data_utils, data.language_pair_dataset, data.token_block_dataset):
             yield Patch(module, "np", _OldNumpy())
+
+
+@repair("fairseq.tasks.translation")
+def upsample_primary(module: ModuleType) -> Patches:
+    """Read `train` once beside `train1`, where the default `--upsample-primary` would repeat it -1 times."""
+
+    def once(call: Call, self: "TranslationTask") -> None:
+        call()
+        if getattr(self.cfg, "upsample_primary", None) == -1:
+            self.cfg.upsample_primary = 1
+
+    yield around(module.TranslationTask, "__init__", once)
+
+
+@repair("fairseq.tasks.translation_from_pretrained_bart")
+def mbart_task(module: ModuleType) -> Patches:
+    """Give mBART's task the `args` that it reads, which its parent class calls `cfg`."""
+
+    def keep_args(call: Call, self: "TranslationTask") -> None:
+        call()
+        if not hasattr(self, "args"):
+            self.args = self.cfg
+
+    yield around(module.TranslationFromPretrainedBARTTask, "__init__", keep_args)
+
+
+@repair("fairseq.tasks.denoising")
+def denoising_flags(module: ModuleType) -> Patches:
+    """Let the denoising tasks declare `--max-source-positions` after the model has."""
+
+    def override_the_models(call: Call, parser: ArgumentParser) -> None:
+        options = getattr(parser, "_optionals", parser)  # A parser hands each new flag to this group.
+        with swapped(options, "conflict_handler", "resolve"):
+            call()
+
+    if "add_args" in vars(module.DenoisingTask):
+        yield around(module.DenoisingTask, "add_args", override_the_models)

@@ -1,6 +1,5 @@
 """Repairs of training on several ranks."""
 
-import inspect
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from fairseq.trainer import Trainer
 
 Sample = Mapping[str, object] | None  # A dummy is None or empty.
+ENCODER_COPIES = [f"{part}_{kind}" for part in ("in_proj", "out_proj", "fc1", "fc2") for kind in ("weight", "bias")]
 
 
 def _accumulates_on_several_ranks(cfg: "FairseqConfig") -> bool:
@@ -61,35 +61,21 @@ def _zero_like(value: object) -> torch.Tensor | int:
 
 
 @repair("fairseq.models.distributed_fairseq_model")
-def cpu_ddp(wrappers: ModuleType) -> Patches:
-    """Let `--ddp-backend pytorch_ddp` run on CPU, where torch refuses the `device_ids` that fairseq always passes."""
+def pytorch_ddp(wrappers: ModuleType) -> Patches:
+    """Let `--ddp-backend pytorch_ddp` run on CPU, and train a transformer without `--find-unused-parameters`.
+
+    On CPU, torch refuses the `device_ids` that fairseq always passes. And fairseq 0.12.2 gives each encoder layer a
+    second copy of its weights, for whose gradients DDP would wait in vain.
+    """
+    from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
     class DistributedDataParallel(wrappers.DistributedDataParallel):  # type: ignore[name-defined]
         def __init__(self, module: torch.nn.Module, *args: object, **options: object) -> None:
             if all(parameter.is_cpu for parameter in module.parameters()):
                 options.pop("device_ids", None)
                 options.pop("output_device", None)
+            layers = [name for name, each in module.named_modules() if isinstance(each, TransformerEncoderLayerBase)]
+            ignore_in_ddp(module, [f"{layer}.{copy}" for layer in layers for copy in ENCODER_COPIES])
             super().__init__(module, *args, **options)
 
     yield Patch(wrappers, "DistributedDataParallel", DistributedDataParallel)
-
-
-# fairseq 0.12.2 gives each encoder layer a second copy of its weights, for inference.
-_COPIES = [f"{part}_{kind}" for part in ("in_proj", "out_proj", "fc1", "fc2") for kind in ("weight", "bias")]
-
-
-@repair("fairseq.models")
-def unused_parameters(models: ModuleType) -> Patches:
-    """Let `--ddp-backend pytorch_ddp` train a transformer without `--find-unused-parameters`.
-
-    DDP waits for the gradients of the encoder's second copy of its weights, which never come.
-    """
-    from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
-
-    def ignoring_copies(call: Call, model: torch.nn.Module) -> torch.nn.Module:
-        layers = [name for name, layer in model.named_modules() if isinstance(layer, TransformerEncoderLayerBase)]
-        ignore_in_ddp(model, [f"{layer}.{copy}" for layer in layers for copy in _COPIES])
-        return call()
-
-    if "fc1_weight" in inspect.unwrap(TransformerEncoderLayerBase.__init__).__code__.co_names:
-        yield around(models, "DistributedFairseqModel", ignoring_copies)

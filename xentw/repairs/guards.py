@@ -31,7 +31,7 @@ def repair_checks(module: ModuleType) -> Patches:
 
 
 def check_skipped_names() -> None:
-    """A misspelled name would leave its repair on, and so give other numbers than the user asked for."""
+    """Raise ValueError for an unknown name in XENTW_SKIP_REPAIRS, since a misspelled repair would stay on."""
     known = ["all", *sorted(REPAIRS)]
     if unknown := sorted(skipped_names().difference(known)):
         raise ValueError(
@@ -41,7 +41,9 @@ def check_skipped_names() -> None:
 
 
 def check_fit(cfg: "FairseqConfig") -> None:
-    misfits = [listed for listed in REPAIRS.values() if listed.state is State.MISFIT and listed.protects(cfg)]
+    """Raise RuntimeError if the run `cfg` relies on a repair that does not fit this fairseq."""
+    misfits = [listed for listed in REPAIRS.values() if listed.state is State.MISFIT]
+    misfits = [listed for listed in misfits if listed.protects is not None and listed.protects(cfg)]
     if not misfits:
         return
     causes = "".join(f"\n  {misfit.name}: {misfit.summary} It fails with {misfit.cause}" for misfit in misfits)

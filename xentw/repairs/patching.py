@@ -3,6 +3,8 @@
 A repair is a generator. It gets its target module, and yields patches, or none where the fault is absent. The patches
 are all checked before any is made, so a repair that does not fit a user's own fairseq is skipped whole. That is the
 only failure that is passed over: once a repair is installed, an error in it is an error of the run.
+
+A function of fairseq has one wrapper. Where it serves several repairs, each is a `step` that the wrapper calls.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
@@ -23,13 +25,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger("xentw.repairs")
 
 
+@dataclass(frozen=True)
 class Call:
     """A call of the original function, to be made with every argument as given, but for the named changes."""
 
-    def __init__(self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        self.function = function
-        self.args = args
-        self.kwargs = kwargs
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     def __call__(self, /, **changes: object) -> Any:  # fairseq's functions are untyped
         if not changes:
@@ -88,6 +90,7 @@ class State(str, enum.Enum):
 
 
 Generator = Callable[[ModuleType], Patches]
+_Listed = TypeVar("_Listed", bound="Repair")
 RunTest = Callable[["FairseqConfig"], bool]
 AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
 
@@ -96,34 +99,34 @@ def every_run(cfg: "FairseqConfig") -> bool:
     return True
 
 
-def no_run(cfg: "FairseqConfig") -> bool:
-    return False
-
-
 @dataclass
 class Repair:
-    """What `@repair` makes of a generator. See there for the first four fields."""
+    """What `@repair` makes of a function. See there for the first four fields."""
 
     target: str
-    patches: Generator
+    function: Callable[..., Any]
     is_feature: bool = False
-    protects: RunTest = no_run
+    protects: RunTest | None = None
     state: State = State.WAITING
     cause: str = ""  # why it does not fit, or has failed
     announced: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
-        return self.patches.__name__
+        return self.function.__name__
 
     @property
     def summary(self) -> str:
-        first_line, _, _ = (self.patches.__doc__ or "").partition("\n")
+        first_line, _, _ = (self.function.__doc__ or "").partition("\n")
         return first_line
+
+    @property
+    def is_active(self) -> bool:
+        return self.state is State.ACTIVE
 
     def install(self, module: ModuleType) -> None:
         try:
-            patches = list(self.patches(module))
+            patches = list(self.function(module))
         except Exception as error:
             self.state = State.MISFIT
             self.cause = repr(error)
@@ -140,28 +143,43 @@ class Repair:
             logger.info("repairing fairseq: %s (XENTW_SKIP_REPAIRS=%s turns this off)", change, self.name)
 
 
+class RepairStep(Repair):
+    """What `@step` makes of a function. It has no patches, and a call does nothing if it is skipped."""
+
+    def install(self, module: ModuleType) -> None:
+        self.state = State.ACTIVE
+
+    def __call__(self, *arguments: object) -> None:
+        if self.is_active:
+            self.function(*arguments)
+
+
 REPAIRS: dict[str, Repair] = {}
 _after_import: AfterImport | None = None
 _applied_by = ""
 
 
-def repair(target: str, *, is_feature: bool = False, protects: RunTest = no_run) -> Callable[[Generator], Repair]:
+def repair(target: str, *, is_feature: bool = False, protects: RunTest | None = None) -> Callable[[Generator], Repair]:
     """Decorator: list a repair under its function's name. `xentw doctor` prints the first line of the docstring.
 
     Args:
         target: the module to wait for, and to pass to the generator.
-        is_feature: whether it is part of the plugin, and so kept by `XENTW_SKIP_REPAIRS=all`.
+        is_feature: whether it adds a feature of xentw's, and mends no fault. `XENTW_SKIP_REPAIRS=all` keeps those.
         protects: tells from a training run's config whether, without the repair, it would go wrong in silence. Such a
             run stops if the repair does not fit. Leave it out where the fault is an error in any case.
     """
+    return lambda patches: _register(Repair(target, patches, is_feature=is_feature, protects=protects))
 
-    def register(patches: Generator) -> Repair:
-        if patches.__name__ not in REPAIRS:
-            REPAIRS[patches.__name__] = Repair(target, patches, is_feature=is_feature, protects=protects)
-            _schedule(REPAIRS[patches.__name__])
-        return REPAIRS[patches.__name__]
 
-    return register
+def step(function: Callable[..., None]) -> RepairStep:
+    """Decorator: list a function that another's wrapper calls as a repair of its own, which can be skipped by name."""
+    return _register(RepairStep(function.__module__, function))
+
+
+def _register(new: _Listed) -> _Listed:
+    if REPAIRS.setdefault(new.name, new) is new:  # A module that is imported again must not patch again.
+        _schedule(new)
+    return cast(_Listed, REPAIRS[new.name])
 
 
 def apply(after_import: AfterImport, *, applied_by: str) -> None:
@@ -193,7 +211,7 @@ def _schedule(listed: Repair) -> None:
         after_import(listed.target, listed.install)
 
     # The generator may use names that its own module defines further down.
-    after_import(listed.patches.__module__, wait_for_the_target)
+    after_import(listed.function.__module__, wait_for_the_target)
 
 
 def for_new_process(function: Callable[..., object]) -> Callable[..., object]:
@@ -208,22 +226,6 @@ def for_new_process(function: Callable[..., object]) -> Callable[..., object]:
 def _import_and_call(module: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     importlib.import_module(module)
     return function(*args, **kwargs)
-
-
-def import_targets() -> None:
-    """Import the target of each repair that is still waiting, so that every state is final."""
-    for listed in list(REPAIRS.values()):
-        if listed.state is not State.WAITING:
-            continue
-        try:
-            importlib.import_module(listed.target)
-        except Exception as error:
-            is_absent = isinstance(error, ModuleNotFoundError) and f"{listed.target}.".startswith(f"{error.name}.")
-            if is_absent:
-                listed.state = State.NOT_NEEDED
-            else:
-                listed.state = State.FAILED
-                listed.cause = f"`import {listed.target}` raises {error!r}"
 
 
 def skipped_names() -> set[str]:

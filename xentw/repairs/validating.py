@@ -2,13 +2,12 @@
 
 import argparse
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from xentw.repairs.patching import Call, Patches, around, repair
+from xentw.repairs.patching import Call, Patches, around, repair, step
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -20,11 +19,10 @@ def validate_task(options: ModuleType) -> Patches:
 
     It runs the checkpoint's task in any case, but fails to parse its command line unless `--task` repeats the name.
     """
-    validation_parsers: weakref.WeakSet[argparse.ArgumentParser] = weakref.WeakSet()
 
-    def remember(call: Call) -> argparse.ArgumentParser:
+    def mark(call: Call) -> argparse.ArgumentParser:
         parser = call()
-        validation_parsers.add(parser)
+        parser.xentw_is_for_validation = True
         return parser
 
     def with_saved_choices(
@@ -33,7 +31,7 @@ def validate_task(options: ModuleType) -> Patches:
         input_args: list[str] | None,
         modify_parser: Callable[[argparse.ArgumentParser], None] | None,
     ) -> object:
-        if parser not in validation_parsers:
+        if not hasattr(parser, "xentw_is_for_validation"):
             return call()
 
         def adapt(parser: argparse.ArgumentParser) -> None:
@@ -43,12 +41,12 @@ def validate_task(options: ModuleType) -> Patches:
 
         return call(modify_parser=adapt)
 
-    yield around(options, "get_validation_parser", remember)
+    yield around(options, "get_validation_parser", mark)
     yield around(options, "parse_args_and_arch", with_saved_choices)
 
 
 def _default_to_the_checkpoint(parser: argparse.ArgumentParser, words: list[str] | None) -> None:
-    """fairseq calls this before it adds the task's and the criterion's flags, and again after."""
+    """Default to the checkpoint's task and criterion. fairseq calls this before and after it adds their flags."""
     from fairseq.checkpoint_utils import get_maybe_sharded_checkpoint_filename
 
     for action in parser._actions:
@@ -63,21 +61,15 @@ def _default_to_the_checkpoint(parser: argparse.ArgumentParser, words: list[str]
     given, _ = preview.parse_known_args(words)
     if given.help or (given.task and given.criterion):
         return
-    if given.path is None:
-        if given.task is None and parser.get_default("task") is None:
-            parser.error("name the checkpoint with --path")
-        return
-    checkpoint = Path(get_maybe_sharded_checkpoint_filename(given.path, given.checkpoint_suffix, 0, 1))
-    if checkpoint.is_file():
-        parser.set_defaults(**_saved_choices(checkpoint.resolve(), checkpoint.stat().st_mtime_ns))
+    problem = "name the checkpoint with --path"
+    if given.path is not None:
+        checkpoint = Path(get_maybe_sharded_checkpoint_filename(given.path, given.checkpoint_suffix, 0, 1))
+        problem = f"there is no checkpoint {checkpoint}"
+        if checkpoint.is_file():
+            parser.set_defaults(**_saved_choices(checkpoint.resolve(), checkpoint.stat().st_mtime_ns))
+            problem = f"the task of {checkpoint} is unknown here: give the --user-dir that it was trained with"
     if given.task is None and parser.get_default("task") is None:
-        _refuse(parser, checkpoint)
-
-
-def _refuse(parser: argparse.ArgumentParser, checkpoint: Path) -> None:
-    if not checkpoint.is_file():
-        parser.error(f"there is no checkpoint {checkpoint}")
-    parser.error(f"the task of {checkpoint} is unknown here: give the --user-dir that it was trained with")
+        parser.error(problem)
 
 
 @functools.lru_cache(maxsize=1)
@@ -90,44 +82,29 @@ def _saved_choices(checkpoint: Path, modified: int) -> dict[str, str]:
     cfg = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))["cfg"]
     choices = {}
     for choice, registry in (("task", TASK_REGISTRY), ("criterion", CRITERION_REGISTRY)):
-        name = _name_of(cfg.get(choice), choice)
+        part = cfg.get(choice)
+        # What has no dataclass is saved as the whole command line, with its name under its flag.
+        name = getattr(part, choice if isinstance(part, argparse.Namespace) else "_name", "")
         if name in registry:
             choices[choice] = name
     return choices
 
 
-def _name_of(section: "DictConfig | argparse.Namespace | None", choice: str) -> str:
-    """What has no dataclass is saved as the whole command line, with its name under its flag."""
-    if isinstance(section, argparse.Namespace):
-        return getattr(section, choice, "")
-    return getattr(section, "_name", "")
-
-
-@repair("fairseq.checkpoint_utils")
-def validate_criterion(checkpoint_utils: ModuleType) -> Patches:
+@step
+def validate_criterion(cfg: "DictConfig", overrides: Mapping[str, object] | None) -> None:
     """Let `fairseq-validate` score with the criterion that `--criterion` names, and with all its flags.
 
-    fairseq changes only the values that a checkpoint already has, and keeps its criterion, without a word. The model is
-    still built from the saved config, in which the criterion may decide which heads it has.
+    fairseq changes only the values that a checkpoint already has, and keeps its criterion, without a word. Here each
+    option comes from the command line, or else from the saved criterion, or else from its default. This follows the
+    building of the model, since the saved criterion may decide which heads that has.
     """
-    from omegaconf import DictConfig
-
-    def with_the_criterion_asked_for(call: Call, arg_overrides: Mapping[str, object] | None) -> object:
-        models, cfg, task = call()
-        # A Namespace has taken every override already, the criterion's name too.
-        if arg_overrides and isinstance(cfg, DictConfig) and isinstance(cfg.get("criterion"), DictConfig):
-            _override_criterion(cfg, arg_overrides)
-        return models, cfg, task
-
-    yield around(checkpoint_utils, "load_model_ensemble_and_task", with_the_criterion_asked_for)
-
-
-def _override_criterion(cfg: "DictConfig", overrides: Mapping[str, object]) -> None:
-    """Each option comes from the command line, or else from the saved criterion, or else from its default."""
     from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
     from fairseq.dataclass.utils import omegaconf_no_object_check
-    from omegaconf import OmegaConf, open_dict
+    from omegaconf import DictConfig, OmegaConf, open_dict
 
+    # A Namespace has taken every override already, the criterion's name too.
+    if not (overrides and isinstance(cfg, DictConfig) and isinstance(cfg.get("criterion"), DictConfig)):
+        return
     saved = OmegaConf.to_container(cfg.criterion, enum_to_str=True)
     saved_name = saved.get("_name")
     name = overrides.get("criterion")
