@@ -12,13 +12,17 @@ from xentw.checkpoints.dictionaries import dictionary_digests
 from xentw.checkpoints.format import Record
 from xentw.checkpoints.loading import read_plain
 from xentw.cli import teach as teach_command
+from xentw.corpora.speech import speech_inputs
 from xentw.criterions.label_smoothed_xent_w_with_distillation import (
     LabelSmoothedXentWWithDistillationConfig,
     LabelSmoothedXentWWithDistillationCriterion,
 )
+from xentw.criterions.teachers import open_teacher
+from xentw.criterions.teachers.teacher import Student
 
 DISTILLATION = "label_smoothed_xent_w_with_distillation"
 WIDER = [*TRANSFORMER, "--encoder-embed-dim", "24", "--decoder-embed-dim", "24", "--dropout", "0.3"]
+ASKS_FOR_THE_FOLDER = "Name the data folder that it was trained on with --teacher-data"
 EVERY_CLASS = 10_000  # as --top-k
 
 
@@ -40,7 +44,7 @@ def save_teacher(path, data, model, *flags, seed=7, stock=False):
         "extra_state": {},
     }
     if not stock:
-        Record(dictionaries=dictionary_digests(task)).store(state)
+        Record(dictionaries=dictionary_digests(task), speech=speech_inputs(task)).store(state)
     torch.save(state, path)
     return built.eval()
 
@@ -58,6 +62,16 @@ def distillation(task, teacher, **flags):
     flags = {"sentence_avg": False, "label_smoothing": 0.1, "teacher": teacher and str(teacher)} | flags
     cfg = LabelSmoothedXentWWithDistillationConfig(_name=DISTILLATION, **flags)
     return LabelSmoothedXentWWithDistillationCriterion(cfg, task)
+
+
+def opened(task, teacher, data=None):
+    return open_teacher(str(teacher), task, data=data, temperature=1.0)
+
+
+def meet(teacher, built, *splits):
+    """Check `teacher` against those splits of what `build` made, as the trainer does before the first update."""
+    limits = dict.fromkeys(splits, built.task.max_positions())
+    teacher.check_student(Student(task=built.task, model=built.model, limits=limits))
 
 
 def teach(data, teacher, folder, *flags, top_k=EVERY_CLASS):

@@ -11,8 +11,9 @@ from xentw.checks import check_number
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="xentw teach",
-        description="Run a translation model over the data once, and write a folder for --teacher.",
+        description="Run a translation or speech model over the data once, and write a folder for --teacher.",
         epilog="The task, its languages and its tags are the teacher's. To change them, add training's task flags. "
+        "A text teacher of speech takes --task speech_to_text, and the --tokenizer and --bpe flags of its sources. "
         "After an interruption, the same command carries on.",
         allow_abbrev=False,
     )
@@ -48,8 +49,6 @@ def main(argv: list[str]) -> int:
     from fairseq.utils import import_user_module
 
     import xentw.plugin  # noqa: F401
-    from xentw.criterions.teachers.live import LiveTeacher, checkpoint_paths
-    from xentw.criterions.teachers.own_task import teachers_task
     from xentw.criterions.teachers.saving import Job, save_teacher
 
     dtype = torch.float32
@@ -58,8 +57,12 @@ def main(argv: list[str]) -> int:
     if options.bf16:
         dtype = torch.bfloat16
     job = Job(
-        folder=options.output,
+        data=options.data,
+        teacher=options.teacher,
+        teacher_data=options.teacher_data,
+        task_flags=task_flags,
         splits=[options.train_subset, *filter(None, options.valid_subset.split(","))],
+        folder=options.output,
         top_k=options.top_k,
         temperature=options.distillation_temperature,
         max_tokens=options.max_tokens,
@@ -68,13 +71,6 @@ def main(argv: list[str]) -> int:
         dtype=dtype,
     )
     import_user_module(options)
-    first, *_ = checkpoint_paths(options.teacher)
-    task = teachers_task(first, options.data, options.train_subset, task_flags)
-    saved = save_teacher(LiveTeacher(options.teacher, task, options.teacher_data), task, job)
-
-    print(f"Saved the top {saved.top_k} classes for {saved.tokens:,} tokens of {saved.pairs:,} sentences,", end=" ")
-    print(f"in {saved.size / 1e6:,.1f} MB.")
-    if saved.too_long:
-        print(f"Left out {saved.too_long:,} sentences that are longer than the teacher or the task allows.")
+    print(save_teacher(job))
     print(f"Train with --teacher {job.folder} --distillation-temperature {job.temperature}")
     return 0

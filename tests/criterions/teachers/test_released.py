@@ -34,6 +34,14 @@ def test_a_finished_folder_gives_the_same_losses(built):
     assert_released_losses(built, RELEASED / "finished")
 
 
+@pytest.mark.parametrize(("name", "ending"), [("keys.npy", bytes(16)), ("places.npy", bytes(16)), ("keys.npy", b"")])
+def test_an_index_that_ends_in_zeros_or_is_cut_short_is_refused(built, tmp_path, name, ending):
+    file = shutil.copytree(RELEASED / "finished", tmp_path / "teacher") / name
+    file.write_bytes(file.read_bytes()[:-16] + ending)
+    with pytest.raises(ValueError, match=f"{name} is missing, cut short or changed"):
+        distillation(built.task, file.parent, distillation_temperature=2.0)
+
+
 def test_an_unfinished_folder_is_carried_on(built, tmp_path):
     folder = shutil.copytree(RELEASED / "unfinished", tmp_path / "teacher")
     (first,) = folder.glob("*.entries.npy")

@@ -2,23 +2,24 @@
 
 import errno
 import json
+import logging
 import os
 import pickle
 import shutil
+import threading
 import time
 
+import filelock
 import pytest
 import torch
 from fairseq import utils
+from fairseq.data import indexed_dataset
 
 from tests.support.building import assert_same_step, build, step
 from tests.support.commands import Process, run
-from tests.support.teachers import DISTILLATION, distillation, save_teacher, teach, with_options
+from tests.support.teachers import DISTILLATION, distillation, meet, opened, save_teacher, teach, with_options
 from tests.support.training import TRANSFORMER, train
 from xentw.criterions.teachers import folder as folder_format
-from xentw.criterions.teachers import saving
-from xentw.criterions.teachers.live import LiveTeacher
-from xentw.criterions.teachers.saved import SavedTeacher
 
 MULTILINGUAL = "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr --encoder-langtok src --decoder-langtok"
 TASKS = {
@@ -31,8 +32,12 @@ TASKS = {
 SLOW_TASKS = ("backwards", "truncated", "mbart", "tags in front")
 
 
+def written(folder):
+    return {file.name: file.stat().st_mtime_ns for file in folder.iterdir() if file.suffix != ".lock"}
+
+
 def entries(folder, student):
-    return SavedTeacher(folder, student.task, 1.0).with_entries(student.sample)["saved_teacher"]
+    return opened(student.task, folder).with_entries(student.sample)["saved_teacher"]
 
 
 @pytest.mark.host
@@ -59,7 +64,7 @@ def test_a_saved_ensemble_is_its_likeliest_classes_and_one_more_for_the_rest(dat
     teach(data, ensemble, tmp_path, top_k=4)
     sample = student.sample
     with torch.no_grad():
-        members = [member.model for member in distillation(student.task, ensemble).teacher.members]
+        members = [member.model for member in opened(student.task, ensemble).members]
         first, second, own = (
             model(**sample["net_input"])[0].double().softmax(-1) for model in (*members, student.model)
         )
@@ -92,12 +97,12 @@ def test_it_is_fused_and_sampling_changes_only_the_gradient(student, saved):
 
 
 def test_the_entries_survive_the_trainers_cast_and_the_way_into_a_worker(student, saved):
-    teacher = SavedTeacher(saved, student.task, 1.0)
-    before = len(pickle.dumps(teacher))
-    sample = teacher.with_entries(student.sample)
-    assert len(pickle.dumps(teacher)) == before
+    add_entries = opened(student.task, saved).with_entries
+    before = len(pickle.dumps(add_entries))
+    sample = add_entries(student.sample)
+    assert len(pickle.dumps(add_entries)) == before
     cast = utils.apply_to_sample(lambda each: each.half() if each.dtype is torch.float32 else each, sample)
-    again = pickle.loads(pickle.dumps(teacher)).with_entries(student.sample)
+    again = pickle.loads(pickle.dumps(add_entries))(student.sample)
     torch.testing.assert_close(cast["saved_teacher"], again["saved_teacher"], rtol=0, atol=0)
 
 
@@ -107,21 +112,30 @@ def test_the_whole_folder_takes_under_six_bytes_an_entry(data, text, teacher, tm
     tokens = sum(len(line.split()) + 1 for line in lines)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 6 * 32 * tokens
     printed = capsys.readouterr()
-    assert f"top 32 classes for {tokens} tokens of 76 sentences" in printed.out
+    assert "top 32 classes for 76 sentences" in printed.out
     assert "76/76" in printed.err
 
 
-def test_a_folder_with_any_file_cut_short_or_missing_is_refused(student, saved, tmp_path):
-    files = sorted(file.name for file in saved.iterdir())
-    assert len(files) == 4
-    for name in files:
-        copy = shutil.copytree(saved, tmp_path / name)
-        (copy / name).write_bytes((saved / name).read_bytes()[:-3])
-        with pytest.raises(ValueError, match=f"{name} is (missing or cut short|damaged)"):
-            distillation(student.task, copy)
-        (copy / name).unlink()
-        with pytest.raises(ValueError, match=name):
-            distillation(student.task, copy)
+@pytest.mark.parametrize("name", ["teacher.json", "keys.npy", "places.npy", "*.entries.npy"])
+def test_a_file_that_is_cut_short_ends_in_zeros_or_is_missing_is_refused(student, saved, tmp_path, name):
+    (file,) = shutil.copytree(saved, tmp_path / "copy").glob(name)
+    whole = file.read_bytes()
+    for content in (whole[:-3], whole[:-24] + bytes(24)):
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match=f"{file.name} is (missing, cut short or changed|damaged)"):
+            opened(student.task, file.parent)
+    file.unlink()
+    with pytest.raises(ValueError, match=file.name):
+        opened(student.task, file.parent)
+
+
+def test_another_teachers_entries_of_the_same_name_and_size_are_refused(data, student, ensemble, saved, tmp_path):
+    (theirs,) = teach(data, ensemble, tmp_path / "other", top_k=4).glob("*.entries.npy")
+    (ours,) = shutil.copytree(saved, tmp_path / "copy").glob("*.entries.npy")
+    assert theirs.stat().st_size == ours.stat().st_size
+    theirs.replace(ours)
+    with pytest.raises(ValueError, match=f"{ours.name} is missing, cut short or changed"):
+        opened(student.task, ours.parent)
 
 
 def test_another_temperature_dictionary_direction_task_or_format_is_refused(data, student, saved, tmp_path):
@@ -134,8 +148,8 @@ def test_another_temperature_dictionary_direction_task_or_format_is_refused(data
     with pytest.raises(ValueError, match="another target dictionary"):
         distillation(build(other).task, saved)
     manifest = shutil.copytree(saved, tmp_path / "newer") / "teacher.json"
-    manifest.write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*upgrade xentw"):
+    manifest.write_text(json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*upgrade xentw"):
         distillation(student.task, manifest.parent)
 
 
@@ -147,25 +161,86 @@ def test_a_sentence_that_was_not_saved_is_never_given_anothers_entries(student, 
         distillation(student.task, saved)(student.model, sample)
 
 
+def test_a_key_depends_on_every_token_that_the_teacher_reads_and_not_on_padding():
+    def key(source, previous, target):
+        inputs = {"src_tokens": torch.tensor([source]), "prev_output_tokens": torch.tensor([previous])}
+        return folder_format.pair_keys({"net_input": inputs, "target": torch.tensor([target])}, 1, "tokens")[0]
+
+    plain = key([5, 6, 2], [2, 7], [7, 2])
+    assert key([1, 1, 5, 6, 2], [2, 7, 1], [7, 2, 1]) == key([5, 6, 2, 1], [1, 2, 7], [1, 7, 2]) == plain
+    others = [
+        key([5, 6, 2], [9, 7], [7, 2]),  # a language tag in place of the first `</s>`
+        key([9, 6, 2], [2, 7], [7, 2]),
+        key([5, 6, 2], [2, 9], [9, 2]),
+        key([5, 6], [2, 2, 7], [2, 7, 2]),
+    ]
+    assert len({plain, *others}) == 5
+
+
+def binarised_again(data, folder, rows):
+    """A copy of `data` whose training split is `rows`, each a split and a number there."""
+    shutil.copytree(data, folder)
+    for language in ("src", "tgt"):
+        builder = indexed_dataset.make_builder(f"{folder}/train.src-tgt.{language}.bin", "mmap", 100)
+        for split, row in rows:
+            builder.add_item(indexed_dataset.make_dataset(f"{data}/{split}.src-tgt.{language}", "mmap")[row])
+        builder.finalize(f"{folder}/train.src-tgt.{language}.idx")
+    return folder
+
+
+def test_it_serves_any_data_whose_sentences_it_holds_and_names_one_that_it_lacks(data, saved, tmp_path):
+    half = [("valid", 3), *(("train", row) for row in range(63, 0, -2))]
+    built = build(binarised_again(data, tmp_path / "half", half))
+    meet(opened(built.task, saved), built, "train", "valid")
+    with pytest.raises(ValueError, match=r"lacks sentence \d+ of .*half/test \(src to tgt\): run `xentw teach`"):
+        meet(opened(built.task, saved), built, "test")
+
+    more = binarised_again(data, tmp_path / "more", [*half, ("test", 0)])
+    built = build(f"{data}:{more}")
+    with pytest.raises(ValueError, match=f"lacks sentence 34 of {more}/train"):
+        meet(opened(built.task, saved), built, "train")
+    built = build(data, "--truncate-source", "--max-source-positions", "5")
+    with pytest.raises(ValueError, match="lacks sentence"):
+        meet(opened(built.task, saved), built, "train")
+
+
 @pytest.mark.host
-@pytest.mark.parametrize(
-    ("shards", "flags", "message"),
-    [
-        (2, "", "was not saved from {other}/train.src-tgt (src to tgt)"),
-        pytest.param(1, "--valid-subset valid,test", "was not saved from {data}/test.src-tgt", marks=pytest.mark.slow),
-        pytest.param(1, "--truncate-source --max-source-positions 5", "no --truncate-source", marks=pytest.mark.slow),
-    ],
-)
-def test_other_data_stops_the_run_before_it_begins(data, saved, tmp_path, shards, flags, message):
-    other = shutil.copytree(data, tmp_path / "other")
-    for file in other.glob("test.*"):
-        file.replace(other / file.name.replace("test", "train"))
-    folders = ":".join(map(str, [data, other][:shards]))
-    flags = ["--teacher", saved, "--max-update", 1, *flags.split()]
-    result = train(folders, tmp_path / "run", *flags, criterion=DISTILLATION, check=False)
-    assert message.format(data=data, other=other) in result.output
-    assert result.returncode
-    assert not result.records("train_inner")
+def test_a_run_needs_only_the_splits_that_it_reads_and_stops_before_its_first_update(data, teacher, tmp_path):
+    folder = teach(data, teacher, tmp_path / "saved", "--valid-subset", "", top_k=4)
+    flags = ["--teacher", folder, "--max-update", 1, "--no-save"]
+    refused = train(data, tmp_path, *flags, criterion=DISTILLATION, check=False)
+    assert f"of {data}/valid (src to tgt)" in refused.output
+    assert refused.returncode
+    assert not refused.records("train_inner")
+    assert train(data, tmp_path, *flags, "--disable-validation", criterion=DISTILLATION).series("distillation_loss")
+
+
+def test_validation_without_a_trainer_leaves_the_teacher_out_of_a_split_that_it_lacks(data, saved, caplog):
+    built = build(data)
+    teacher = opened(built.task, saved)
+    assert teacher.scores(built.sample, built.model.eval(), fuse=True) is not None
+    built.task.load_dataset("test")
+    with caplog.at_level(logging.WARNING):
+        assert teacher.scores(built.sample, built.model, fuse=True) is None
+    assert "`loss` leaves out --teacher" in caplog.text
+
+
+def test_a_second_writer_waits_and_then_finds_the_folder_finished(data, teacher, saved, tmp_path, caplog):
+    with filelock.FileLock(tmp_path / "teacher.lock"), caplog.at_level(logging.WARNING):
+        second = threading.Thread(target=teach, args=(data, teacher, tmp_path), kwargs={"top_k": 4}, daemon=True)
+        second.start()
+        while second.is_alive() and "waiting for another `xentw teach`" not in caplog.text:
+            second.join(0.01)
+        assert [file.name for file in tmp_path.iterdir()] == ["teacher.lock"]
+        shutil.copytree(saved, tmp_path, ignore=shutil.ignore_patterns("*.lock"), dirs_exist_ok=True)
+        before = written(tmp_path)
+    second.join()
+    assert written(tmp_path) == before
+
+
+def test_a_folder_is_locked_while_it_is_written(saved, tmp_path):
+    with folder_format.writing(tmp_path, folder_format.read_manifest(saved).recipe), pytest.raises(filelock.Timeout):
+        filelock.FileLock(tmp_path / "teacher.lock").acquire(timeout=0)
 
 
 def test_a_full_disk_at_any_write_is_carried_on_from(data, student, teacher, saved, tmp_path, monkeypatch):
@@ -179,15 +254,12 @@ def test_a_full_disk_at_any_write_is_carried_on_from(data, student, teacher, sav
         allowed.pop()
         sync(descriptor)
 
-    live = LiveTeacher(str(teacher), student.task)
-    sizes = {"top_k": 4, "max_tokens": 320, "seconds_between_parts": 0, "dtype": torch.float32}
-    job = saving.Job(folder=tmp_path, splits=["train", "valid"], temperature=1.0, device=torch.device("cpu"), **sizes)
     monkeypatch.setattr(os, "fsync", fill_up)
     failed = []
     for writes in (0, 1, 1, 2, 3, 6, 1, 2):
         allowed[:] = range(writes)
         with pytest.raises(OSError, match="No space") as error:
-            saving.save_teacher(live, student.task, job)
+            teach(data, teacher, tmp_path, "--max-tokens", 320, "--save-every", 0, top_k=4)
         failed.append(error.value.filename.rpartition("/")[2].removesuffix(".npy").rpartition(".")[2])
     assert set(failed) == {"json", "entries", "pairs", "keys", "places"}
     with pytest.raises(ValueError, match="not finished: run the same `xentw teach`"):
@@ -220,11 +292,11 @@ def test_the_command_carries_on_after_a_kill(data, student, teacher, saved, tmp_
 
 
 def test_teach_leaves_a_folder_alone_that_is_not_this_jobs(data, teacher, saved, tmp_path):
-    before = {file.name: file.stat().st_mtime_ns for file in saved.iterdir()}
+    before = written(saved)
     teach(data, teacher, saved, top_k=4)
     with pytest.raises(ValueError, match=r"other settings \(top_k\): name another folder"):
         teach(data, teacher, saved, top_k=5)
-    assert {file.name: file.stat().st_mtime_ns for file in saved.iterdir()} == before
+    assert written(saved) == before
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ValueError, match="holds other files"):
         teach(data, teacher, tmp_path)
@@ -234,6 +306,8 @@ def test_teach_refuses_bad_input(data, teacher, tmp_path):
     out = tmp_path / "saved"
     with pytest.raises(ValueError, match="--top-k must be"):
         teach(data, teacher, out, top_k=0)
+    with pytest.raises(ValueError, match="nor the task translation takes --top-p 3"):
+        teach(data, teacher, out, "--top-p", 3)
     with pytest.raises(FileNotFoundError, match="absent: no such folder"):
         teach(tmp_path / "absent", teacher, out)
     with pytest.raises(FileNotFoundError, match="Dataset not found: dev"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.comparing import load_checkpoint
-from tests.support.teachers import distillation, save_teacher, with_options
+from tests.support.teachers import opened, save_teacher, with_options
 
 REFUSED = "which fairseq would run as Python"
 
@@ -18,18 +18,18 @@ def touching(path):
 def test_an_option_is_refused_before_fairseq_evaluates_it(student, teacher, tmp_path):
     path = with_options(teacher, tmp_path / "code.pt", "model", adaptive_softmax_cutoff=touching(tmp_path / "ran"))
     with pytest.raises(ValueError, match=f"--teacher .*code.pt: its option adaptive_softmax_cutoff .*{REFUSED}"):
-        distillation(student.task, path)
+        opened(student.task, path)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_checkpoint_that_the_teachers_options_name_is_checked_too(student, data, teacher, tmp_path):
     layers = "--encoder-layers [(8,3)]*2 --decoder-layers [(8,3)]*2 --encoder-embed-dim 8 --decoder-embed-dim 8".split()
     save_teacher(tmp_path / "conv.pt", data, ["--arch", "fconv_self_att", *layers])
-    distillation(student.task, tmp_path / "conv.pt")
+    opened(student.task, tmp_path / "conv.pt")
     inner = with_options(teacher, tmp_path / "in.pt", "model", adaptive_softmax_cutoff=touching(tmp_path / "ran"))
     fusion = {"pretrained": "True", "pretrained_checkpoint": str(inner)}
     with pytest.raises(ValueError, match=REFUSED):
-        distillation(student.task, with_options(tmp_path / "conv.pt", tmp_path / "out.pt", "model", **fusion))
+        opened(student.task, with_options(tmp_path / "conv.pt", tmp_path / "out.pt", "model", **fusion))
     assert not (tmp_path / "ran").exists()
 
 
@@ -39,9 +39,9 @@ def test_a_teachers_user_dir_is_not_imported(student, teacher, tmp_path):
     (package / "__init__.py").write_text(touching(tmp_path / "ran"))
     path = tmp_path / "teacher.pt"
     with_options(teacher, path, "common", user_dir=str(package))
-    distillation(student.task, with_options(path, path, "model", user_dir=str(package)))
+    opened(student.task, with_options(path, path, "model", user_dir=str(package)))
     with pytest.raises(ValueError, match=r"architecture their_model is unknown.*give this command the --user-dir"):
-        distillation(student.task, with_options(path, path, "model", _name="their_model"))
+        opened(student.task, with_options(path, path, "model", _name="their_model"))
     assert not (tmp_path / "ran").exists()
 
 
@@ -54,4 +54,4 @@ def test_a_file_that_is_no_safe_checkpoint_is_refused(student, tmp_path, teacher
     else:
         torch.save(state["model"] if kind == "bare weights" else state | {"note": pathlib.PurePosixPath("a")}, path)
     with pytest.raises(ValueError, match=r"--teacher \S*teacher.pt is not a checkpoint"):
-        distillation(student.task, path)
+        opened(student.task, path)

@@ -2,34 +2,51 @@
 
 | file | holds |
 |---|---|
-| `teacher.json` | the version of the format, a `Recipe`, the parts that are written, and each file's size |
+| `teacher.json` | the version of the format, a `Recipe`, the parts that are written, and each file's SHA-256 |
 | `PART.entries.npy` | target tokens x K x 5 bytes, as `packing` writes them, one sentence after another |
 | `keys.npy` | the sorted keys of all sentence pairs |
 | `places.npy` | for each key, the number of its part and its first row there |
+| `teacher.lock` | nothing. The process that writes the folder holds a lock on it |
 
-A pair's key is a digest of its tokens. So a batch finds its rows however the task has shuffled, filtered, repeated or
-padded its sentences, and can never find another sentence's. Until the last part is written, each part has its keys and
-lengths in `PART.pairs.npy`. `teacher.json` is always written last, so it names only files that are whole.
+A pair's key is a digest of its source and its target. So a batch finds its rows however the task has shuffled,
+filtered, repeated or padded its sentences. Until the last part is written, each part has its keys and lengths in
+`PART.pairs.npy`. `teacher.json` is always written last, so it names only files that are whole.
+
+Format 1 had each file's size in place of its digest, and no speech.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from numpy.typing import NDArray
 
+from xentw.criterions.teachers.corpora import files_digest
 from xentw.criterions.teachers.inputs import Inputs
 from xentw.files import atomic_write, write_text
 
-VERSION = 1
+logger = logging.getLogger("xentw")
+
+VERSION = 2
 MANIFEST = "teacher.json"
 
+# What a teacher reads as its source, and so what stands for that in a key.
+TOKENS = "tokens"
+SRC_TEXT = "src_text"
+AUDIO = "audio"  # by its id and its number of frames
+UTTERANCES = "utterances"  # in a batch of speech: for each row, its name by the last two
+
+_LOCK = "teacher.lock"
 _KEYS = "keys.npy"
 _PLACES = "places.npy"
 _KEY_BYTES = 16
@@ -38,6 +55,7 @@ _PAIR = np.dtype([("key", _KEY), ("length", "<u4")])
 _PLACE = np.dtype([("part", "<u4"), ("start", "<u4")])
 _PART = re.compile(r"\d+-[0-9a-f]{8}")
 _DRAFT = re.compile(r"\.xentw-draft-\w+")
+_COPY_AGAIN = "copy the folder again, or save the teacher anew"
 _MOST_OPEN_PARTS = 128  # Each takes a file descriptor, of which a process often has 1,024.
 
 
@@ -46,6 +64,7 @@ class Recipe:
     """All that decides what a folder holds."""
 
     teacher: str  # a digest of its models
+    reads: str  # TOKENS, SRC_TEXT or AUDIO
     top_k: int
     temperature: float
     class_count: int
@@ -61,44 +80,56 @@ class Manifest:
     recipe: Recipe
     parts: list[str] = dataclasses.field(default_factory=list)
     pairs: int = 0  # how many the parts hold
-    sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the files, in bytes
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # of the files, by name
     is_complete: bool = False
 
 
-def pair_keys(sample: Mapping[str, Any], pad: int) -> NDArray[np.bytes_]:
+def pair_keys(sample: Mapping[str, Any], pad: int, reads: str) -> NDArray[np.bytes_]:
     """A key for each sentence of a collated batch, from all that the teacher reads of it, less the padding."""
-    tensors = (sample["net_input"]["src_tokens"], sample["net_input"]["prev_output_tokens"], sample["target"])
-    arrays = [tensor.cpu().numpy().astype("<i4") for tensor in tensors]
+
+    def rows(tensor: Any) -> list[bytes]:
+        return [row[row != pad].tobytes() for row in tensor.cpu().numpy().astype("<i4")]
+
+    if reads == TOKENS:
+        sources = rows(sample["net_input"]["src_tokens"])
+    else:
+        sources = [names[reads].encode() for names in sample[UTTERANCES]]
+    # The decoder's first input may be a language tag. Its other inputs repeat the target.
+    firsts = [row[:4] for row in rows(sample["net_input"]["prev_output_tokens"])]
+    divider = pad.to_bytes(4, "little")
     keys = []
-    for source, previous, target in zip(*arrays, strict=True):
-        first = previous[previous != pad][:1]  # It may be a language tag. The other inputs repeat the target.
-        tokens = np.concatenate([first, source[source != pad], [pad], target[target != pad]], dtype="<i4")
-        keys.append(hashlib.blake2b(tokens.tobytes(), digest_size=_KEY_BYTES).digest())
+    for first, source, target in zip(firsts, sources, rows(sample["target"]), strict=True):
+        keys.append(hashlib.blake2b(first + source + divider + target, digest_size=_KEY_BYTES).digest())
     return np.array(keys, _KEY)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raise ValueError if `folder` is no saved teacher, or if one of its files is missing or has another size."""
+    """Raise ValueError if `folder` is no saved teacher, or if one of its files is not as it was written."""
     if not (folder / MANIFEST).is_file():
         raise ValueError(f"it has no {MANIFEST}: name a checkpoint, or a folder that `xentw teach` wrote")
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         version = fields.pop("version")
-        manifest = _manifest(fields) if version == VERSION else None
+        if version == 1:
+            sizes = fields.pop("sizes")
+            fields["digests"] = dict.fromkeys(sizes)
+            fields["recipe"]["reads"] = TOKENS
+        manifest = _manifest(fields) if version <= VERSION else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"its {MANIFEST} is damaged: copy the folder again, or save the teacher anew") from error
+        raise ValueError(f"its {MANIFEST} is damaged: {_COPY_AGAIN}") from error
     if manifest is None:
-        raise ValueError(f"it has format {version}, and only {VERSION} is known here: upgrade xentw")
+        raise ValueError(f"it has format {version}, and {VERSION} is known here: upgrade xentw")
 
-    for name, expected in manifest.sizes.items():
-        file = folder / name
-        found = file.stat().st_size if file.is_file() else 0
-        if found != expected:
-            raise ValueError(
-                f"{name} is missing or cut short, with {found:,} of {expected:,} bytes: "
-                "copy the folder again, or save the teacher anew"
-            )
-    return manifest
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(files_digest, ([folder / name] for name in manifest.digests))
+    found = dict(zip(manifest.digests, digests, strict=True))
+    if version == 1:
+        damaged = _damaged_in_format_1(folder, sizes)
+    else:
+        damaged = [name for name in found if found[name] != manifest.digests[name]]
+    if damaged:
+        raise ValueError(f"{damaged[0]} is missing, cut short or changed: {_COPY_AGAIN}")
+    return dataclasses.replace(manifest, digests=found)
 
 
 def _manifest(fields: dict[str, Any]) -> Manifest:
@@ -110,24 +141,37 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     return manifest
 
 
+def _damaged_in_format_1(folder: Path, sizes: Mapping[str, int]) -> list[str]:
+    """What shows without digests: a file of another size, keys out of order, or two sentences in one place."""
+    damaged = [name for name in sizes if not (folder / name).is_file() or (folder / name).stat().st_size != sizes[name]]
+    if damaged or _KEYS not in sizes:
+        return damaged
+    keys = np.load(folder / _KEYS)
+    places = np.load(folder / _PLACES).view("<u8")
+    if (keys[1:] < keys[:-1]).any():
+        return [_KEYS]
+    return [_PLACES] if len(np.unique(places)) < len(places) else []
+
+
 class Reader:
     """Finds the entries of sentence pairs. It maps the files when first asked, so it pickles into a data worker."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder = folder.absolute()
+        self.folder = folder.absolute()
+        self.recipe = manifest.recipe
         self._parts = manifest.parts
         self._open: dict[str, NDArray[Any]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_open": {}}
 
-    def entries(self, keys: NDArray[np.bytes_], lengths: Sequence[int]) -> NDArray[np.uint8]:
-        """The rows of the pairs with these `keys` and target `lengths`, end to end. Raise KeyError if one is absent."""
+    def holds(self, keys: NDArray[np.bytes_]) -> NDArray[np.bool_]:
         known = self._array(_KEYS)
-        found = np.searchsorted(known, keys).clip(max=len(known) - 1)
-        if (known[found] != keys).any():
-            raise KeyError
-        places = self._array(_PLACES)[found]
+        return known.take(np.searchsorted(known, keys), mode="clip") == keys
+
+    def entries(self, keys: NDArray[np.bytes_], lengths: Sequence[int]) -> NDArray[np.uint8]:
+        """The rows of the pairs with these `keys`, which the folder holds, and target `lengths`, end to end."""
+        places = self._array(_PLACES)[np.searchsorted(self._array(_KEYS), keys)]
         rows = []
         for part, start, length in zip(places["part"].tolist(), places["start"].tolist(), lengths, strict=True):
             rows.append(self._array(_entries_file(self._parts[part]))[start : start + length].copy())
@@ -137,30 +181,51 @@ class Reader:
         """The dictionary is kept in the order of use, so that the file used longest ago is closed first."""
         array = self._open.pop(name, None)
         if array is None:
-            array = np.asarray(np.load(self._folder / name, mmap_mode="r"))
+            array = np.asarray(np.load(self.folder / name, mmap_mode="r"))
         if len(self._open) >= _MOST_OPEN_PARTS:
             del self._open[next(iter(self._open))]
         self._open[name] = array
         return array
 
 
-class Writer:
-    """Begins a folder for `recipe`, or takes up one that an earlier run left unfinished."""
+@contextlib.contextmanager
+def writing(folder: Path, recipe: Recipe) -> Iterator["Writer"]:
+    """Lock `folder`, once no other process writes it. Begin it for `recipe`, or take it up where that one stopped."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [file.name for file in folder.iterdir()]
+    if MANIFEST not in names and not all(name == _LOCK or _DRAFT.fullmatch(name) for name in names):
+        raise ValueError(f"-o {folder} holds other files: name a new or an empty folder")
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        held = lock.acquire(timeout=0)
+    except filelock.Timeout:
+        logger.warning("waiting for another `xentw teach`, which is writing %s", folder)
+        held = lock.acquire()
+    with held:
+        try:
+            manifest = read_manifest(folder) if (folder / MANIFEST).exists() else Manifest(recipe=recipe)
+            _check_same(manifest.recipe, recipe)
+        except ValueError as error:
+            raise ValueError(f"-o {folder}: {error}") from error
+        yield Writer(folder, manifest)
 
-    def __init__(self, folder: Path, recipe: Recipe) -> None:
+
+class Writer:
+    """Adds parts to a locked folder, which so far holds what `manifest` says."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder = folder
+        self._manifest = manifest
         self._entries: list[NDArray[np.uint8]] = []
         self._pairs: list[NDArray[np.void]] = []
         self.waiting_bytes = 0  # added since the last part
-        if (folder / MANIFEST).exists():
-            self.manifest = read_manifest(folder)
-            _check_same(self.manifest.recipe, recipe)
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        if not all(_DRAFT.fullmatch(file.name) for file in folder.iterdir()):
-            raise ValueError("it holds other files: name a new or an empty folder")
-        self.manifest = Manifest(recipe=recipe)
-        self._write_manifest()
+        if not (folder / MANIFEST).exists():
+            self._write_manifest()
+
+    @property
+    def pairs(self) -> int:
+        """How many are on the disk."""
+        return self._manifest.pairs
 
     def add(self, keys: NDArray[np.bytes_], lengths: Sequence[int], entries: NDArray[np.uint8]) -> None:
         """Take pairs, as `Reader.entries` will give them back. They are held in memory until `write_part`."""
@@ -175,12 +240,13 @@ class Writer:
         if not self._pairs:
             return
         pairs = np.concatenate(self._pairs)
-        # Named by its content, so that two runs into one folder cannot mix one's entries with the other's keys.
-        part = f"{len(self.manifest.parts):05}-{hashlib.sha256(pairs.tobytes()).hexdigest()[:8]}"
-        self._write_array(_entries_file(part), np.concatenate(self._entries))
+        entries = np.concatenate(self._entries)
+        # Named by its content, so that a run never reads the part of a teacher that has since taken this one's place.
+        part = f"{len(self._manifest.parts):05}-{hashlib.sha256(entries.data).hexdigest()[:8]}"
+        self._write_array(_entries_file(part), entries)
         self._write_array(_pairs_file(part), pairs)
-        self.manifest.parts.append(part)
-        self.manifest.pairs += len(pairs)
+        self._manifest.parts.append(part)
+        self._manifest.pairs += len(pairs)
         self._write_manifest()
         self._entries = []
         self._pairs = []
@@ -188,24 +254,24 @@ class Writer:
 
     def finish(self) -> None:
         """Write the last part and the index, and delete what only an unfinished folder needs."""
-        if not self.manifest.is_complete:
+        if not self._manifest.is_complete:
             self.write_part()
             self._write_index()
-            for part in self.manifest.parts:
-                del self.manifest.sizes[_pairs_file(part)]
-            self.manifest.is_complete = True
+            for part in self._manifest.parts:
+                del self._manifest.digests[_pairs_file(part)]
+            self._manifest.is_complete = True
             self._write_manifest()
         for file in self._folder.iterdir():
             stem, _, ending = file.name.partition(".")
             is_of_a_part = _PART.fullmatch(stem) and ending in ("entries.npy", "pairs.npy")
-            if (is_of_a_part or _DRAFT.fullmatch(file.name)) and file.name not in self.manifest.sizes:
+            if (is_of_a_part or _DRAFT.fullmatch(file.name)) and file.name not in self._manifest.digests:
                 file.unlink()
 
     def _write_index(self) -> None:
-        keys = np.empty(self.manifest.pairs, _KEY)
-        places = np.empty(self.manifest.pairs, _PLACE)
+        keys = np.empty(self._manifest.pairs, _KEY)
+        places = np.empty(self._manifest.pairs, _PLACE)
         done = 0
-        for number, part in enumerate(self.manifest.parts):
+        for number, part in enumerate(self._manifest.parts):
             pairs = np.load(self._folder / _pairs_file(part))
             span = slice(done, done + len(pairs))
             keys[span] = pairs["key"]
@@ -221,10 +287,10 @@ class Writer:
             # Not `np.save`, whose error for a full disk has no number and names no file.
             np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(array))
             stream.write(array.reshape(-1).view(np.uint8).data)
-            self.manifest.sizes[name] = stream.tell()
+        self._manifest.digests[name] = files_digest([self._folder / name])
 
     def _write_manifest(self) -> None:
-        fields = {"version": VERSION, **dataclasses.asdict(self.manifest)}
+        fields = {"version": VERSION, **dataclasses.asdict(self._manifest)}
         write_text(self._folder / MANIFEST, json.dumps(fields, indent=1) + "\n")
 
 

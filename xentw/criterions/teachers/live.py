@@ -4,6 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 
+import numpy as np
 import torch
 from fairseq import utils
 from fairseq.file_io import PathManager
@@ -12,8 +13,9 @@ from fairseq.tasks import FairseqTask
 
 from xentw.criterions.model_output.rows import with_rows
 from xentw.criterions.model_output.running import Sample, run_model
-from xentw.criterions.teachers.checkpoint import FrozenModel, load_teacher, own_random_numbers
-from xentw.criterions.teachers.teacher import Limit, Student, Teacher, check_lengths
+from xentw.criterions.teachers.checkpoint import FrozenModel, load_teacher
+from xentw.criterions.teachers.corpora import TRANSLATION_TASKS, corpora_of, within
+from xentw.criterions.teachers.teacher import Limit, Student, Teacher, limit_flags
 from xentw.engine.sources import Ensemble, Source, rows_of
 
 logger = logging.getLogger("xentw")
@@ -49,7 +51,12 @@ class LiveTeacher(Teacher):
                     f"{name} has {_parts(member.model)}, but the student has {_parts(student.model)}: "
                     "use a teacher of the same task"
                 )
-            check_lengths(name, member.model.max_positions(), student)
+            limit = member.model.max_positions()
+            if count := sum(_count_beyond(limit, student, split) for split in student.limits):
+                raise ValueError(
+                    f"{name}: {count:,} of the student's sentences are too long for it: "
+                    f"give the student {limit_flags(limit)}"
+                )
 
     def scores(
         self, sample: Sample, model: BaseFairseqModel, *, fuse: bool, masked_only: bool = False
@@ -66,7 +73,7 @@ class LiveTeacher(Teacher):
 
     def run(self, sample: Sample, *, fuse: bool, masked_only: bool = False) -> Source | Ensemble:
         """The scores of `sample`, sentences x time x classes, or with `masked_only` one row for each target."""
-        with torch.no_grad(), own_random_numbers():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # LayerDrop draws on the CPU, even in eval mode.
             scores = [self._run_member(member, sample, fuse, masked_only) for member in self.members]
         return scores[0] if len(scores) == 1 else Ensemble(tuple(scores))
 
@@ -91,6 +98,23 @@ def checkpoint_paths(paths: str) -> list[str]:
     if not all(split):
         raise ValueError(f"--teacher {paths} has an empty name: write an ensemble as a.pt:b.pt")
     return split
+
+
+def _count_beyond(limit: Limit | None, student: Student, split: str) -> int:
+    """How many of the sentences of `split` that `student` reads, in all shards, are longer than `limit`."""
+    own_limit = student.limits[split]
+    both = utils.resolve_max_positions(own_limit, limit)
+    if both == own_limit:
+        return 0
+    if isinstance(student.task, TRANSLATION_TASKS):
+        datasets = (corpus.load() for corpus in corpora_of(student.task, split))
+        return sum(int((within(own_limit, each) & ~within(both, each)).sum()) for each in datasets)
+    dataset = student.task.dataset(split)
+    read = np.arange(len(dataset))
+    if own_limit is not None:
+        read, _ = dataset.filter_indices_by_size(read, own_limit)
+    _, beyond = dataset.filter_indices_by_size(read, both)
+    return len(beyond)
 
 
 def _joint_digest(digests: list[str]) -> str:

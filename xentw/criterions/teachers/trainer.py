@@ -20,10 +20,10 @@ class _Collater:
     """A class, so that it pickles into a data worker."""
 
     collate: Callable[[Sequence[object]], Sample]
-    teacher: SavedTeacher
+    add_entries: Callable[[Sample], Sample]
 
     def __call__(self, samples: Sequence[object]) -> Sample:
-        return self.teacher.with_entries(self.collate(samples))
+        return self.add_entries(self.collate(samples))
 
 
 def _teacher(trainer: Trainer) -> Teacher | None:
@@ -51,7 +51,9 @@ def _student(trainer: Trainer) -> Student:
     """By now the task has loaded every split that the run reads."""
     model = trainer.get_model()
     limit = utils.resolve_max_positions(trainer.task.max_positions(), model.max_positions())
-    limits: dict[str, Limit | None] = dict.fromkeys(trainer.task.datasets, limit)
+    limits: dict[str, Limit | None] = {}
+    if not trainer.cfg.dataset.disable_validation:  # Official fairseq loads the validation data in any case.
+        limits = dict.fromkeys(trainer.task.datasets, limit)
     limits[trainer.cfg.dataset.train_subset] = utils.resolve_max_positions(limit, trainer.cfg.dataset.max_tokens)
     return Student(task=trainer.task, model=model, limits=limits)
 
@@ -59,7 +61,7 @@ def _student(trainer: Trainer) -> Student:
 def _prepared_by(teacher: Teacher, batches: EpochBatchIterator) -> EpochBatchIterator:
     """A task hands out the same iterator in every epoch, and it is wrapped once."""
     if isinstance(teacher, SavedTeacher) and not isinstance(batches.collate_fn, _Collater):
-        batches.collate_fn = _Collater(collate=batches.collate_fn, teacher=teacher)
+        batches.collate_fn = _Collater(collate=batches.collate_fn, add_entries=teacher.with_entries)
     return batches
 
 
