@@ -6,10 +6,11 @@ The public names are those in `__all__`, here and in `xentw.utils`. Every other 
 import sys
 
 from xentw import utils
+from xentw.engine.outcome import LossOutput
 from xentw.engine.sources import Projection, TopK
 from xentw.losses.comparisons import distillation_loss, rdrop_loss
 from xentw.losses.functional import cross_entropy, linear_cross_entropy
-from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LossOutput
+from xentw.losses.modules import CrossEntropyLoss, LinearCrossEntropyLoss
 from xentw.losses.scores import TokenScores, token_scores, top_k
 from xentw.losses.stand_ins import label_smoothed_nll_loss, spatial_softmax_with_loss
 from xentw.weights.schemes import class_weights

@@ -28,7 +28,8 @@ def test_fusing_is_never_worse(problem):
     fused, unfused = count(LOSSES["fused"], problem), count(LOSSES["unfused"], problem)
     assert fused.peak <= min(1.02 * unfused.peak, 6 * vh + 6 * nh + 256 * MIB)
     assert fused.moved <= 1.3 * unfused.moved
-    assert (fused.operations, fused.waits) == (3 * matmul, 1)
+    assert fused.operations == (4 if problem.dtype == torch.float16 else 3) * matmul
+    assert fused.waits == (3 * matmul > 1e13)
 
 
 @pytest.mark.parametrize("problem", DENSE, ids=str)

@@ -12,8 +12,7 @@ from tests.support.backends import as_projection, gradient_of
 from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_pair_loss, random_problem
 from tests.support.plans import PLANS, forced
-from xentw.engine.projection import accumulate
-from xentw.engine.sources import Distillation, RDrop
+from xentw.engine.call import Comparison
 from xentw.engine.terms import DIVERGENCES
 from xentw.losses.modules import evaluate_terms
 
@@ -102,12 +101,11 @@ def test_rdrop_with_one_weight_for_both_sides(backend, plan, reduction, biases):
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_rdrop_holds_one_gradient_for_a_shared_weight(monkeypatch):
-    shapes, allocate = [], accumulate.allocate
-    monkeypatch.setattr(accumulate, "allocate", lambda shape, *rest: shapes.append(shape) or allocate(shape, *rest))
-    weight = torch.randn(9, 4, requires_grad=True)
-    xentw.rdrop_loss(*(xentw.Projection(torch.randn(3, 4), weight) for _ in "12"), torch.arange(3)).backward()
-    assert shapes.count(weight.shape) == 1
+def test_rdrop_holds_one_gradient_for_a_shared_weight():
+    weight, saved = torch.randn(9, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        xentw.rdrop_loss(*(xentw.Projection(torch.randn(3, 4), weight) for _ in "12"), torch.arange(3))
+    assert [tensor.shape for tensor in saved if tensor is not weight].count(weight.shape) == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -123,7 +121,7 @@ def test_half_precision_with_the_classes_on_another_axis(backend, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_fused_float16_neither_overflows_nor_underflows(backend, plan, kind):
+def test_fused_float16_is_rounded_after_the_loss_scale(backend, plan, kind):
     torch.manual_seed(0)
     first, second = (torch.randn(4, 9).mul(8).half().requires_grad_() for _ in range(2))
     options = {"alpha": 1.0, "distillation_temperature": 4.0, "position_weight": torch.tensor(1e-7), "reduction": "sum"}
@@ -176,10 +174,10 @@ def test_each_term_is_told_apart(backend, kind, fused):
     sides = [side.to(backend.device) for side in (first, second)]
     sides[0] = xentw.Projection(sides[0], torch.eye(7, device=backend.device)) if fused else sides[0]
     student, other = sides
-    pairing = Distillation(teacher=other, divergence=kind, alpha=0.25)
-    if kind == "rdrop":
-        pairing = RDrop(second=other, alpha=0.25)
-    found = evaluate_terms(module, student, target.to(backend.device), entropy=True, pairing=pairing)
+    comparison = Comparison(symmetric=True, alpha=0.25) if kind == "rdrop" else Comparison(divergence=kind, alpha=0.25)
+    found = evaluate_terms(
+        module, student, target.to(backend.device), entropy=True, second=other, comparison=comparison
+    )
     assert_near(found.entropy, torch.special.entr(first.softmax(1)).sum(1) * (target != 1))
     own, whole = (expected_pair_loss(first, second, target, kind=kind, alpha=alpha, **options) for alpha in (0, 1))
     assert_near(found.cross_entropy, own)

@@ -12,7 +12,8 @@ from tests.support.backends import as_projection, gradient_of
 from tests.support.counting import watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_pair_loss, random_problem
 from tests.support.plans import PLANS, forced
-from xentw.engine.sources import Distillation, Ensemble
+from xentw.engine.call import Comparison
+from xentw.engine.sources import Ensemble
 from xentw.engine.terms import DIVERGENCES
 from xentw.losses.modules import evaluate_terms
 
@@ -27,8 +28,8 @@ def source(request):
 def divergence_of(backend, student, teacher, **settings):
     module = xentw.CrossEntropyLoss(backend=backend.name)
     teacher = Ensemble(list(map(backend.move, teacher))) if isinstance(teacher, list) else backend.move(teacher)
-    pairing = Distillation(teacher=teacher, alpha=1.0, **settings)
-    return evaluate_terms(module, backend.move(student), backend.move(torch.tensor([0])), pairing=pairing).loss.item()
+    pair = {"second": teacher, "comparison": Comparison(alpha=1.0, **settings)}
+    return evaluate_terms(module, backend.move(student), backend.move(torch.tensor([0])), **pair).loss.item()
 
 
 def test_known_values(backend, source):
@@ -81,10 +82,11 @@ def test_random_problems_match_float64(backend, teacher_kind, kind, variant):
     )
 
     call = {name: backend.move(options.pop(name, None)) for name in ("position_weight", "denominator")}
-    pairing = Distillation(teacher=teacher, divergence=kind, temperature=temperature, shared_classes=True, **pair)
+    comparison = Comparison(divergence=kind, temperature=temperature, shared_classes=True, **pair)
+    call |= {"second": teacher, "comparison": comparison}
     with forced(PLANS[seed % 4 - 1]) as plan:
         module = xentw.CrossEntropyLoss(dim=-1, backend=backend.name, **options, **plan).to(backend.device)
-        found = evaluate_terms(module, backend.move(student), backend.move(target), pairing=pairing, **call).loss.cpu()
+        found = evaluate_terms(module, backend.move(student), backend.move(target), **call).loss.cpu()
         upstream = torch.randn(found.shape)
         gradients = torch.autograd.grad(found, leaves, upstream)
     assert_near(found, expected, floor=temperature**2)

@@ -14,10 +14,7 @@ from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
 from xentw.engine import operators
 from xentw.engine.arranging import arrange
-from xentw.engine.call import Request
-from xentw.engine.options import Options
-from xentw.engine.shapes import extent_of
-from xentw.engine.sources import RDrop
+from xentw.engine.call import Call, Comparison
 from xentw.kernels import trial
 
 P, Y = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3])
@@ -194,11 +191,11 @@ def test_opcheck(kind):
     t = inputs(3)
     first = xentw.Projection(t.logits, t.matrix) if "fused" in kind else t.logits
     first = t.logits.detach().mT.contiguous().mT.requires_grad_() if kind == "planes" else first
-    options = Options(weight=t.weight, ignore_index=1, label_smoothing=0.1, recompute="pair" in kind)
-    request = Request(options=options, input=first, target=t.target, dim=-1, position_weight=t.position_weight)
-    request.predict = True
-    request.pairing = RDrop(second=inputs(3).logits) if "pair" in kind else None
-    arguments = operators.flatten(*arrange(request, extent_of(first, -1, options)))
+    call = Call(target=t.target, dim=-1, weight=t.weight, position_weight=t.position_weight, ignore_index=1)
+    call.label_smoothing, call.predict, second = 0.1, True, None
+    if "pair" in kind:
+        call.comparison, call.recompute, second = Comparison(symmetric=True), True, inputs(3).logits
+    arguments = operators.flatten(call, arrange(call, first, second))
     torch.library.opcheck(torch.ops.xentw.loss.default, tuple(arguments))
     with torch.no_grad():
         results = operators.present(operators.RESULT_NAMES, torch.ops.xentw.loss.default(*arguments))

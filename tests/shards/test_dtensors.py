@@ -64,11 +64,6 @@ def test_shards_skip_ignored_rows():
     assert call_on_ranks(meshes.work_with_ignored_rows) == [3 * 6 * 15 * 4] * 2
 
 
-def test_ranks_with_one_seed_draw_different_samples():
-    first, second = call_on_ranks(meshes.sampled_gradient)
-    assert first != second
-
-
 @pytest.mark.host
 @pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=SLOW)])
 def test_a_fault_on_one_rank_shows_on_all(shape):

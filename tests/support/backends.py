@@ -31,7 +31,7 @@ class Backend(NamedTuple):
         if isinstance(value, xentw.Projection):
             return xentw.Projection(self.move(value.hidden), self.move(value.weight), self.move(value.bias))
         if isinstance(value, xentw.TopK):
-            return xentw.TopK(*map(self.move, value))
+            return xentw.TopK(*map(self.move, (*value, value.log_rest)), value.temperature)
         if not isinstance(value, torch.Tensor) or value.device.type == self.device:
             return value
         return value.to(self.device) if value.is_contiguous() else MovedView.apply(value, self.device)
@@ -42,7 +42,7 @@ class Backend(NamedTuple):
 
     def token_scores(self, *arguments, **options):
         found = xentw.token_scores(*map(self.move, arguments), backend=self.name, **options)
-        return xentw.TokenScores(*(None if part is None else part.cpu() for part in found))
+        return xentw.TokenScores(*(None if part is None else part.cpu() for part in (*found, found.logsumexp)))
 
     def cross_entropy(self, *arguments, **options):
         return self._call(xentw.cross_entropy, *arguments, **options)

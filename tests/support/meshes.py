@@ -203,6 +203,180 @@ def work_with_ignored_rows(rank):
     return watch.multiplications
 
 
+def collectives_of(step):
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as record:
+        result = step()
+    return result, [event for event in record.events() if event.name.startswith("gloo:")]
+
+
+def _random_side(chance, mesh, roles, shape, classes, fused, dim):
+    """The leaves on one device, and on the mesh."""
+    if not fused:
+        x = (torch.randn(*shape, classes) * 3).movedim(-1, dim).contiguous().requires_grad_()
+        axes = {"classes": dim, "rows": int(dim == 0), "copies": None}
+        return [x], [spread(x, mesh, *(Replicate() if axes[role] is None else Shard(axes[role]) for role in roles))]
+    leaves = [torch.randn(size).requires_grad_() for size in ((*shape, 4), (classes, 4), (classes,))]
+    in_sequence = chance.random() < 0.3  # cut along the positions where the weight is cut along the classes
+    of_hidden = [Shard(0) if role == "rows" or (role == "classes" and in_sequence) else Replicate() for role in roles]
+    of_weight = [Shard(0) if role == "classes" else Replicate() for role in roles]
+    given = [
+        spread(leaves[0], mesh, *of_hidden),
+        spread(leaves[1], mesh, *of_weight),
+        spread(leaves[2], mesh, *of_weight),
+    ]
+    plain = chance.choice([2, None] + [0] * ("rows" not in roles) + [1] * ("classes" not in roles))
+    if plain is not None:
+        given[plain] = leaves[plain].detach().requires_grad_()
+    return leaves, given
+
+
+def random_problem_on(mesh, seed, plan):
+    chance = random.Random(-seed - 1)
+    roles = [chance.choice(["classes", "classes", "rows", "copies"]) for _ in range(mesh.ndim)]
+    shape, classes = chance.choice([(1,), (13,), (5, 3)]), chance.choice([2, 4, 6, 37, 2050])
+    kind, fused = [None, None, "forward_kl", "reverse_kl", "rdrop"][seed % 5], [chance.random() < 0.4 for _ in "12"]
+    dim = len(shape) if kind or fused[0] else chance.randrange(len(shape) + 1)
+    target, options = random_problem(seed, shape, classes)
+    sides = [_random_side(chance, mesh, roles, shape, classes, fused[side], dim) for side in range(2 if kind else 1)]
+    exact = [[leaf.detach().double().requires_grad_() for leaf in leaves] for leaves, _ in sides]
+    logits = [F.linear(*side) if len(side) > 1 else side[0] for side in exact]
+    sources = [xentw.Projection(*given) if len(given) > 1 else given[0] for _, given in sides]
+    leaves, exact = [leaf for _, given in sides for leaf in given], [leaf for side in exact for leaf in side]
+    if options["position_weight"] is not None and seed % 2:
+        leaves.append(options["position_weight"].requires_grad_())
+        exact.append(leaves[-1])
+    if not kind and not fused[0] and seed % 3 == 0 and classes < 40:  # the oracle takes each class in turn
+        target = torch.randn(logits[0].shape).softmax(dim)
+    given = {
+        **options,
+        **plan,
+        "dim": dim,
+        "backend": "auto" if target.is_floating_point() else chance.choice(["auto", "auto", "lean", "reference"]),
+    }
+    if classes < 40 and seed % 16 == 1 and not target.is_floating_point():
+        given["backend"] = "triton"
+    if options["weight"] is not None and chance.random() < 0.5:
+        given["weight"] = spread(options["weight"], mesh, *[Shard(0)] * mesh.ndim)
+    on_mesh = spread(target, mesh, *[chance.choice([Shard(0), Replicate()])] * mesh.ndim) if seed % 4 < 2 else target
+
+    if kind == "rdrop":
+        found, expected = (
+            xentw.rdrop_loss(*sources, on_mesh, alpha=2, **given),
+            expected_pair_loss(*logits, target, kind=kind, alpha=2, **options),
+        )
+    elif kind:
+        pair = {"alpha": 0.4, "distillation_temperature": 0.8}
+        found = xentw.distillation_loss(*sources, on_mesh, divergence=kind, **pair, **given)
+        expected = expected_pair_loss(*logits, target, kind=kind, **pair, **options)
+    else:
+        call = {name: given.pop(name, None) for name in ("position_weight", "denominator")}
+        module = xentw.CrossEntropyLoss(**given)
+        found, nll, _, prediction = module.evaluate(sources[0], on_mesh, predict=True, **call)
+        expected = expected_loss(logits[0], target, dim=dim, **options)
+        if not target.is_floating_point():
+            shaping = {name: options[name] for name in ("ignore_index", "temperature", "softcap")}
+            assert_near(whole(nll), expected_loss(logits[0], target, dim=dim, reduction="none", **shaping), floor=1)
+            kept = target != (-7 if options["ignore_index"] is None else options["ignore_index"])
+            assert torch.equal(whole(prediction), logits[0].argmax(dim) * kept)
+    assert found.placements == (Replicate(),) * mesh.ndim
+    assert_near(found.to_local(), expected, floor=1)
+    upstream = torch.randn(found.shape)
+    gradients = torch.autograd.grad(found, leaves, spread(upstream, mesh, *found.placements), allow_unused=True)
+    wanted = torch.autograd.grad(expected, exact, upstream.double(), allow_unused=True)
+    for gradient, right, leaf in zip(gradients, wanted, leaves, strict=True):
+        assert (gradient is None) == (right is None)
+        if right is not None:
+            assert getattr(gradient, "placements", None) == getattr(leaf, "placements", None)
+            # A position weight's gradient under a mean is the difference of two losses.
+            cancelling = float(expected.detach().abs().max()) if leaf is options["position_weight"] else 1
+            assert_near(
+                whole(gradient), right, TOLERANCE[torch.float32], max(cancelling, float(upstream.abs().max()), 1)
+            )
+
+
+def random_problems(shape, seeds, rank):
+    use_triton_interpreter()
+    torch.set_num_threads(1)
+    mesh = init_device_mesh("cpu", shape)
+    for seed in seeds:
+        try:
+            with forced(PLANS[seed // 5 % 3]) as plan, always_waiting() if seed % 2 else contextlib.nullcontext():
+                random_problem_on(mesh, seed, plan)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+    return len(seeds)
+
+
+def known_values(rank):
+    mesh, found = init_device_mesh("cpu", (2,)), []
+    for row, target in (([2, 0, -1, 1], 3), ([0, -200, -400, 1], 3), ([1, 0, 2, -1, 3], 4)):
+        logits, hidden = torch.tensor([row], dtype=torch.float32), torch.ones(1, 1)
+        for source in (spread(logits, mesh, Shard(1)), xentw.Projection(hidden, spread(logits.T, mesh, Shard(0)))):
+            found.append(xentw.cross_entropy(source, torch.tensor([target]), label_smoothing=0.1).item())
+    return found
+
+
+def other_entry_points(rank):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    x, target = torch.randn(2, 5, 3, 5, requires_grad=True), torch.randint(5, (2, 5, 3))
+    masked = x.detach().masked_fill(torch.arange(5) >= 3, -torch.inf).requires_grad_()  # all of one rank's classes
+    calls = [
+        (x, 3, lambda given: sum(xentw.label_smoothed_nll_loss(given, target, 0.1, 1))),
+        (x, 1, lambda given: xentw.spatial_softmax_with_loss(given, target.mT.reshape(2, 3, 5) - 1, scale=2)[1]),
+        (x, 3, lambda given: xentw.cross_entropy(given.abs(), target, dim=3, input_kind="probs", label_smoothing=0.1)),
+        (x, 3, lambda given: xentw.distillation_loss(given, x.detach().flip(0), dim=3)),
+        (x, 3, torch.compile(lambda given: xentw.cross_entropy(given, target, dim=3), backend="eager")),
+        (masked, 3, lambda given: xentw.rdrop_loss(given, given * 2, target % 3, dim=3, temperature=0.5)),
+    ]
+    for leaf, axis, call in calls:
+        given = spread(leaf, mesh, Shard(axis))
+        found, expected = call(given), call(leaf)
+        assert_near(whole(found), expected, floor=1)
+        assert_near(whole(torch.autograd.grad(found, given)[0]), torch.autograd.grad(expected, leaf)[0], floor=1)
+    summands = DTensor.from_local(x.detach() / 2, mesh, [Partial()])
+    assert_near(whole(xentw.cross_entropy(summands, target, dim=3)), F.cross_entropy(x.movedim(3, 1), target))
+    given = spread(x, mesh, Shard(3))
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(xentw.cross_entropy(given, target, dim=3), given, create_graph=True)
+    return len(calls)
+
+
+def refusals(rank):
+    """The errors of what cannot run over shards of the classes. Over shards of the rows, some of it runs."""
+    torch.manual_seed(0)
+    mesh, target = init_device_mesh("cpu", (2,)), torch.arange(6)
+    hidden, weight, teacher = torch.randn(6, 4), torch.randn(8, 4, requires_grad=True), torch.randn(6, 8)
+    logits = spread(hidden @ weight.T, mesh, Shard(1))
+    calls = [
+        lambda: xentw.distillation_loss(logits, teacher, target, divergence="jsd"),
+        lambda: xentw.distillation_loss(logits, xentw.top_k(teacher, 2), target),
+        lambda: xentw.token_scores(logits, target),
+        lambda: xentw.top_k(logits, 2),
+        lambda: xentw.linear_cross_entropy(hidden, spread(weight, mesh, Shard(0)), target, gradient_samples=2),
+        lambda: xentw.linear_cross_entropy(hidden, spread(weight, mesh, Replicate()), target, gradient_samples=2),
+    ]
+    errors = []
+    for call in calls:
+        with pytest.raises(ValueError, match=r"\w") as caught:
+            call()
+        errors.append(str(caught.value))
+    by_rows = xentw.distillation_loss(spread(hidden @ weight.T, mesh, Shard(0)), teacher, target, divergence="jsd")
+    assert_near(whole(by_rows), expected_pair_loss(hidden @ weight.T, teacher, target, kind="jsd", alpha=0.5))
+    return errors
+
+
+def work_with_ignored_rows(rank):
+    """The multiplications of this rank's matmuls, with 14 of 20 rows ignored."""
+    torch.manual_seed(0)
+    mesh, target = init_device_mesh("cpu", (2,)), torch.arange(20).masked_fill(torch.arange(20) >= 6, -100)
+    hidden, weight = torch.randn(20, 4, requires_grad=True), torch.randn(30, 4, requires_grad=True)
+    hidden, weight = spread(hidden, mesh, Replicate()), spread(weight, mesh, Shard(0))
+    with always_waiting(), watch_work() as watch:
+        xentw.linear_cross_entropy(hidden, weight, target).backward()
+    return watch.multiplications
+
+
 def sampled_gradient(rank):
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 4), torch.randn(50, 4, requires_grad=True)

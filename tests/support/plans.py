@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from xentw.engine.projection import kept_rows, plans
+from xentw.engine.projection import plans
 
 PLANS = ("keep", "accumulate", "recompute")
 
@@ -24,4 +24,4 @@ def forced(plan, **sizes):
 
 def always_waiting():
     """Every backend finds the ignored rows, as it does for a large call."""
-    return mock.patch.object(kept_rows, "WORTH_A_WAIT", 0)
+    return mock.patch.object(plans, "WORTH_A_WAIT", 0)

@@ -1,209 +1,344 @@
-"""From a request to a call: its tensors checked, and put in the one form that the engine takes."""
+"""Checking a call's options and tensors, and putting them in the one form that the engine takes."""
 
 import math
-from functools import partial
+import numbers
 
 import torch
 from torch import Tensor
 
 from xentw._compat.torch import detached
-from xentw.checks import check_choice, check_number
-from xentw.engine import shapes
-from xentw.engine.call import NOTHING, ROWS_ONLY, Call, ClassShard, Comparison, Request, Sources, Wanted
-from xentw.engine.options import Options
-from xentw.engine.shapes import Extent
-from xentw.engine.sources import (
-    Distillation,
-    Ensemble,
-    Projection,
-    RDrop,
-    Source,
-    TopK,
-    mapped,
-    rows_of,
-    some_classes,
-    tensors_of,
-)
+from xentw.checks import check_choice, check_count, check_number, check_tensor
+from xentw.engine.call import Call, Comparison, Side
+from xentw.engine.options import CONVENTIONS, INPUT_KINDS, REDUCTIONS, Options
+from xentw.engine.sources import Ensemble, Projection, Second, Source, TopK
 from xentw.engine.terms import DIVERGENCES, make_divergence
+from xentw.kernels import BACKENDS
 from xentw.kernels.arithmetic import floored_log
 from xentw.kernels.interface import arithmetic_dtype
 
-
-def arrange(request: Request, extent: Extent, shard: ClassShard | None = None) -> tuple[Call, Sources]:
-    """`extent` is that of `request.input`. With a shard, the caller has checked the target and the weights."""
-    options = request.options
-    if shard is None:
-        check_fit(request, extent)
-    first = classes_last(request.input, extent.axis, options)
-    device = rows_of(first).device
-    dtype = arithmetic_dtype(extent.dtype)
-    _check_devices(request, device)
-
-    chosen = None if request.chosen is None else _by_position(request.chosen, extent).long()
-    position_weight = request.position_weight
-    if position_weight is not None:
-        position_weight = position_weight.to(device, dtype).expand(extent.positions).reshape(-1).contiguous()
-    call = Call(
-        options=options,
-        classes=extent.classes,
-        target=_target(request, chosen, extent, device),
-        position_weight=position_weight,
-        denominator=_denominator(request, dtype, device),
-        dtype=extent.dtype,
-        wanted=_wanted(first),
-        second_wanted=NOTHING,
-        predict=request.predict,
-        entropy=request.entropy,
-        chosen=chosen,
-        shard=shard,
-    )
-    if request.pairing is None:
-        return call, Sources(first)
-    if isinstance(request.pairing, RDrop):
-        return call, Sources(first, _add_rdrop(call, first, request.pairing, extent, request.dim))
-    return call, Sources(first, _add_distillation(call, request.pairing, extent, request.dim))
+_CHOICES = {"reduction": REDUCTIONS, "convention": CONVENTIONS, "input_kind": INPUT_KINDS, "backend": BACKENDS}
 
 
-def check_fit(request: Request, extent: Extent) -> None:
-    """Raise unless the target and the weights fit scores of this extent."""
-    shapes.check_weights(request.options, request.position_weight, extent)
-    if request.chosen is not None:
-        shapes.check_chosen(request.chosen, extent)
-    elif request.target is not None or not isinstance(request.pairing, Distillation):
-        shapes.check_target(request.target, extent)
+def arrange(call: Call, input: Source, second: Second | None) -> list[Side]:
+    """Check the call, flatten its positions, and complete it in place. Returns its sides."""
+    check_options(call)
+    shape, axis, call.dtype = extent_of(input, call.dim, call.input_kind)
+    call.positions = shape[:axis] + shape[axis + 1 :]
+    call.classes = call.all_classes = call.compared_classes = shape[axis]
+    if call.shard is not None:
+        call.all_classes = call.shard.all_classes
+        call.is_spread = bool(call.shard.groups)
+    check_fit(call, call.positions, axis, call.all_classes)
 
+    sides = [side_of(input, axis, call.dtype, call.input_kind)]
+    if call.comparison is not None:
+        sides += _arrange_comparison(call, call.comparison, sides[0], second, axis)
+    _arrange_positions(call, axis)
 
-def classes_last(source: Source, axis: int, options: Options) -> Source:
-    """Log-scores of at most three axes, or contiguous ones. It is a view if the input is dense or channels-last."""
-    if isinstance(source, Projection):
-        return source
-    if options.input_kind == "probs":
-        source = floored_log(source.to(arithmetic_dtype(source.dtype)))
-    shape = source.shape
-    if axis == len(shape) - 1 and (axis < 3 or source.is_contiguous()):
-        return source
-    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    if after == 1:
-        return source.movedim(axis, -1).reshape(before, shape[axis])
-    return source.movedim(axis, -1).reshape(before, after, shape[axis])
-
-
-def _check_devices(request: Request, device: torch.device) -> None:
-    if request.target is not None and request.target.device != device:
-        raise ValueError(f"expected one device, but input is on {device}, target is on {request.target.device}")
-    if request.pairing is None and request.chosen is None and not isinstance(request.input, Projection):
-        return
-    others = tensors_of(request.input) + tensors_of(second_of(request)) + tensors_of(request.chosen)
+    device = sides[0].rows.device
+    others = [call.target, call.top_classes, call.top_log_probs, call.top_log_rest]
+    call.is_fused = len(sides) > 2
+    for side in sides:
+        others += [side.rows, side.weight, side.bias]
+        call.is_fused = call.is_fused or side.weight is not None
+        call.wants_gradients = call.wants_gradients or side.wants_rows or side.wants_weight or side.wants_bias
     for tensor in others:
-        if isinstance(tensor, Tensor) and tensor.device != device:
-            raise ValueError(f"expected one device, but input is on {device}, another tensor is on {tensor.device}")
+        if tensor is not None and tensor.device != device:
+            name = "target" if tensor is call.target else "another tensor"
+            raise ValueError(f"expected one device, but input is on {device}, {name} is on {tensor.device}")
+    if call.is_fused:
+        for side in sides:
+            side.rows = as_matrix(side.rows)
+    return sides
 
 
-def second_of(request: Request) -> Source | Ensemble | TopK | None:
-    if request.pairing is None:
-        return None
-    return request.pairing.second if isinstance(request.pairing, RDrop) else request.pairing.teacher
+def check_options(options: Options) -> None:
+    """Raise for all that can be known without reading a tensor."""
+    if options.weight is not None:
+        _check_class_vector("weight", options.weight)
+    if options.smoothing_prior is not None:
+        _check_class_vector("smoothing_prior", options.smoothing_prior)
+    if options.ignore_index is not None and not isinstance(options.ignore_index, (int, numbers.Integral)):
+        raise TypeError(f"ignore_index must be an integer or None, not {options.ignore_index!r}")
+    for name, choices in _CHOICES.items():
+        check_choice(name, getattr(options, name), choices)
+    check_number("label_smoothing", options.label_smoothing, most=1)
+    check_temperature("temperature", options.temperature)
+    check_number("focal_gamma", options.focal_gamma)
+    check_number("z_loss", options.z_loss)
+    if options.softcap is not None:
+        check_number("softcap", options.softcap, positive=True)
+    if not isinstance(options.recompute, bool):
+        raise TypeError(f"recompute must be True or False, not {options.recompute!r}")
+    if options.gradient_samples is not None:
+        check_count("gradient_samples", options.gradient_samples)
+
+    if options.smoothing_prior is not None and options.convention != "nonpad":
+        raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {options.convention!r}")
+    if options.input_kind != "logits" and (options.z_loss or options.softcap):
+        name = "z_loss" if options.z_loss else "softcap"
+        raise ValueError(f"{name} needs logits, but the input is {options.input_kind}, which has lost its normaliser")
 
 
-def _wanted(source: Source) -> Wanted:
-    if not torch.is_grad_enabled():
-        return NOTHING
-    if not isinstance(source, Projection):
-        return ROWS_ONLY if source.requires_grad else NOTHING
-    of_bias = source.bias is not None and source.bias.requires_grad
-    return Wanted(rows=source.hidden.requires_grad, weight=source.weight.requires_grad, bias=of_bias)
+def check_temperature(name: str, temperature: float) -> None:
+    if isinstance(temperature, Tensor):
+        raise TypeError(
+            f"{name} must be a number, not a tensor. To learn it, or to give each position its own, divide the logits "
+            "by it, or the hidden states and the bias"
+        )
+    check_number(name, temperature, positive=True)
 
 
-def _by_position(entries: Tensor, extent: Extent) -> Tensor:
-    """Positions x K. A copy, because the backward pass reads it, and by then the caller may have changed it."""
-    count = entries.shape[-1] if entries.dim() > len(extent.positions) else 1
-    return entries.reshape(-1, count).clone(memory_format=torch.contiguous_format)
+def extent_of(source: Source, dim: int | None, input_kind: str = "logits") -> tuple[torch.Size, int, torch.dtype]:
+    """The shape, the class axis and the dtype of a source's scores. It raises unless the source is sound."""
+    if isinstance(source, Projection):
+        return _extent_of_projection(source, dim, input_kind)
+    check_tensor("input", source)
+    shape, dtype = source.shape, source.dtype
+    rank = len(shape)
+    if not dtype.is_floating_point:
+        raise TypeError(f"input must be floating-point, not {dtype}")
+    if not rank:
+        raise ValueError("input of shape () has no class axis")
+    if dim is None and rank > 2:
+        raise ValueError(f"input of shape {tuple(shape)} needs dim: -1 for classes last, 1 for N x C x ...")
+    if dim is not None and not -rank <= dim < rank:
+        raise ValueError(f"dim must be in [{-rank}, {rank}) for input of shape {tuple(shape)}, not {dim}")
+    if input_kind == "probs":
+        dtype = arithmetic_dtype(dtype)
+    return shape, rank - 1 if dim is None else dim % rank, dtype
 
 
-def _target(request: Request, chosen: Tensor | None, extent: Extent, device: torch.device) -> Tensor:
-    target, ignore_index = request.target, request.options.ignore_index
-    if target is None:  # Any class will do, so long as it says which positions are ignored.
-        target = torch.zeros(extent.positions, dtype=torch.int64, device=device).reshape(-1)
-        if chosen is None or ignore_index is None:
-            return target
-        kept = (chosen != ignore_index).to(torch.int32).argmax(1, keepdim=True)
-        return chosen.gather(1, kept).reshape(-1)
-    if target.is_floating_point():
-        return target.movedim(extent.axis, -1).reshape(-1, extent.classes).to(arithmetic_dtype(extent.dtype))
-    if target.dim() != 1:
-        target = target.reshape(-1)
-    return target.contiguous() if target.dtype == torch.int64 else target.long().contiguous()
+def check_fit(call: Call, positions: tuple[int, ...], axis: int, classes: int) -> None:
+    """Raise unless the target and the weights fit scores of these positions and classes."""
+    if classes == 0:
+        raise ValueError(f"there must be at least one class, but the scores have none on axis {axis}")
+    for name, vector in (("weight", call.weight), ("smoothing_prior", call.smoothing_prior)):
+        if vector is not None and vector.shape[0] != classes:
+            raise ValueError(f"{name} must have one number for each of {classes} classes, not {vector.shape[0]}")
+    if call.position_weight is not None:
+        check_tensor("position_weight", call.position_weight)
+        given, wanted = tuple(call.position_weight.shape), tuple(positions)
+        from_the_end = zip(given[::-1], wanted[::-1], strict=False)
+        if len(given) > len(wanted) or any(size != 1 and size != whole for size, whole in from_the_end):
+            raise ValueError(f"position_weight of shape {given} does not broadcast to the target's {wanted}")
+
+    target = call.target
+    if call.gives_scores:
+        _check_integers("classes", target)
+        if target.shape != positions and not _has_entries(target, positions):
+            raise ValueError(
+                f"classes must have the positions' shape {tuple(positions)}, or one more axis of K classes, not "
+                f"shape {tuple(target.shape)}"
+            )
+        return
+    check_tensor("target", target)
+    shape = (*positions[:axis], classes, *positions[axis:])
+    is_numbers = target.dtype != torch.bool and not target.dtype.is_complex
+    if not is_numbers or target.shape != (shape if target.dtype.is_floating_point else positions):
+        error = TypeError if not is_numbers or target.shape == positions else ValueError
+        raise error(
+            f"for scores of shape {shape} with classes on axis {axis}, target must be integers of shape "
+            f"{tuple(positions)} or floating-point shares of shape {shape}, not {target.dtype} of shape "
+            f"{tuple(target.shape)}"
+        )
 
 
-def _denominator(request: Request, dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    denominator, reduction = request.denominator, request.options.reduction
+def side_of(source: Source, axis: int, dtype: torch.dtype, input_kind: str = "logits") -> Side:
+    """A checked source, with its classes last. Dense or channels-last logits are not copied."""
+    has_gradients = torch.is_grad_enabled()
+    if isinstance(source, Projection):
+        side = Side(source.hidden, source.weight, source.bias, dtype)
+        side.wants_weight = has_gradients and source.weight.requires_grad
+        side.wants_bias = has_gradients and source.bias is not None and source.bias.requires_grad
+    else:
+        scores = floored_log(source.to(dtype)) if input_kind == "probs" else source
+        shape = scores.shape
+        if axis != len(shape) - 1 or (axis >= 3 and not scores.is_contiguous()):
+            before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+            groups = (before,) if after == 1 else (before, after)
+            scores = scores.movedim(axis, -1).reshape(*groups, shape[axis])
+        side = Side(scores, None, None, dtype)
+    side.wants_rows = has_gradients and side.rows.requires_grad
+    return side
+
+
+def as_matrix(rows: Tensor) -> Tensor:
+    """With one axis of positions."""
+    return rows[None] if rows.dim() == 1 else rows.flatten(0, -2)
+
+
+def members_of(second: Source | Ensemble) -> list[Source]:
+    if not isinstance(second, Ensemble):
+        return [second]
+    if not second.members:
+        raise ValueError("an ensemble needs at least one member")
+    return list(second.members)
+
+
+def tensors_of(source: Second | None) -> list[Tensor | None]:
+    """All that an unchecked source holds, for a question such as whether any is a DTensor."""
+    if isinstance(source, Projection):
+        return [source.hidden, source.weight, source.bias]
+    if isinstance(source, Ensemble):
+        return [tensor for member in source.members for tensor in tensors_of(member)]
+    if isinstance(source, TopK):
+        return [source.classes, source.log_probs, source.log_rest]
+    return [source]
+
+
+def _arrange_positions(call: Call, axis: int) -> None:
+    """Give the target and the position weights one axis of positions, and put the denominator on the device."""
+    target, dtype = call.target, arithmetic_dtype(call.dtype)
+    if call.gives_scores:  # a copy, since the backward pass reads it, and by then the caller may have changed it
+        entries = target.shape[-1] if target.dim() > len(call.positions) else 1
+        call.chosen = target.reshape(-1, entries).to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+        call.target = call.chosen[:, 0]
+    elif target.dtype.is_floating_point:
+        call.target = target.movedim(axis, -1).reshape(-1, call.classes).to(dtype)
+    else:
+        call.target = target.flatten().long().contiguous()
+    if call.position_weight is not None:
+        call.position_weight = call.position_weight.to(target.device, dtype).expand(call.positions)
+        call.position_weight = call.position_weight.flatten().contiguous()
+
+    denominator, call.denominator = call.denominator, None
     if denominator is None:
-        return None
-    if reduction != "mean":
-        raise ValueError(f"denominator needs the reduction 'mean', not {reduction!r}")
+        return
+    if call.reduction != "mean":
+        raise ValueError(f"denominator needs the reduction 'mean', not {call.reduction!r}")
     if not isinstance(denominator, Tensor):
         check_number("denominator", denominator)
-        return torch.full((), denominator, dtype=dtype, device=device)
-    if denominator.numel() != 1:
+        call.divisor = torch.full((), denominator, dtype=dtype, device=target.device)
+    elif denominator.numel() == 1:
+        call.divisor = denominator.to(target.device, dtype)
+    else:
         raise ValueError(f"denominator must be one number, not shape {tuple(denominator.shape)}")
-    return denominator.to(device, dtype)
 
 
-def _add_rdrop(call: Call, first: Source, pairing: RDrop, extent: Extent, dim: int | None) -> Source:
-    """Complete the call, and return its second source."""
-    check_number("alpha", pairing.alpha)
-    call.second_dtype = shapes.extent_of_second(pairing.second, extent, dim, call.options, any_classes=False).dtype
-    second = classes_last(pairing.second, extent.axis, call.options)
-    call.second_wanted = _wanted(second)
-    if isinstance(first, Projection) and isinstance(second, Projection):
-        call.shares_head = first.weight is second.weight and first.bias is second.bias
-    if call.shares_head:
-        call.second_wanted = Wanted(rows=call.second_wanted.rows)
-    call.comparison = Comparison(
-        symmetric=True,
-        alpha=float(pairing.alpha),
-        pair_temperature=float(call.options.temperature),
-        compared_classes=extent.classes,
+def _arrange_comparison(call: Call, given: Comparison, first: Side, second: Second | None, axis: int) -> list[Side]:
+    """Complete the call, and return the sides after the first. A `TopK` has none."""
+    comparison = call.comparison = _checked_comparison(given, call.temperature)
+    if isinstance(second, TopK) and not comparison.symmetric:
+        _arrange_top_k(call, second, comparison.temperature)
+        return []
+    if isinstance(second, Ensemble) and comparison.teacher_softcap:
+        raise ValueError("an ensemble takes no soft cap: cap each member's logits")
+
+    sides = []
+    for member in members_of(second):  # type: ignore[arg-type]
+        shape, own_axis, dtype = extent_of(member, call.dim, call.input_kind)
+        has_same_positions = own_axis == axis and shape[:axis] + shape[axis + 1 :] == call.positions
+        if not has_same_positions or (shape[axis] != call.classes and not comparison.shared_classes):
+            expected = (*call.positions[:axis], call.classes, *call.positions[axis:])
+            raise ValueError(f"both sides must have one shape and class axis, not {expected} and {tuple(shape)}")
+        if (call.dtype == torch.float64) != (dtype == torch.float64):
+            raise TypeError(f"both sides or neither must be float64, not {call.dtype} and {dtype}")
+        call.compared_classes = min(call.compared_classes, shape[axis])
+        sides.append(side_of(member, axis, dtype, call.input_kind))
+    if not comparison.symmetric:
+        return [_as_teacher(side, call.compared_classes) for side in sides]
+    (other,) = sides
+    call.shares_head = first.weight is not None and first.weight is other.weight and first.bias is other.bias
+    return sides
+
+
+def _checked_comparison(given: Comparison, own_temperature: float) -> Comparison:
+    """A copy whose numbers are floats."""
+    check_number("alpha", given.alpha, most=math.inf if given.symmetric else 1)
+    check_temperature("distillation_temperature", given.temperature)
+    check_choice("divergence", given.divergence, DIVERGENCES)
+    make_divergence(given.divergence, given.jsd_beta)  # which checks its parameter
+    if given.teacher_softcap is not None:
+        check_number("teacher_softcap", given.teacher_softcap, positive=True)
+    return Comparison(
+        alpha=float(given.alpha),
+        divergence=given.divergence,
+        jsd_beta=float(given.jsd_beta),
+        temperature=float(own_temperature if given.symmetric else given.temperature),
+        teacher_softcap=None if given.teacher_softcap is None else float(given.teacher_softcap),
+        shared_classes=given.shared_classes,
+        symmetric=given.symmetric,
+        with_cross_entropy=given.with_cross_entropy,
     )
-    return second
 
 
-def _add_distillation(call: Call, pairing: Distillation, extent: Extent, dim: int | None) -> Source | Ensemble | None:
-    """Complete the call, and return its second source, which a saved teacher is not."""
-    check_number("alpha", pairing.alpha, most=1)
-    check_number("distillation_temperature", pairing.temperature, positive=True)
-    check_choice("divergence", pairing.divergence, DIVERGENCES)
-    make_divergence(pairing.divergence, pairing.jsd_beta)  # which checks its parameter
-    call.comparison = Comparison(
-        symmetric=False,
-        divergence=pairing.divergence,
-        divergence_parameter=float(pairing.jsd_beta),
-        alpha=float(pairing.alpha),
-        pair_temperature=float(pairing.temperature),
-        compared_classes=extent.classes,
-    )
-    teacher = pairing.teacher
-    if isinstance(teacher, TopK):
-        shapes.check_top_k(teacher, extent)
-        log_probs = detached(_by_position(teacher.log_probs, extent)).to(arithmetic_dtype(extent.dtype))
-        call.top_k = TopK(classes=_by_position(teacher.classes, extent).long(), log_probs=log_probs)
-        return None
-
-    of_teacher = shapes.extent_of_second(teacher, extent, dim, call.options, any_classes=pairing.shared_classes)
-    compared = min(extent.classes, of_teacher.classes)
-    call.comparison.compared_classes = compared
-    if isinstance(teacher, Ensemble):
-        call.second_dtype = arithmetic_dtype(extent.dtype)
-        members = []
-        for member in teacher.members:
-            dtype = shapes.extent_of(member, dim, call.options).dtype  # autocast's, for a Projection
-            members.append(
-                mapped(partial(Tensor.to, dtype=dtype), _frozen(member, extent.axis, compared, call.options))
-            )
-        return Ensemble(members)
-    call.second_dtype = of_teacher.dtype
-    return _frozen(teacher, extent.axis, compared, call.options)
+def _as_teacher(side: Side, classes: int) -> Side:
+    """Its first so many classes, with no gradient."""
+    if side.weight is None:
+        return Side(detached(side.rows)[..., :classes], None, None, side.dtype)
+    bias = None if side.bias is None else detached(side.bias)[:classes]
+    return Side(detached(side.rows), detached(side.weight)[:classes], bias, side.dtype)
 
 
-def _frozen(teacher: Source, axis: int, classes: int, options: Options) -> Source:
-    return some_classes(mapped(detached, classes_last(teacher, axis, options)), slice(0, classes))
+def _arrange_top_k(call: Call, teacher: TopK, temperature: float) -> None:
+    classes, log_probs, log_rest = teacher.classes, teacher.log_probs, teacher.log_rest
+    _check_integers("TopK.classes", classes)
+    check_tensor("TopK.log_probs", log_probs)
+    if not log_probs.is_floating_point():
+        raise TypeError(f"TopK.log_probs must be floating-point, not {log_probs.dtype}")
+    if classes.shape != log_probs.shape or not _has_entries(classes, call.positions):
+        raise ValueError(
+            f"for positions of shape {tuple(call.positions)}, a TopK's classes and log_probs must both have one more "
+            f"axis of K entries, not shapes {tuple(classes.shape)} and {tuple(log_probs.shape)}"
+        )
+    if teacher.temperature is not None and abs(teacher.temperature - temperature) > 1e-6 * temperature:
+        raise ValueError(
+            f"the TopK was made at temperature {teacher.temperature}, but distillation_temperature is {temperature}: "
+            "use the same one for both"
+        )
+    dtype = arithmetic_dtype(call.dtype)
+    call.top_classes = as_matrix(classes).long().contiguous()
+    call.top_log_probs = detached(as_matrix(log_probs)).to(dtype).contiguous()
+    if log_rest is not None:
+        check_tensor("TopK.log_rest", log_rest)
+        if log_rest.shape != call.positions:
+            raise ValueError(f"TopK.log_rest must have shape {tuple(call.positions)}, not {tuple(log_rest.shape)}")
+        call.top_log_rest = detached(log_rest.flatten()).to(dtype).contiguous()
+
+
+def _extent_of_projection(source: Projection, dim: int | None, input_kind: str) -> tuple[torch.Size, int, torch.dtype]:
+    hidden, weight, bias = source.hidden, source.weight, source.bias
+    tensors = {"hidden": hidden, "linear_weight": weight}
+    if bias is not None:
+        tensors["linear_bias"] = bias
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+    weight_fits = weight.dim() == 2 and hidden.dim() > 0 and hidden.shape[-1] == weight.shape[1]
+    if not weight_fits or (bias is not None and bias.shape != weight.shape[:1]):
+        found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
+        raise ValueError(
+            f"expected hidden (..., width), linear_weight (classes, width), linear_bias (classes,): {found}"
+        )
+    axis = hidden.dim() - 1
+    if dim not in (None, -1, axis) or input_kind != "logits":
+        raise ValueError(f"a Projection gives logits with the classes last, not {input_kind} with dim={dim}")
+
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
+        lower = torch.get_autocast_dtype(hidden.device.type)
+        dtypes = [lower if own.is_floating_point and own != torch.float64 else own for own in dtypes]
+    dtype = dtypes[0]
+    if not dtype.is_floating_point or dtypes != [dtype] * len(dtypes):
+        found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
+        raise TypeError(f"expected one floating-point dtype, but {found}")
+    return hidden.shape[:-1] + weight.shape[:1], axis, dtype
+
+
+def _check_class_vector(name: str, vector: Tensor) -> None:
+    check_tensor(name, vector)
+    if vector.dim() != 1 or vector.shape[0] == 0:
+        raise ValueError(f"{name} must have one number a class, not shape {tuple(vector.shape)}")
+    if vector.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which the loss does not give it: pass {name}.detach()")
+
+
+def _check_integers(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor)
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must be integers, not {tensor.dtype}")
+
+
+def _has_entries(tensor: Tensor, positions: tuple[int, ...]) -> bool:
+    """Whether it has the positions' shape and one more axis, of at least one entry."""
+    return tensor.dim() > 0 and tensor.shape[:-1] == positions and tensor.shape[-1] > 0

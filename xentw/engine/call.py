@@ -1,44 +1,38 @@
-"""The records of a call: as it is requested, and as the engine takes it."""
+"""The records of a call: what is asked for, and the tensors that its scores come from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from xentw.engine.options import Options
-from xentw.engine.sources import Ensemble, Pairing, Projection, Source, TopK
 
-
-@dataclass(kw_only=True)
-class Request:
-    """What a public function was given. Nothing has been checked."""
-
-    options: Options
-    input: Source
-    target: Tensor | None = None  # only distillation and `chosen` may leave it out
-    dim: int | None = None
-    position_weight: Tensor | None = None
-    denominator: float | Tensor | None = None
-    pairing: Pairing | None = None
-    chosen: Tensor | None = None  # in place of a loss, give the log-probabilities of these classes
-    predict: bool = False
-    entropy: bool = False
+Plan = Literal["measure", "keep", "accumulate", "recompute", "sample"]
+Rows = slice | Tensor  # some of a call's positions
+FlatTensors = Sequence[Tensor | None]  # the rows, the weight and the bias of each side in turn
 
 
 @dataclass(kw_only=True)
 class Comparison:
-    """A pairing, less its tensors."""
+    """How scores are compared with second ones: a teacher's, as `xentw.distillation_loss` describes, or R-Drop's."""
 
-    symmetric: bool  # R-Drop: the mean of both KLs, and the second source has a cross entropy and a gradient too
-    alpha: float
-    pair_temperature: float
-    compared_classes: int  # the first so many of the first source's
-    divergence: str = "forward_kl"  # from a teacher
-    divergence_parameter: float = 0.0
+    alpha: float = 0.5
+    divergence: str = "forward_kl"
+    jsd_beta: float = 0.5
+    temperature: float = 1.0
+    teacher_softcap: float | None = None
+    shared_classes: bool = False  # admit a teacher of more or fewer classes, and compare those that both have
+    # R-Drop: the mean of both KLs, at the call's own temperature. The second side has a loss and a gradient too.
+    symmetric: bool = False
+    with_cross_entropy: bool = True  # False leaves the divergence alone
 
     def own_share(self) -> float:
-        """What multiplies the cross entropy."""
+        """The factor of the cross entropy."""
+        if not self.with_cross_entropy:
+            return 0.0
         return 1.0 if self.symmetric else 1 - self.alpha
 
 
@@ -52,71 +46,67 @@ class ClassShard:
     widest: int  # the most that any rank has
 
 
-@dataclass(kw_only=True, frozen=True)
-class Wanted:
-    """Which tensors of a source get a gradient."""
-
-    rows: bool = False  # the logits or the hidden states
-    weight: bool = False
-    bias: bool = False
-
-    def any(self) -> bool:
-        return self.rows or self.weight or self.bias
-
-
-NOTHING = Wanted()
-ROWS_ONLY = Wanted(rows=True)
-
-
 @dataclass(kw_only=True)
-class Call:
-    """A checked request, with its positions flattened. It is small enough to keep until the backward pass."""
+class Call(Options):
+    """All of a call but its scores. A public function makes one, and the engine fills in the rest as it goes."""
 
-    options: Options
-    classes: int  # on this rank
-    target: Tensor  # int64, one a position; or positions x classes of shares
-    position_weight: Tensor | None
-    denominator: Tensor | None
-    dtype: torch.dtype  # of the first source's scores
-    wanted: Wanted
-    second_wanted: Wanted
-    predict: bool
-    entropy: bool
+    target: Tensor  # once arranged: int64, one a position; or positions x classes of shares
+    dim: int | None = None
+    position_weight: Tensor | None = None  # once arranged: one a position
+    denominator: float | Tensor | None = None
     comparison: Comparison | None = None
-    second_dtype: torch.dtype | None = None
-    shares_head: bool = False  # both sources have one weight and bias, and the first gets their whole gradient
-    top_k: TopK | None = None  # positions x K
-    chosen: Tensor | None = None  # positions x K
+    gives_scores: bool = False  # in place of a loss, the log-probabilities of the classes in `target`
+    predict: bool = False
+    entropy: bool = False
     shard: ClassShard | None = None
 
-    def wants_gradients(self) -> bool:
-        return self.wanted.any() or self.second_wanted.any()
+    # Set by `arrange`.
+    positions: tuple[int, ...] = ()  # their shape, as the caller has them
+    classes: int = 0  # on this rank
+    all_classes: int = 0
+    compared_classes: int = 0  # the first so many are compared with the second side's
+    dtype: torch.dtype = torch.float32  # of the first side's scores
+    divisor: Tensor | None = None  # `denominator`, on the device
+    chosen: Tensor | None = None  # positions x K, if the call gives scores
+    top_classes: Tensor | None = None  # positions x K, of a teacher that is a `TopK`
+    top_log_probs: Tensor | None = None
+    top_log_rest: Tensor | None = None  # one a position, if it is known
+    is_fused: bool = False  # some scores have yet to be computed
+    is_spread: bool = False  # other ranks have other classes
+    shares_head: bool = False  # both sides have one weight and bias, and the first gets their whole gradient
+    wants_gradients: bool = False
 
-    def spread_classes(self) -> ClassShard | None:
-        """The shard, if other ranks have other classes."""
-        return self.shard if self.shard is not None and self.shard.groups else None
+    # Set by `choose_route`, which also resolves the backend "auto".
+    may_read_values: bool = False  # at no cost: to raise for a bad one, and to skip ignored rows
+    may_wait: bool = False  # a large call may sync once, to find the ignored rows
+    may_keep: bool = False  # logits may be kept for the backward pass to overwrite
+
+    # Set for a fused call only.
+    uniforms: Tensor | None = None  # the random numbers of a sampled gradient
+    plan: Plan = "measure"
+    kept: Tensor | None = None  # the positions that are projected; None for all
+    projects_ignored: bool = False  # some of those may be ignored
 
 
 @dataclass
-class Sources:
-    """A call's large tensors, with the classes last. Autograd must be the one to save them."""
+class Side:
+    """Where scores come from: `rows` are the logits, or with a `weight` the hidden states. The classes come last.
 
-    first: Source
-    second: Source | Ensemble | None = None
+    A call has a first side, and perhaps a second. An ensemble's members are the sides after the first.
+    """
 
-    def is_fused(self) -> bool:
-        """Whether some scores have yet to be computed."""
-        return isinstance(self.first, Projection) or isinstance(self.second, (Projection, Ensemble))
-
-
-@dataclass(kw_only=True)
-class SourceGradients:
-    rows: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
+    rows: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    dtype: torch.dtype  # of the scores, which under autocast is not that of the tensors
+    wants_rows: bool = False  # which of the three get a gradient
+    wants_weight: bool = False
+    wants_bias: bool = False
 
 
-@dataclass
-class CallGradients:
-    first: SourceGradients
-    second: SourceGradients | None = None
+class SideGradients(NamedTuple):
+    """The gradients of a side's tensors, or None where none is wanted."""
+
+    rows: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None

@@ -11,103 +11,86 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xentw.engine import passes, reference, shapes
-from xentw.engine.call import Call, CallGradients, Comparison, Sources, Wanted
-from xentw.engine.flattening import (
-    SOURCE_NAMES,
-    flatten_gradients,
-    flatten_sources,
-    unflatten_gradients,
-    unflatten_sources,
-)
+from xentw.engine import autograd, reference
+from xentw.engine.arranging import check_fit
+from xentw.engine.call import Call, Comparison, FlatTensors, Side
 from xentw.engine.objectives import objective_class
+from xentw.engine.objectives.objective import BUFFER_NAMES, Statistics
 from xentw.engine.options import Options
-from xentw.engine.projection import passes as projection
-from xentw.engine.projection import sample
-from xentw.engine.projection.accumulate import Sums, scaled
-from xentw.engine.projection.plans import Plan, choose_plan
-from xentw.engine.projection.sides import sides_of
-from xentw.engine.route import Path, Route, kernel_route
-from xentw.engine.sources import TopK, count_classes, rows_of
-from xentw.engine.statistics import BUFFER_NAMES, Statistics
+from xentw.engine.projection import accumulate, plans, sample
+from xentw.engine.route import choose_kernels
+from xentw.engine.sources import logits_of, mixed
 from xentw.kernels.interface import GradOutput, arithmetic_dtype, gradient_strides, is_planar
 from xentw.kernels.tables import RowTable
 
 Flat = Mapping[str, Any]  # an operator's arguments by name: what the dispatcher hands over is untyped
-Results = dict[str, Tensor]
 
 _SCHEMA_TYPES: dict[object, str] = {Tensor | None: "Tensor?", int | None: "int?", float | None: "float?"}
 _SCHEMA_TYPES |= {float: "float", int: "SymInt", str: "str", bool: "bool"}
-_OPTIONS = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(Options)}
-_COMPARISON = {field.name: _SCHEMA_TYPES[field.type] + "?" for field in dataclasses.fields(Comparison)}
-_CALL_TENSORS = ("target", "position_weight", "denominator", "chosen")
-_CALL_VALUES = {
-    "dtype": "ScalarType",
-    "second_dtype": "ScalarType?",
-    "predict": "bool",
-    "entropy": "bool",
-    "shares_head": "bool",
-}
-_ARGUMENTS = dict.fromkeys((*SOURCE_NAMES, *_CALL_TENSORS, "top_classes", "top_log_probs"), "Tensor?")
-_ARGUMENTS |= _OPTIONS | _COMPARISON | _CALL_VALUES | {"wanted_flags": "bool[]"}
-ARGUMENT_NAMES = tuple(_ARGUMENTS)
-_OPTION_NAMES = tuple(_OPTIONS)
+_SIDE_NAMES = ("first", "first_weight", "first_bias", "second", "second_weight", "second_bias")
+_CALL = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(Options)}
+_CALL |= dict.fromkeys(("target", "position_weight", "divisor", "chosen", "uniforms"), "Tensor?")
+_CALL |= dict.fromkeys(("top_classes", "top_log_probs", "top_log_rest"), "Tensor?")
+_CALL |= {"dtype": "ScalarType", "predict": "bool", "entropy": "bool", "shares_head": "bool"}
+_CALL_NAMES = tuple(_CALL)
+_COMPARISON = {field.name: _SCHEMA_TYPES[field.type].rstrip("?") + "?" for field in dataclasses.fields(Comparison)}
 _COMPARISON_NAMES = tuple(_COMPARISON)
-_CALL_NAMES = (*_CALL_TENSORS, *_CALL_VALUES)
+_ARGUMENTS = dict.fromkeys(_SIDE_NAMES, "Tensor?") | _CALL | {"second_dtype": "ScalarType?", "wanted": "bool[]"}
+_ARGUMENTS |= {f"comparison_{name}": kind for name, kind in _COMPARISON.items()}
+_ARGUMENT_NAMES = tuple(_ARGUMENTS)
 _TENSOR_NAMES = tuple(name for name, kind in _ARGUMENTS.items() if kind == "Tensor?")
 
-KNOWN_NAMES = (*BUFFER_NAMES, "reciprocal")  # what the backward operator is told of the forward pass
-_SUM_NAMES = tuple(f"sum_of_{name}" for name in SOURCE_NAMES)
-RESULT_NAMES = ("result", *KNOWN_NAMES, "weight_unit", *_SUM_NAMES)
-_BACKWARD_NAMES = (*ARGUMENT_NAMES, *[f"known_{name}" for name in KNOWN_NAMES], "upstream")
+_CARRIED_NAMES = tuple(f"carried_{number}" for number in range(len(_SIDE_NAMES)))  # the sums, or the sample
+KNOWN_NAMES = (*BUFFER_NAMES, "reciprocal", *_CARRIED_NAMES)  # what the backward operator is told of the forward pass
+RESULT_NAMES = ("result", *KNOWN_NAMES)
+_BACKWARD_NAMES = (*_ARGUMENT_NAMES, *[f"known_{name}" for name in KNOWN_NAMES], "upstream")
 
 
-def flatten(call: Call, sources: Sources) -> list[object]:
-    """In the order of ARGUMENT_NAMES."""
-    flat: dict[str, object] = dict(zip(SOURCE_NAMES, flatten_sources(sources), strict=True))
-    for name in _CALL_NAMES:
-        flat[name] = getattr(call, name)
-    for name in _OPTION_NAMES:
-        flat[name] = getattr(call.options, name)
-    for name in _COMPARISON_NAMES:
-        flat[name] = None if call.comparison is None else getattr(call.comparison, name)
-    flat["top_classes"] = None if call.top_k is None else call.top_k.classes
-    flat["top_log_probs"] = None if call.top_k is None else call.top_k.log_probs
-    first, second = call.wanted, call.second_wanted
-    flat["wanted_flags"] = [first.rows, first.weight, first.bias, second.rows, second.weight, second.bias]
-    return [flat[name] for name in ARGUMENT_NAMES]
-
-
-def unflatten(flat: Flat) -> tuple[Call, Sources]:
-    sources = unflatten_sources([flat[name] for name in SOURCE_NAMES])
-    wants = dict(zip(SOURCE_NAMES, flat["wanted_flags"], strict=True))
-    call = Call(
-        options=Options(**{name: flat[name] for name in _OPTION_NAMES}),
-        classes=count_classes(sources.first),
-        wanted=Wanted(rows=wants["first"], weight=wants["first_weight"], bias=wants["first_bias"]),
-        second_wanted=Wanted(rows=wants["second"], weight=wants["second_weight"], bias=wants["second_bias"]),
-        **{name: flat[name] for name in _CALL_NAMES},
-    )
-    if flat["symmetric"] is not None:
-        call.comparison = Comparison(**{name: flat[name] for name in _COMPARISON_NAMES})
-        if sources.second is not None:
-            call.comparison.compared_classes = count_classes(sources.second)
-    if flat["top_classes"] is not None:
-        call.top_k = TopK(classes=flat["top_classes"], log_probs=flat["top_log_probs"])
-    return call, sources
-
-
-def run(call: Call, sources: Sources) -> tuple[Tensor, Statistics]:
-    results = present(RESULT_NAMES, torch.ops.xentw.loss.default(*flatten(call, sources)))
+def run(call: Call, sides: list[Side]) -> tuple[Tensor, Statistics]:
+    """As `autograd.run`. An operator takes no ensemble and keeps no logits, so the graph itself may make them."""
+    first, *others = sides
+    if call.comparison is not None and others:
+        others = [mixed(others, call.comparison.temperature)]
+    may_keep = not call.recompute and call.gradient_samples is None and call.comparison is None
+    if may_keep and first.wants_weight and call.dtype.itemsize == 2 and first.rows.shape[0] <= 2 * first.rows.shape[1]:
+        ignored = plans.ignored_rows(call)
+        if ignored is not None:  # A NaN in an ignored row would reach the weight's gradient.
+            first = Side(first.rows.masked_fill(ignored[:, None], 0), first.weight, first.bias, first.dtype)
+        first = Side(logits_of(first), None, None, first.dtype, wants_rows=True)
+    results = present(RESULT_NAMES, torch.ops.xentw.loss.default(*flatten(call, [first, *others])))
     return results["result"], Statistics.from_buffers(results)
 
 
-def backward_of(done: passes.Forward, sources: Sources, upstream: Tensor) -> CallGradients:
-    """For a tracer that watches the backward pass of a forward pass that it did not see."""
-    return _backward(done.objective.call, sources, _results_of(done), upstream)
+def flatten(call: Call, sides: list[Side]) -> list[object]:
+    """The operator's arguments, in the order of its schema."""
+    tensors: list[Tensor | None] = []
+    wanted: list[bool] = []
+    for side in sides:
+        tensors += [side.rows, side.weight, side.bias]
+        wanted += [side.wants_rows, side.wants_weight, side.wants_bias]
+    if len(sides) == 1:
+        tensors += [None, None, None]
+        wanted += [False, False, False]
+    second_dtype = sides[1].dtype if len(sides) > 1 else None
+    comparison = [None if call.comparison is None else getattr(call.comparison, name) for name in _COMPARISON_NAMES]
+    return [*tensors, *[getattr(call, name) for name in _CALL_NAMES], second_dtype, wanted, *comparison]
 
 
-def present(names: Sequence[str], tensors: Sequence[Tensor]) -> Results:
+def unflatten(flat: Flat) -> tuple[Call, list[Side]]:
+    dtypes = [flat["dtype"]] if flat["second"] is None else [flat["dtype"], flat["second_dtype"]]
+    sides = autograd.sides_from([flat[name] for name in _SIDE_NAMES], dtypes, flat["wanted"])
+    classes = [side.rows.shape[-1] if side.weight is None else side.weight.shape[0] for side in sides]
+    call = Call(**{name: flat[name] for name in _CALL_NAMES})
+    call.classes = call.all_classes = classes[0]
+    call.compared_classes = classes[-1]
+    call.is_fused = any(side.weight is not None for side in sides)
+    call.wants_gradients = any(flat["wanted"])
+    if flat["comparison_symmetric"] is not None:
+        call.comparison = Comparison(**{name: flat[f"comparison_{name}"] for name in _COMPARISON_NAMES})
+    return call, sides
+
+
+def present(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     """A result that is absent crosses as an empty tensor of booleans."""
     return {name: tensor for name, tensor in zip(names, tensors, strict=True) if tensor.dtype != torch.bool}
 
@@ -117,54 +100,27 @@ def _padded(names: Sequence[str], results: Mapping[str, Tensor | None], like: Te
     return tuple(like.new_empty(0, dtype=torch.bool) if tensor is None else tensor for tensor in found)
 
 
-def _results_of(done: passes.Forward) -> Results:
-    results: dict[str, Tensor | None] = {**done.statistics.buffers()}
-    if isinstance(done.reciprocal, float):
-        results["reciprocal"] = done.statistics.rows.table.buffer.new_full((), done.reciprocal)
-    else:
-        results["reciprocal"] = done.reciprocal
-    if done.carried is not None and done.carried.sums is not None:
-        results["weight_unit"] = done.carried.sums.weight_unit
-        results |= zip(_SUM_NAMES, flatten_gradients(done.carried.sums.gradients), strict=True)
-    return {name: tensor for name, tensor in results.items() if tensor is not None}
-
-
-def _backward(call: Call, sources: Sources, results: Results, upstream: Tensor) -> CallGradients:
-    if any(name in results for name in _SUM_NAMES):
-        totals = unflatten_gradients([results.get(name) for name in _SUM_NAMES])
-        sums = Sums(gradients=totals, weight_unit=results.get("weight_unit"))
-        return scaled(sums, sources, GradOutput(values=upstream, factor=results.get("reciprocal")), in_place=False)
-    known = [results.get(name) for name in KNOWN_NAMES]
-    gradients = present(SOURCE_NAMES, torch.ops.xentw.gradients.default(*flatten(call, sources), *known, upstream))
-    return unflatten_gradients([gradients.get(name) for name in SOURCE_NAMES])
-
-
-def _route(call: Call) -> Route:
-    route = kernel_route(call)
-    route.path = Path.OPERATOR
-    return route
-
-
 def _loss(*arguments: object) -> tuple[Tensor, ...]:
-    call, sources = unflatten(dict(zip(ARGUMENT_NAMES, arguments, strict=True)))
-    _check_again(call, sources)
-    result, done = passes.forward(call, sources, _route(call))
-    return _padded(RESULT_NAMES, {"result": result, **_results_of(done)}, result)
+    call, sides = unflatten(dict(zip(_ARGUMENT_NAMES, arguments, strict=True)))
+    _check_again(call, sides)
+    choose_kernels(call, sides)
+    result, statistics, reciprocal, carried = autograd.forward_pass(autograd.readable_objective(call), sides)
+    if isinstance(reciprocal, float):
+        reciprocal = result.new_full((), reciprocal)
+    results = {"result": result, "reciprocal": reciprocal, **statistics.buffers()}
+    return _padded(RESULT_NAMES, results | dict(zip(_CARRIED_NAMES, carried, strict=False)), result)
 
 
 def _loss_shapes(*arguments: object) -> tuple[Tensor, ...]:
-    flat = dict(zip(ARGUMENT_NAMES, arguments, strict=True))
-    call, sources = unflatten(flat)
+    call, sides = unflatten(dict(zip(_ARGUMENT_NAMES, arguments, strict=True)))
     count, lines = call.target.shape[0], objective_class(call).shapes(call)
-    plan = choose_plan(call, sides_of(call, sources), count, may_keep=False) if sources.is_fused() else None
-
     floats: dict[str, Sequence[int]] = {"rows": (RowTable.height, count), "result": ()}
     integers: dict[str, Sequence[int]] = {"checked_target": (count,)}
     if call.chosen is not None:
-        floats["result"] = (lines.per_entry + call.entropy, count)
-    elif call.options.reduction == "none":
+        floats["result"] = (call.chosen.shape[1] + 1 + call.entropy, count)
+    elif call.reduction == "none":
         floats["result"] = (count,)
-    elif call.options.reduction == "mean":
+    elif call.reduction == "mean":
         floats["reciprocal"] = ()
     if call.predict:
         integers["prediction"] = (count,)
@@ -176,81 +132,78 @@ def _loss_shapes(*arguments: object) -> tuple[Tensor, ...]:
         floats["term"] = (lines.term, count)
     if lines.per_entry:
         floats["per_entry"] = (lines.per_entry, count)
-    if plan is Plan.SAMPLE:
-        integers["sample_classes"] = floats["sample_values"] = (sample.entries_a_row(call), count)
-    if plan is Plan.ACCUMULATE:
-        floats |= {f"sum_of_{name}": tensor.shape for name, tensor in _wanted_tensors(flat).items()}
-        if torch.float16 in (call.dtype, call.second_dtype):
-            floats["weight_unit"] = ()
 
-    results = {name: call.target.new_empty(shape, dtype=arithmetic_dtype(call.dtype)) for name, shape in floats.items()}
-    results |= {name: call.target.new_empty(shape, dtype=torch.int64) for name, shape in integers.items()}
+    results: dict[str, Tensor | None] = {}
+    for shapes, dtype in ((floats, arithmetic_dtype(call.dtype)), (integers, torch.int64)):
+        results |= {name: call.target.new_empty(shape, dtype=dtype) for name, shape in shapes.items()}
+    plan = plans.plan_of(call, sides) if call.is_fused else None
+    if plan == "sample":
+        results |= zip(_CARRIED_NAMES, sample.new_sample(call), strict=False)
+    elif plan == "accumulate":
+        sums = [total for totals in accumulate.new_sums(call, sides, torch.empty) for total in totals]
+        results |= zip(_CARRIED_NAMES, sums, strict=False)
     return _padded(RESULT_NAMES, results, call.target)
-
-
-def _wanted_tensors(flat: Flat) -> Results:
-    return {name: flat[name] for name, wanted in zip(SOURCE_NAMES, flat["wanted_flags"], strict=True) if wanted}
 
 
 def _gradients(*arguments: object) -> tuple[Tensor, ...]:
     flat: Flat = dict(zip(_BACKWARD_NAMES, arguments, strict=True))
-    call, sources = unflatten(flat)
+    call, sides = unflatten(flat)
+    call.target = call.target.long()
     known = {name: flat[f"known_{name}"].contiguous() for name in KNOWN_NAMES if flat[f"known_{name}"] is not None}
-    route, statistics = _route(call), Statistics.from_buffers(known)
-    objective, carried = objective_class(call)(call, route.backend), None
-    if sources.is_fused():
-        carried = projection.prepare(objective, sources, route, statistics.rows.checked_target == call.classes)
-        if carried.plan is Plan.ACCUMULATE:  # The forward pass, which no tracer saw, kept its logits instead.
-            carried.plan = Plan.RECOMPUTE
-    done = passes.Forward(
-        objective=objective, statistics=statistics, reciprocal=known.get("reciprocal"), carried=carried
-    )
+    carried = [known[name] for name in _CARRIED_NAMES if name in known]
+    choose_kernels(call, sides)
+    if call.is_fused:
+        plans.choose(call, sides)
+    if call.plan == "accumulate" or (call.plan == "sample" and not carried):  # traced for other gradients than these
+        call.plan = "recompute"
+    objective, statistics = autograd.readable_objective(call), Statistics.from_buffers(known)
     with torch.no_grad():
-        made = flatten_gradients(passes.backward(done, sources, route, flat["upstream"]))
-        promised = _gradients_shapes(*arguments)
-        # Plain torch chooses its own layout.
-        return tuple(_laid_out_as(out, gradient) for out, gradient in zip(promised, made, strict=True))
-
-
-def _laid_out_as(promised: Tensor, gradient: Tensor | None) -> Tensor:
-    if gradient is None:
-        return promised
-    return gradient if gradient.stride() == promised.stride() else promised.copy_(gradient)
+        made = autograd.backward_pass(objective, sides, statistics, carried, flat["upstream"], known.get("reciprocal"))
+        promised = list(_gradients_shapes(*arguments))
+        for number, gradient in enumerate(made):
+            if gradient is not None:  # Plain torch chooses its own layout.
+                out = promised[number]
+                promised[number] = gradient if gradient.stride() == out.stride() else out.copy_(gradient)
+    return tuple(promised)
 
 
 def _gradients_shapes(*arguments: object) -> tuple[Tensor, ...]:
-    flat = dict(zip(_BACKWARD_NAMES, arguments, strict=True))
-    call, sources = unflatten(flat)
-    wanted = _wanted_tensors(flat)
-    if sources.is_fused():
-        return _padded(SOURCE_NAMES, {name: like.new_empty(like.shape) for name, like in wanted.items()}, call.target)
-    block, results = passes.whole_block(call, sources), {}
+    flat: Flat = dict(zip(_BACKWARD_NAMES, arguments, strict=True))
+    call, sides = unflatten(flat)
+    wanted = {name: flat[name] for name, is_wanted in zip(_SIDE_NAMES, flat["wanted"], strict=True) if is_wanted}
+    if call.shares_head:
+        wanted = {name: like for name, like in wanted.items() if name not in ("second_weight", "second_bias")}
+    if call.is_fused:
+        return _padded(_SIDE_NAMES, {name: like.new_empty(like.shape) for name, like in wanted.items()}, call.target)
+    block, results = autograd.whole_block(call, sides, is_real=False), {}
     for name, scores in (("first", block.first), ("second", block.second)):
         if name in wanted and scores is not None:
             dense = scores.new_empty_strided(scores.shape, gradient_strides(scores.shape, is_planar(scores)))
             results[name] = dense.reshape(wanted[name].shape)
-    return _padded(SOURCE_NAMES, results, call.target)
+    return _padded(_SIDE_NAMES, results, call.target)
 
 
-def _check_again(call: Call, sources: Sources) -> None:
+def _check_again(call: Call, sides: list[Side]) -> None:
     """A recorded graph may be given other tensors than it was traced with, and kernels read raw memory."""
     dtype, device = arithmetic_dtype(call.dtype), call.target.device
     call.target = call.target.long().contiguous()
     if call.position_weight is not None:
         call.position_weight = call.position_weight.to(device, dtype).contiguous()
-    if call.denominator is not None:
-        call.denominator = call.denominator.to(device, dtype)
-    positions = torch.Size([rows_of(sources.first).shape[:-1].numel()])
-    shape = torch.Size([*positions, call.classes])
-    extent = shapes.Extent(shape=shape, axis=1, classes=call.classes, positions=positions, dtype=call.dtype)
-    shapes.check_target(call.target, extent)
-    shapes.check_weights(call.options, call.position_weight, extent)
-    if sources.second is not None and rows_of(sources.second).shape[:-1].numel() != positions.numel():
+    if call.divisor is not None:
+        call.divisor = call.divisor.to(device, dtype)
+    count = sides[0].rows.shape[:-1].numel()
+    check_fit(call, (count,), 1, call.classes)
+    counts = [side.rows.shape[:-1].numel() for side in sides]
+    for name in ("chosen", "top_classes", "top_log_probs", "top_log_rest"):
+        if (entries := getattr(call, name)) is not None:
+            setattr(call, name, entries.to(dtype if "log" in name else torch.int64).contiguous())
+            counts.append(len(entries))
+    if set(counts) != {count}:
         raise ValueError("both sides must have one shape and class axis")
 
 
 def _remember(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
-    flat = dict(zip(ARGUMENT_NAMES, inputs, strict=True))
+    flat = dict(zip(_ARGUMENT_NAMES, inputs, strict=True))
     _, *others = output
     ctx.save_for_backward(*[flat.pop(name) for name in _TENSOR_NAMES], *others)
     ctx.plain_values = flat
@@ -260,20 +213,28 @@ def _remember(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) 
 def _differentiate(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     saved = iter(ctx.saved_tensors)
     flat = {name: next(saved) for name in _TENSOR_NAMES} | ctx.plain_values
-    results = present([name for name in RESULT_NAMES if name != "result"], list(saved))
+    known = present(KNOWN_NAMES, list(saved))
     # A recorded graph may be run on tensors that want other gradients than those that it was traced with.
-    needed = dict(zip(ARGUMENT_NAMES, ctx.needs_input_grad, strict=True))
-    wanted = [needed[name] for name in SOURCE_NAMES]
-    if wanted != flat["wanted_flags"] and not flat["shares_head"]:
-        flat["wanted_flags"] = wanted
-        results = {name: tensor for name, tensor in results.items() if name not in _SUM_NAMES}
-    call, sources = unflatten(flat)
+    wanted = list(ctx.needs_input_grad[: len(_SIDE_NAMES)])
+    is_as_traced = wanted == flat["wanted"]
+    flat["wanted"] = wanted
+    call, sides = unflatten(flat)
+    sums = [known.get(name) for name in _CARRIED_NAMES]
+    has_sums = call.is_fused and call.wants_gradients and plans.plan_of(call, sides) == "accumulate"
+
+    gradients: FlatTensors
     if torch.is_grad_enabled():
-        gradients = reference.gradients(call, flatten_sources(sources), None, upstream, wanted)
+        gradients = reference.gradients(call, sides, upstream)
+    elif has_sums and is_as_traced:
+        grad_output = GradOutput(values=upstream, factor=known.get("reciprocal"))
+        gradients = accumulate.scaled(sums, sides, grad_output, in_place=False)
     else:
-        gradients = flatten_gradients(_backward(call, sources, results, upstream))
-    by_name = dict(zip(SOURCE_NAMES, gradients, strict=True))
-    return tuple(by_name.get(name) for name in ARGUMENT_NAMES)
+        if has_sums:
+            known = {name: tensor for name, tensor in known.items() if name not in _CARRIED_NAMES}
+        arguments = [flat[name] for name in _ARGUMENT_NAMES] + [known.get(name) for name in KNOWN_NAMES]
+        found = present(_SIDE_NAMES, torch.ops.xentw.gradients.default(*arguments, upstream))
+        gradients = [found.get(name) for name in _SIDE_NAMES]
+    return (*gradients, *[None] * (len(_ARGUMENT_NAMES) - len(gradients)))
 
 
 def _schema(arguments: Mapping[str, str], results: int) -> str:
@@ -287,7 +248,7 @@ torch.library.register_fake("xentw::loss", _loss_shapes)
 torch.library.register_autograd("xentw::loss", _differentiate, setup_context=_remember)
 
 torch.library.define(
-    "xentw::gradients", _schema(dict.fromkeys(_BACKWARD_NAMES, "Tensor?") | _ARGUMENTS, len(SOURCE_NAMES))
+    "xentw::gradients", _schema(dict.fromkeys(_BACKWARD_NAMES, "Tensor?") | _ARGUMENTS, len(_SIDE_NAMES))
 )
 torch.library.impl("xentw::gradients", "default", _gradients)
 torch.library.register_fake("xentw::gradients", _gradients_shapes)

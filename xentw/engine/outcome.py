@@ -1,7 +1,7 @@
 """What a call gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,51 +10,79 @@ from xentw.kernels import arithmetic
 from xentw.kernels.arithmetic import poison, weigh
 
 
-@dataclass(kw_only=True)
-class Outcome:
-    """A loss, and for each position what the same pass learned. All are 0 at ignored positions."""
-
+class _LossFields(NamedTuple):
     loss: Tensor
-    nll: Tensor  # neither weighted nor smoothed
-    weight: Tensor  # position_weight * weight[y]
-    prediction: Tensor | None = None
+    nll: Tensor
+    weight: Tensor
+    prediction: Tensor | None
+
+
+class LossOutput(_LossFields):
+    """A loss. The rest have the target's shape, no gradient, and 0 where it is ignored. It unpacks into the first four.
+
+    Args:
+        loss: reduced as the options say.
+        nll: neither weighted nor smoothed.
+        weight: `position_weight * weight[y]`, whose sum is the mean's divisor.
+        prediction: the first class with the highest score, if it was asked for.
+        entropy: if it was asked for.
+        cross_entropy: beside a teacher or under R-Drop, the weighted cross entropy without `1 - alpha`.
+        divergence: there too, the weighted divergence without `alpha`.
+        second_nll: that of R-Drop's second pass.
+    """
+
     entropy: Tensor | None = None
-    cross_entropy: Tensor | None = None  # of a pair: the sources' own weighted losses, without `1 - alpha`
-    divergence: Tensor | None = None  # of a pair: its weighted term, without `alpha`
-    second_nll: Tensor | None = None  # of R-Drop
+    cross_entropy: Tensor | None = None
+    divergence: Tensor | None = None
+    second_nll: Tensor | None = None
 
-    def changed(self, loss: Tensor, change: Callable[[Tensor], Tensor]) -> "Outcome":
-        """With another loss, and `change` applied to each of the rest."""
-        return Outcome(
-            loss=loss,
-            nll=change(self.nll),
-            weight=change(self.weight),
-            prediction=_if_present(change, self.prediction),
-            entropy=_if_present(change, self.entropy),
-            cross_entropy=_if_present(change, self.cross_entropy),
-            divergence=_if_present(change, self.divergence),
-            second_nll=_if_present(change, self.second_nll),
-        )
+    def __new__(
+        cls,
+        loss: Tensor,
+        nll: Tensor,
+        weight: Tensor,
+        prediction: Tensor | None = None,
+        entropy: Tensor | None = None,
+        cross_entropy: Tensor | None = None,
+        divergence: Tensor | None = None,
+        second_nll: Tensor | None = None,
+    ) -> "LossOutput":
+        output = super().__new__(cls, loss, nll, weight, prediction)
+        output.entropy = entropy
+        output.cross_entropy = cross_entropy
+        output.divergence = divergence
+        output.second_nll = second_nll
+        return output
+
+    def _replace(self, **changes: Tensor | None) -> "LossOutput":  # type: ignore[override]
+        """A copy with some other fields. The tuple's own method would drop all but four."""
+        return LossOutput(**{**self._asdict(), **vars(self), **changes})
 
 
-def _if_present(change: Callable[[Tensor], Tensor], values: Tensor | None) -> Tensor | None:
-    return None if values is None else change(values)
+def with_details(output: LossOutput, loss: Tensor, change: Callable[[Tensor], Tensor]) -> LossOutput:
+    """With another loss, and `change` applied to each of the rest."""
+    optional = (output.prediction, output.entropy, output.cross_entropy, output.divergence, output.second_nll)
+    changed = [None if values is None else change(values) for values in optional]
+    return LossOutput(loss, change(output.nll), change(output.weight), *changed)
 
 
-def weighted_and_reduced(outcome: Outcome, call: Call, ignored: Tensor) -> Outcome:
-    """Apply the position weights and the reduction to an outcome that has neither, in torch that autograd follows."""
-    result = outcome.changed(outcome.loss, lambda values: values)
+def weighted_and_reduced(output: LossOutput, call: Call, ignored: Tensor) -> LossOutput:
+    """Apply the position weights and the reduction to an output that has neither, in torch that autograd follows."""
+    loss, weight, cross_entropy, divergence = output.loss, output.weight, output.cross_entropy, output.divergence
     if call.position_weight is not None:
         factor = call.position_weight.masked_fill(ignored, 0)
-        sound = poison(factor < 0, factor.dtype)
-        result.loss = weigh(factor, outcome.loss) * sound
-        result.weight = factor * outcome.weight
-        if outcome.cross_entropy is not None and outcome.divergence is not None:
-            result.cross_entropy = weigh(factor, outcome.cross_entropy)
-            result.divergence = weigh(factor, outcome.divergence)
-    if call.options.reduction == "mean":
-        divisors = result.weight if call.denominator is None else call.denominator
-        result.loss = arithmetic.mean(result.loss, divisors).value
-    elif call.options.reduction == "sum":
-        result.loss = result.loss.sum()
-    return result
+        loss = weigh(factor, loss) * poison(factor < 0, factor.dtype)
+        weight = factor * weight
+        if cross_entropy is not None and divergence is not None:
+            cross_entropy = weigh(factor, cross_entropy)
+            divergence = weigh(factor, divergence)
+    if call.reduction == "mean":
+        loss = arithmetic.mean(loss, weight if call.divisor is None else call.divisor).value
+    elif call.reduction == "sum":
+        loss = loss.sum()
+    return LossOutput(
+        loss, output.nll, weight, output.prediction, output.entropy, cross_entropy, divergence, output.second_nll
+    )
+
+
+Outcome = LossOutput  # TEMPORARY

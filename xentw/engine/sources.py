@@ -1,12 +1,15 @@
 """Where scores come from, and what a model's scores may be compared with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from xentw.engine.call import Side
+from xentw.kernels.interface import arithmetic_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +68,7 @@ class TopK(_Entries):
         return top
 
 
-Logits: TypeAlias = Tensor
-Source: TypeAlias = Logits | Projection
+Source: TypeAlias = Tensor | Projection  # logits, or what stands for them
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,9 @@ class Ensemble:
     """A teacher whose probabilities are the mean of its members', each taken at the distillation temperature."""
 
     members: Sequence[Source]
+
+
+Second: TypeAlias = Source | Ensemble | TopK  # a teacher, or R-Drop's second pass
 
 
 @dataclass(kw_only=True)
@@ -104,51 +109,29 @@ def rows_of(source: Source | Ensemble) -> Tensor:
     return source.hidden if isinstance(source, Projection) else source
 
 
-def count_classes(source: Source | Ensemble) -> int:
-    """Of a source whose classes come last."""
-    if isinstance(source, Ensemble):
-        return count_classes(source.members[0])
-    return source.weight.shape[0] if isinstance(source, Projection) else source.shape[-1]
+def logits_of(side: Side) -> Tensor:
+    """All of a side's scores, in plain torch."""
+    rows = side.rows.to(side.dtype)
+    if side.weight is None:
+        return rows
+    return F.linear(rows, side.weight.to(side.dtype), None if side.bias is None else side.bias.to(side.dtype))
 
 
-def tensors_of(source: Source | Ensemble | TopK | None) -> list[Tensor]:
-    """For a question about them all, such as whether any is on another device."""
-    if isinstance(source, Tensor):
-        return [source]
-    if isinstance(source, Projection):
-        return [tensor for tensor in (source.hidden, source.weight, source.bias) if tensor is not None]
-    if isinstance(source, Ensemble):
-        return [tensor for member in source.members for tensor in tensors_of(member)]
-    if isinstance(source, TopK):
-        return [source.classes, source.log_probs]
-    return []
-
-
-def mapped(change: Callable[[Tensor], Tensor], source: Source) -> Source:
-    """The source, with each of its tensors changed."""
-    if not isinstance(source, Projection):
-        return change(source)
-    bias = None if source.bias is None else change(source.bias)
-    return Projection(change(source.hidden), change(source.weight), bias)
+def mixed(members: Sequence[Side], temperature: float) -> Side:
+    """An ensemble as one side, in float32 or better. Over `temperature`, its softmax is the mean of the members'."""
+    first, *others = members
+    if not others:
+        return first
+    dtype = arithmetic_dtype(first.dtype)
+    total = (logits_of(first).to(dtype) / temperature).log_softmax(-1)
+    for member in others:
+        total = torch.logaddexp(total, (logits_of(member).to(dtype) / temperature).log_softmax(-1))
+    return Side(total * temperature, None, None, dtype)
 
 
 def some_classes(source: Source, classes: slice) -> Source:
     """Views of a source whose classes come last."""
-    if classes.start == 0 and classes.stop >= count_classes(source):
-        return source
     if not isinstance(source, Projection):
         return source[..., classes]
     bias = None if source.bias is None else source.bias[classes]
     return Projection(source.hidden, source.weight[classes], bias)
-
-
-def mixed_logits(ensemble: Ensemble, temperature: float) -> Tensor:
-    """Positions x classes, in float32 or better. Over `temperature`, their softmax is the mean of the members'."""
-    total = None
-    for member in ensemble.members:
-        logits = member.logits() if isinstance(member, Projection) else member
-        logits = logits.reshape(-1, logits.shape[-1]).to(torch.promote_types(logits.dtype, torch.float32))
-        log_probs = (logits / temperature).log_softmax(1)
-        total = log_probs if total is None else torch.logaddexp(total, log_probs)
-    assert total is not None
-    return total * temperature

@@ -7,17 +7,13 @@ from torch import Tensor
 
 from xentw.engine.call import Call
 from xentw.engine.options import Options
-from xentw.engine.sources import TopK
-from xentw.kernels.interface import arithmetic_dtype
-
-# A teacher's saved probabilities may add up to this much over 1, or fall this far short of it, by rounding alone.
-SAVED_ROUNDING = 2.0**-6
+from xentw.kernels.interface import SAVED_EXCESS, SAVED_PADDING, arithmetic_dtype
 
 
 def check_values(call: Call, loss: Tensor | None) -> None:
     """Raise for a bad weight, target or saved teacher. A `loss` without NaN proves the last two sound."""
-    check_class_values(call.options, arithmetic_dtype(call.dtype))
-    ignore_index = call.options.ignore_index
+    check_class_values(call, arithmetic_dtype(call.dtype))
+    ignore_index = call.ignore_index
     is_soft = call.target.dim() > 1
     kept = torch.ones(len(call.target), dtype=torch.bool, device=call.target.device)
     if ignore_index is not None and not is_soft:
@@ -28,13 +24,13 @@ def check_values(call: Call, loss: Tensor | None) -> None:
         raise ValueError(f"position_weight must be at least 0, not {weight[at].item()} at position {at}")
     if loss is not None and not math.isnan(loss.sum().item()):
         return
-    classes = call.classes if call.shard is None else call.shard.all_classes
+    classes = call.all_classes
     if call.chosen is not None:
         _check_classes("class", call.chosen, classes, ignore_index)
     elif not is_soft:
         _check_classes("target", call.target[:, None], classes, ignore_index)
-    if call.top_k is not None:
-        for fault, is_broken in faults_of(call.top_k, classes).items():
+    if call.top_classes is not None and call.top_log_probs is not None:
+        for fault, is_broken in faults_of(call.top_classes, call.top_log_probs, classes).items():
             if (at := _first(kept & is_broken)) is not None:
                 raise ValueError(f"the TopK at position {at} {fault}")
 
@@ -61,17 +57,17 @@ def check_range(name: str, weights: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"the largest of {name} is {largest}, which float32 cannot hold: scale them all towards 1")
 
 
-def faults_of(teacher: TopK, classes: int) -> dict[str, Tensor]:
-    """For each fault that a saved teacher can have, in words, the positions that have it."""
-    present = teacher.log_probs != -math.inf
-    outside = (teacher.classes < 0) | (teacher.classes >= classes)
+def faults_of(saved: Tensor, log_probs: Tensor, classes: int) -> dict[str, Tensor]:
+    """For each fault that a teacher's `saved` classes and their `log_probs` can have, the positions that have it."""
+    present = ~(log_probs <= SAVED_PADDING)
+    outside = (saved < 0) | (saved >= classes)
     distinct_padding = -1 - torch.arange(present.shape[1], device=present.device)
-    ordered = torch.where(present, teacher.classes, distinct_padding).sort(1).values
+    ordered = torch.where(present, saved, distinct_padding).sort(1).values
     return {
         f"has a class outside [0, {classes})": (present & outside).any(1),
         "has a class twice": (ordered[:, 1:] == ordered[:, :-1]).any(1),
         "has probabilities that add up to more than 1: log_probs must be normalised over all classes": (
-            teacher.log_probs.exp().sum(1) > 1 + SAVED_ROUNDING
+            log_probs.exp().sum(1) > 1 + SAVED_EXCESS
         ),
     }
 

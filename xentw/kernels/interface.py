@@ -18,7 +18,6 @@ Every backend keeps these rules:
 A *checked target* is the target if that is one of the `C` classes, `C` if it is ignored, and `C + 1` otherwise.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -41,7 +40,8 @@ if TYPE_CHECKING:
 
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
 SAVED_ROUNDING = 2.0**-6  # by so much a teacher's saved probabilities may miss a sum of 1 through rounding alone
-SAVED_PADDING = -math.inf  # a saved log-probability of this or less is padding
+SAVED_EXCESS = 2.0**-4  # a sum that is at most so much over 1 is taken as 1, and a larger one is a fault
+SAVED_PADDING = -1000.0  # a saved log-probability of this or less is padding
 
 
 @dataclass(kw_only=True, slots=True)

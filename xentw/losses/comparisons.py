@@ -1,15 +1,16 @@
 """The losses that compare two distributions: a student's and a teacher's, or one model's under two dropouts."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from xentw.checks import check_number
-from xentw.engine.call import Request
-from xentw.engine.entry import compute_loss
-from xentw.engine.options import Options, check_options
-from xentw.engine.sources import Distillation, Projection, RDrop, TopK
+from xentw.engine.arranging import check_options, extent_of
+from xentw.engine.call import Call, Comparison
+from xentw.engine.entry import evaluate
+from xentw.engine.options import Options
+from xentw.engine.sources import Projection, TopK, rows_of
 from xentw.losses.keywords import Keywords
 
 if TYPE_CHECKING:
@@ -59,25 +60,21 @@ def distillation_loss(
     >>> distillation_loss(torch.tensor([[1.0, 0, -1]]), torch.tensor([[0.0, 2, 1]]), distillation_temperature=2)
     tensor(0.8821)
     """
-    chosen = _options(options)
-    pairing = Distillation(
-        teacher=teacher, alpha=alpha, divergence=divergence, temperature=distillation_temperature, jsd_beta=jsd_beta
-    )
-    if target is None:
-        check_options(chosen)
-        chosen = replace(chosen, weight=None, ignore_index=None, label_smoothing=0.0, focal_gamma=0.0, z_loss=0.0)
+    _check_names(options)
+    if target is None:  # The divergence alone, with a stand-in target that neither weighs nor ignores a position.
+        check_options(Options(**options))
         check_number("alpha", alpha, most=1)
-        pairing.alpha = 1.0
-    request = Request(
-        options=chosen,
-        input=student,
-        target=target,
-        dim=dim,
-        position_weight=position_weight,
-        denominator=denominator,
-        pairing=pairing,
+        shape, axis, _ = extent_of(student, dim, options.get("input_kind", "logits"))
+        target = torch.zeros(shape[:axis] + shape[axis + 1 :], dtype=torch.int64, device=rows_of(student).device)
+        alpha = 1.0
+        options.update(
+            {"weight": None, "ignore_index": None, "label_smoothing": 0.0, "focal_gamma": 0.0, "z_loss": 0.0}
+        )
+    call = Call(target=target, dim=dim, position_weight=position_weight, denominator=denominator, **options)
+    call.comparison = Comparison(
+        alpha=alpha, divergence=divergence, jsd_beta=jsd_beta, temperature=distillation_temperature
     )
-    return compute_loss(request)
+    return evaluate(call, student, teacher).loss
 
 
 def rdrop_loss(
@@ -107,20 +104,13 @@ def rdrop_loss(
     >>> rdrop_loss(torch.tensor([[1.0, 0, -1]]), torch.tensor([[0.0, 2, 1]]), torch.tensor([0]), alpha=5)
     tensor(7.1293)
     """
-    request = Request(
-        options=_options(options),
-        input=first,
-        target=target,
-        dim=dim,
-        position_weight=position_weight,
-        denominator=denominator,
-        pairing=RDrop(second=second, alpha=alpha),
-    )
-    return compute_loss(request)
+    _check_names(options)
+    call = Call(target=target, dim=dim, position_weight=position_weight, denominator=denominator, **options)
+    call.comparison = Comparison(alpha=alpha, symmetric=True)
+    return evaluate(call, first, second).loss
 
 
-def _options(keywords: Keywords) -> Options:
+def _check_names(keywords: Keywords) -> None:
     for name in keywords:
         if name not in _OPTION_NAMES:
             raise TypeError(f"{name!r} is not an option of cross_entropy")
-    return Options(**keywords)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from xentw.engine.call import Request
-from xentw.engine.entry import compute_loss
-from xentw.engine.options import Convention, InputKind, Options, Reduction
+from xentw.engine.call import Call
+from xentw.engine.entry import evaluate
+from xentw.engine.options import Convention, InputKind, Reduction
 from xentw.engine.sources import Projection
 from xentw.kernels.choice import BackendName
 
@@ -56,7 +56,7 @@ def cross_entropy(
         backend: "auto" takes the fastest that can serve the call.
         recompute: for a `Projection`, use the least memory, at the price of a fourth matmul.
         gradient_samples: for a `Projection`, draw an unbiased gradient from about this many classes a position, which
-            saves two matmuls of three. The loss stays exact. Draws follow `torch.manual_seed`.
+            saves two matmuls of three. The loss stays exact. It draws from torch's generator, as dropout does.
 
     Returns:
         One number, or one a position with `reduction="none"`: float32, or float64 for float64 input.
@@ -66,7 +66,11 @@ def cross_entropy(
     >>> cross_entropy(logits, torch.tensor([3]), ignore_index=1, label_smoothing=0.2)
     tensor(1.0279)
     """
-    options = Options(
+    call = Call(
+        target=target,
+        dim=dim,
+        position_weight=position_weight,
+        denominator=denominator,
         weight=weight,
         smoothing_prior=smoothing_prior,
         ignore_index=ignore_index,
@@ -82,10 +86,7 @@ def cross_entropy(
         recompute=recompute,
         gradient_samples=gradient_samples,
     )
-    request = Request(
-        options=options, input=input, target=target, dim=dim, position_weight=position_weight, denominator=denominator
-    )
-    return compute_loss(request)
+    return evaluate(call, input).loss
 
 
 def linear_cross_entropy(

@@ -1,31 +1,24 @@
 """The cross entropy as modules, which hold their options and class weights."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from xentw._compat.torch import ExactBuffers, detached, is_traced
 from xentw.engine import entry
-from xentw.engine.call import Request
-from xentw.engine.description import describe_request
-from xentw.engine.options import Convention, InputKind, Options, Reduction, check_options
-from xentw.engine.outcome import Outcome
-from xentw.engine.sources import Pairing, Projection
+from xentw.engine.arranging import check_options
+from xentw.engine.call import Call, Comparison
+from xentw.engine.options import Convention, InputKind, Options, Reduction
+from xentw.engine.outcome import LossOutput, with_details
+from xentw.engine.sources import Pairing, Projection, RDrop, Second
 from xentw.engine.values import check_class_values
 from xentw.kernels.choice import BackendName
-from xentw.losses.keywords import ModuleKeywords
+from xentw.losses.keywords import Keywords, ModuleKeywords
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-
-class LossOutput(NamedTuple):
-    """A loss. The rest have the target's shape, no gradient, and 0 where it is ignored."""
-
-    loss: Tensor
-    nll: Tensor  # neither weighted nor smoothed
-    weight: Tensor  # position_weight * weight[y], whose sum is the mean's divisor
-    prediction: Tensor | None  # the first class with the highest score, if asked for
+_OPTION_NAMES = tuple(Keywords.__annotations__)
 
 
 class _LossModule(ExactBuffers):
@@ -36,6 +29,7 @@ class _LossModule(ExactBuffers):
     recompute: bool = False
     gradient_samples: int | None = None
     input_kind: InputKind = "logits"
+    dim: int | None = None
 
     def __init__(
         self,
@@ -69,19 +63,31 @@ class _LossModule(ExactBuffers):
         self.backend = backend
         self.recompute = recompute
         self.gradient_samples = gradient_samples
-        check_options(options_of(self))
+        options = Options(**self._options())
+        check_options(options)
         if not is_traced(weight, smoothing_prior):
-            check_class_values(options_of(self))
+            check_class_values(options)
 
     def extra_repr(self) -> str:
         names = [name for name in ModuleKeywords.__annotations__ if name != "smoothing_prior"]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTION_NAMES}
+
+    def _call(self, target: Tensor, position_weight: Tensor | None, denominator: float | Tensor | None) -> Call:
+        call = Call(
+            target=target, dim=self.dim, position_weight=position_weight, denominator=denominator, **self._options()
+        )
+        if not self.training:  # As dropout does, it draws only in training.
+            call.gradient_samples = None
+        return call
+
 
 class CrossEntropyLoss(_LossModule):
     """`cross_entropy` as a module. Its options are attributes, which may be changed between calls.
 
-    Its weights follow `.to(device)`, but `.half()` does not round them.
+    Its weights follow `.to(device)`, but `.half()` does not round them. It samples its gradient only in training mode.
 
     Args:
         weight: (classes,). This and the other options are those of `cross_entropy`, less the two that `forward` takes.
@@ -103,7 +109,7 @@ class CrossEntropyLoss(_LossModule):
         super().__init__(weight, **options)
         self.dim = dim
         self.input_kind = input_kind
-        check_options(options_of(self))
+        check_options(Options(**self._options()))
 
     def forward(
         self,
@@ -114,7 +120,7 @@ class CrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
     ) -> Tensor:
         """The arguments and the result are those of `cross_entropy`."""
-        return entry.compute_loss(_request(self, input, target, position_weight, denominator))
+        return entry.evaluate(self._call(target, position_weight, denominator), input).loss
 
     def evaluate(
         self,
@@ -131,10 +137,9 @@ class CrossEntropyLoss(_LossModule):
         >>> CrossEntropyLoss().evaluate(torch.eye(3), torch.tensor([0, 0, 2]), predict=True).prediction
         tensor([0, 1, 2])
         """
-        found = evaluate_terms(
+        return evaluate_terms(
             self, input, target, position_weight=position_weight, denominator=denominator, predict=predict
         )
-        return LossOutput(loss=found.loss, nll=found.nll, weight=found.weight, prediction=found.prediction)
 
 
 class LinearCrossEntropyLoss(_LossModule):
@@ -159,33 +164,8 @@ class LinearCrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
     ) -> Tensor:
         """The arguments and the result are those of `linear_cross_entropy`."""
-        request = Request(
-            options=options_of(self),
-            input=Projection(hidden, linear_weight, linear_bias),
-            target=target,
-            position_weight=position_weight,
-            denominator=denominator,
-        )
-        return entry.compute_loss(request)
-
-
-def options_of(module: _LossModule) -> Options:
-    return Options(
-        weight=module.weight,
-        smoothing_prior=module.smoothing_prior,
-        ignore_index=module.ignore_index,
-        reduction=module.reduction,
-        label_smoothing=module.label_smoothing,
-        convention=module.convention,
-        temperature=module.temperature,
-        softcap=module.softcap,
-        focal_gamma=module.focal_gamma,
-        z_loss=module.z_loss,
-        input_kind=module.input_kind,
-        backend=module.backend,
-        recompute=module.recompute,
-        gradient_samples=module.gradient_samples,
-    )
+        call = self._call(target, position_weight, denominator)
+        return entry.evaluate(call, Projection(hidden, linear_weight, linear_bias)).loss
 
 
 def evaluate_terms(
@@ -197,36 +177,38 @@ def evaluate_terms(
     denominator: float | Tensor | None = None,
     predict: bool = False,
     entropy: bool = False,
+    second: Second | None = None,
+    comparison: Comparison | None = None,
     pairing: Pairing | None = None,
-) -> Outcome:
+) -> LossOutput:
     """A loss under a module's options, with each term apart: what the criterions and trainers log."""
-    request = _request(module, scores, target, position_weight, denominator)
-    request.predict, request.entropy, request.pairing = predict, entropy, pairing
-    outcome = entry.evaluate(request)
-    return outcome.changed(outcome.loss, detached)
+    if pairing is not None:
+        second, comparison = _old(pairing)
+    call = module._call(target, position_weight, denominator)
+    call.predict, call.entropy, call.comparison = predict, entropy, comparison
+    output = entry.evaluate(call, scores, second)
+    return with_details(output, output.loss, detached)
 
 
 def describe(
-    module: CrossEntropyLoss, scores: Tensor | Projection, target: Tensor, pairing: Pairing | None = None
-) -> str:
-    """The backend and the plan of that call, in words. It may wait for the device, so ask once."""
-    request = _request(module, scores, target, None, None)
-    request.pairing = pairing
-    return describe_request(request)
-
-
-def _request(
     module: CrossEntropyLoss,
     scores: Tensor | Projection,
     target: Tensor,
-    position_weight: Tensor | None,
-    denominator: float | Tensor | None,
-) -> Request:
-    return Request(
-        options=options_of(module),
-        input=scores,
-        target=target,
-        dim=module.dim,
-        position_weight=position_weight,
-        denominator=denominator,
-    )
+    pairing: Pairing | None = None,
+    *,
+    second: Second | None = None,
+    comparison: Comparison | None = None,
+) -> str:
+    """The backend and the plan of that call, in words. It may wait for the device, so ask once."""
+    if pairing is not None:
+        second, comparison = _old(pairing)
+    call = module._call(target, None, None)
+    call.comparison = comparison
+    return entry.describe_call(call, scores, second)
+
+
+def _old(pairing: Pairing) -> tuple[Second, Comparison]:
+    if isinstance(pairing, RDrop):
+        return pairing.second, Comparison(symmetric=True, alpha=pairing.alpha)
+    settings = dict(vars(pairing))
+    return settings.pop("teacher"), Comparison(**settings)

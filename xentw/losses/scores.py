@@ -2,22 +2,37 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from xentw.checks import check_tensor
-from xentw.engine.call import Request
-from xentw.engine.entry import compute_scores, has_dtensor
-from xentw.engine.options import Options
+from xentw.engine.arranging import tensors_of
+from xentw.engine.call import Call
+from xentw.engine.entry import any_dtensor, evaluate
 from xentw.engine.projection.top_k import likeliest
-from xentw.engine.sources import Distillation, Ensemble, Projection, TopK, rows_of
+from xentw.engine.sources import Ensemble, Projection, TopK
 from xentw.kernels.choice import BackendName
 
 
-class TokenScores(NamedTuple):
-    """Both have a gradient, and are float32, or float64 for float64 input."""
+class _ScoreFields(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor | None
 
-    log_probs: Tensor  # in the shape of the classes that were asked for
-    entropy: Tensor | None  # in the positions' shape, if it was asked for
+
+class TokenScores(_ScoreFields):
+    """All have a gradient, and are float32, or float64 for float64 input. It unpacks into the first two.
+
+    Args:
+        log_probs: in the shape of the classes that were asked for.
+        entropy: in the positions' shape, if it was asked for.
+        logsumexp: in the positions' shape, of the logits after the cap and the temperature.
+    """
+
+    logsumexp: Tensor | None = None
+
+    def __new__(cls, log_probs: Tensor, entropy: Tensor | None, logsumexp: Tensor | None = None) -> "TokenScores":
+        scores = super().__new__(cls, log_probs, entropy)
+        scores.logsumexp = logsumexp
+        return scores
 
 
 def token_scores(
@@ -32,13 +47,13 @@ def token_scores(
     backend: BackendName = "auto",
     recompute: bool = False,
 ) -> TokenScores:
-    """The log-probabilities of chosen classes, and each position's entropy, in nats.
+    """The log-probabilities of chosen classes, and each position's logsumexp and entropy, in nats.
 
     Args:
         input: logits with the classes on axis `dim`, or a `Projection`.
         classes: integers in the positions' shape, or with one more axis of K classes a position.
         entropy: also give the entropy.
-        ignore_index: an entry of `classes` that gives 0. A position with nothing else has an entropy of 0 too.
+        ignore_index: an entry of `classes` that gives 0. A position with nothing else has 0 for all three.
         temperature: as for `cross_entropy`, and so are `softcap`, `dim`, `backend` and `recompute`.
 
     >>> import torch
@@ -46,7 +61,11 @@ def token_scores(
     >>> token_scores(logits, torch.tensor([[3, 0]]), entropy=True)
     TokenScores(log_probs=tensor([[-0.9163, -2.3026]]), entropy=tensor([1.2799]))
     """
-    options = Options(
+    call = Call(
+        target=classes,
+        gives_scores=True,
+        entropy=entropy,
+        dim=dim,
         ignore_index=ignore_index,
         reduction="none",
         temperature=temperature,
@@ -54,28 +73,32 @@ def token_scores(
         backend=backend,
         recompute=recompute,
     )
-    check_tensor("classes", classes)
-    lines, positions = compute_scores(Request(options=options, input=input, dim=dim, chosen=classes, entropy=entropy))
-    if not entropy:
-        return TokenScores(log_probs=lines.T.reshape(classes.shape), entropy=None)
-    return TokenScores(log_probs=lines[:-1].T.reshape(classes.shape), entropy=lines[-1].reshape(positions))
+    lines = evaluate(call, input).loss
+    # One split has one `cat` for its backward pass. Unlike those of `split`, its parts may be changed in place.
+    others = [1, 1] if entropy else [1]
+    log_probs, logsumexp, *entropies = torch.unsafe_split_with_sizes(lines, [lines.shape[0] - len(others), *others])
+    found = entropies[0].reshape(call.positions) if entropy else None
+    return TokenScores(log_probs.T.reshape(classes.shape), found, logsumexp.reshape(call.positions))
 
 
-def top_k(input: Tensor | Projection | Ensemble, k: int, *, temperature: float = 1.0) -> TopK:
+def top_k(
+    input: Tensor | Projection | Ensemble, k: int, *, temperature: float = 1.0, softcap: float | None = None
+) -> TopK:
     """Each position's `k` likeliest classes, likeliest first, as a teacher for `distillation_loss`. No gradient.
 
     Args:
         input: (..., classes) logits, or a `Projection`, whose logits are computed a chunk at a time.
         k: at most the number of classes.
         temperature: divides the logits. Distil at the same one.
+        softcap: first caps them, as for `cross_entropy`.
 
     Returns:
-        `classes` in int64 and `log_probs` in float32, each (..., k).
+        `classes` in int64 and `log_probs` in float32, each (..., k), with the `log_rest` and the `temperature`.
 
     >>> import torch
     >>> top_k(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), 2)
     TopK(classes=tensor([[3, 2]]), log_probs=tensor([[-0.9163, -1.2040]]))
     """
-    if has_dtensor(Request(options=Options(), input=rows_of(input), pairing=Distillation(teacher=input))):
+    if any_dtensor(tensors_of(input)):
         raise ValueError("top_k takes no DTensors: give it each rank's own rows, with all their classes")
-    return likeliest(input, k, temperature)
+    return likeliest(input, k, temperature, softcap)

@@ -1,15 +1,12 @@
 """Functions with the calls of other libraries' losses."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from xentw._compat.torch import detached
 from xentw.checks import check_number
-from xentw.engine.call import Request
-from xentw.engine.entry import compute_loss, evaluate
-from xentw.engine.options import Options
+from xentw.engine.call import Call
+from xentw.engine.entry import evaluate
 from xentw.kernels.interface import arithmetic_dtype
 from xentw.losses.functional import cross_entropy
 
@@ -39,7 +36,11 @@ def label_smoothed_nll_loss(
     >>> label_smoothed_nll_loss(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), torch.tensor([3]), 0.2)
     (tensor(1.0741), tensor(0.9163))
     """
-    options = Options(
+    if target.dim() == lprobs.dim() and not target.is_floating_point():
+        target = target.squeeze(-1)
+    call = Call(
+        target=target,
+        dim=-1,
         weight=weight,
         ignore_index=ignore_index,
         reduction="sum" if reduce else "none",
@@ -47,13 +48,10 @@ def label_smoothed_nll_loss(
         convention="fairseq",
         input_kind="log_probs",
     )
-    if target.dim() == lprobs.dim() and not target.is_floating_point():
-        target = target.squeeze(-1)
-    outcome = evaluate(Request(options=options, input=lprobs, target=target, dim=-1))
-    loss, nll = outcome.loss, outcome.nll
+    output = evaluate(call, lprobs)
+    loss, nll = output.loss, output.nll
     if lprobs.requires_grad and type(nll) is not Tensor:  # a DTensor, which cannot be indexed by class
-        plain = replace(options, weight=None, reduction="none", label_smoothing=0.0)
-        nll = compute_loss(Request(options=plain, input=lprobs, target=target, dim=-1))
+        nll = cross_entropy(lprobs, target, ignore_index=ignore_index, reduction="none", dim=-1, input_kind="log_probs")
     elif lprobs.requires_grad and not nll.requires_grad:
         nll = _with_a_gradient(nll, lprobs, target.long(), ignore_index)
     if reduce:

@@ -1,7 +1,7 @@
 """Our loss, in the place of a model's own call of cross entropy."""
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -146,7 +146,7 @@ class Scorer:
         term = Term(
             mean=mean,
             share=share,
-            outcome=replace(outcome, loss=outcome.loss.detach()),
+            outcome=outcome._replace(loss=outcome.loss.detach()),
             target=target,
             kept=kept,
             weight=weight.detach(),

@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 
 from xentw.engine.call import Call
-from xentw.engine.objectives.objective import Block, Shapes, has_no_softmax, row_factors, with_scaled_gradient
+from xentw.engine.objectives.objective import (
+    Block,
+    Shapes,
+    Statistics,
+    has_no_softmax,
+    row_factors,
+    with_scaled_gradient,
+)
 from xentw.engine.objectives.teaching import Teaching
-from xentw.engine.statistics import ComparisonTable, Statistics
 from xentw.engine.terms.protocols import Distribution
 from xentw.kernels.arithmetic import cap_slope, capped, poison
-from xentw.kernels.interface import Gradients, GradOutput, RowFormula, RowStatistics
+from xentw.kernels.interface import GradOutput, RowFormula, RowStatistics
 from xentw.kernels.lean import is_compiled
 from xentw.kernels.memory import allocate
-from xentw.kernels.tables import Line, RowTable
+from xentw.kernels.tables import ComparisonTable, Line, RowTable
 
 # Scores in a slab. On a CPU its temporaries stay in the cache; elsewhere they must outlast the launches.
 _CPU_SLAB = 1 << 18
@@ -52,14 +58,14 @@ class BlockDivergence(Teaching):
         self._compare(block, statistics, None)
         return statistics
 
-    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, Gradients]:
+    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, list[Tensor]]:
         """Both at once share the exponentials and logarithms, which are most of the work."""
         statistics = self._with_normalisers(block)
         destination = self._destination(block, statistics, GradOutput())
         self._compare(block, statistics, destination)
-        return statistics, Gradients(first=destination.gradient)
+        return statistics, [destination.gradient]
 
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         assert statistics.term is not None
         table = DivergenceTable(statistics.term)
         destination = self._destination(block, statistics, grad_output)
@@ -67,18 +73,20 @@ class BlockDivergence(Teaching):
             s, t = self._distributions(block, table, slab)
             slopes = self.divergence.parts(s, t).slopes
             self._write(block, slab, _along_scores(slopes, s, table.slope_sum[slab]), destination)
-        return Gradients(first=destination.gradient)
+        return [destination.gradient]
 
     def _with_normalisers(self, block: Block) -> Statistics:
         """Until `_compare`, the table has the losses of a divergence of 0, or NaN where there is no softmax."""
         assert block.second is not None
         statistics = super().measure(block)
-        rows, compared = statistics.rows, self.comparison.compared_classes
+        rows, compared = statistics.rows, self.call.compared_classes
         checked_target = torch.where(rows.checked_target == self.call.classes, compared, 0)
         student = self.kernels.softmax_statistics(
             block.first[:, :compared], checked_target, softcap=self.formula.softcap, scale=self.pair_scale
         )
-        teacher = self.kernels.softmax_statistics(block.second, checked_target, softcap=0.0, scale=self.pair_scale)
+        teacher = self.kernels.softmax_statistics(
+            block.second, checked_target, softcap=self.comparison.teacher_softcap or 0.0, scale=self.pair_scale
+        )
         broken = has_no_softmax(student.log_sum) | has_no_softmax(teacher.log_sum)
         losses = self.losses(rows, poison(broken, student.log_sum.dtype) - 1)
         statistics.term = DivergenceTable.of(
@@ -113,7 +121,10 @@ class BlockDivergence(Teaching):
         if self.formula.softcap:
             student = capped(student.to(table.buffer.dtype), self.formula.softcap)
         s = self._distribution(student, table.student_maximum[slab], table.student_log_sum[slab])
-        t = self._distribution(block.second[slab], table.teacher_maximum[slab], table.teacher_log_sum[slab])
+        teacher = block.second[slab]
+        if self.comparison.teacher_softcap:
+            teacher = capped(teacher.to(table.buffer.dtype), self.comparison.teacher_softcap)
+        t = self._distribution(teacher, table.teacher_maximum[slab], table.teacher_log_sum[slab])
         return s, t
 
     def _distribution(self, scores: Tensor, maximum: Tensor, log_sum: Tensor) -> Distribution:

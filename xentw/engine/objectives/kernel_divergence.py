@@ -1,18 +1,18 @@
 """The KLs between two live sources, which the kernels compute: distillation's common divergences, and R-Drop."""
 
+from torch import Tensor
+
 from xentw.engine.call import Call
-from xentw.engine.objectives.cross_entropy import CrossEntropy
-from xentw.engine.objectives.objective import Block, Shapes
+from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics
 from xentw.engine.sharded.classes import statistics_over_ranks
-from xentw.engine.statistics import Statistics
 from xentw.engine.terms import make_divergence
 from xentw.engine.terms.protocols import KernelShares
 from xentw.kernels import arithmetic
-from xentw.kernels.interface import Gradients, GradOutput, Pair, PairFormula
+from xentw.kernels.interface import GradOutput, Pair, PairFormula
 from xentw.kernels.tables import PairTable
 
 
-class KernelDivergence(CrossEntropy):
+class KernelDivergence(Objective):
     takes_planes = False
 
     @classmethod
@@ -22,7 +22,7 @@ class KernelDivergence(CrossEntropy):
     def measure(self, block: Block) -> Statistics:
         pair = self._pair(block)
         partial = None
-        if self.call.spread_classes() is None:
+        if not self.call.is_spread:
             rows = self.row_statistics(block, pair.first, predict=self.call.predict)
             second_rows = None
             if pair.formula.symmetric:
@@ -41,13 +41,14 @@ class KernelDivergence(CrossEntropy):
             table = arithmetic.finish_pair(partial, rows.table, second_rows, ignored, pair.formula)
         return Statistics(rows=rows, second_rows=second_rows, term=table.buffer, entropy=self.entropy(block, rows))
 
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         assert statistics.term is not None
         formula, rows = self.as_seen_by(block, statistics.rows)
         table = PairTable(statistics.term)
-        return self.kernels.pair_gradients(
+        found = self.kernels.pair_gradients(
             self._pair(block), rows, statistics.second_rows, table, formula, grad_output, overwrite=block.is_ours
         )
+        return [found.first] if found.second is None else [found.first, found.second]
 
     def _pair(self, block: Block) -> Pair:
         assert block.second is not None
@@ -61,14 +62,15 @@ def pair_formula(call: Call) -> PairFormula:
     if comparison.symmetric:
         shares, gain = KernelShares(forward=0.5, reverse=0.5), 1.0
     else:
-        shares = make_divergence(comparison.divergence, comparison.divergence_parameter).kernel_shares
-        gain = comparison.pair_temperature**2
+        shares = make_divergence(comparison.divergence, comparison.jsd_beta).kernel_shares
+        gain = comparison.temperature**2
     assert shares is not None
     return PairFormula(
-        scale=1 / comparison.pair_temperature,
+        scale=1 / comparison.temperature,
         forward=gain * shares.forward,
         reverse=gain * shares.reverse,
         own_share=comparison.own_share(),
         alpha=comparison.alpha,
         symmetric=comparison.symmetric,
+        second_softcap=comparison.teacher_softcap or 0.0,
     )

@@ -1,23 +1,27 @@
-"""What every objective does, and the block of scores that it does it on."""
+"""What an objective reads and writes, and the plainest one: the smoothed cross entropy, which the others build on."""
 
-import abc
+import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from xentw.engine.call import Call
-from xentw.engine.formulas import narrowed, narrowed_target, row_formula
-from xentw.engine.statistics import Rows, Statistics
+from xentw.engine.call import Call, Rows
+from xentw.engine.sharded.classes import statistics_over_ranks
+from xentw.engine.terms import row_terms
+from xentw.engine.terms.protocols import Coefficients, Row
 from xentw.kernels import load_backend
 from xentw.kernels.arithmetic import poison
-from xentw.kernels.interface import Gradients, GradOutput, RowFormula, RowStatistics
-from xentw.kernels.tables import RowTable
+from xentw.kernels.interface import NO_INDEX, GradOutput, RowFormula, RowStatistics, arithmetic_dtype
+from xentw.kernels.tables import ComparisonTable, LossTable, RowTable
+
+BUFFER_NAMES = ("rows", "checked_target", "prediction", "second_rows", "term", "per_entry", "entropy")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Block:
     """Scores, as [groups x] positions x classes. Only a backward pass has blocks of some of the classes."""
 
@@ -33,6 +37,47 @@ class Block:
 
 
 @dataclass(kw_only=True)
+class Statistics:
+    """What the forward pass learns about each position. With the scores, it is all that the backward pass needs.
+
+    In every tensor the positions come last.
+    """
+
+    rows: RowStatistics
+    second_rows: RowTable | None = None  # of R-Drop
+    term: Tensor | None = None  # the buffer of the objective's own table
+    per_entry: Tensor | None = None  # the objective's number for each chosen class, or each of a TopK's
+    entropy: Tensor | None = None
+
+    def losses(self) -> LossTable:
+        """The table of the whole loss."""
+        return self.rows.table if self.term is None else ComparisonTable(self.term)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The tensors that are present, by their BUFFER_NAMES."""
+        rows = self.rows
+        second_rows = None if self.second_rows is None else self.second_rows.buffer
+        tensors = (rows.table.buffer, rows.checked_target, rows.prediction, second_rows)
+        named = zip(BUFFER_NAMES, (*tensors, self.term, self.per_entry, self.entropy), strict=True)
+        return {name: buffer for name, buffer in named if buffer is not None}
+
+    @staticmethod
+    def from_buffers(buffers: Mapping[str, Tensor]) -> "Statistics":
+        rows = RowStatistics(
+            table=RowTable(buffers["rows"]),
+            checked_target=buffers["checked_target"],
+            prediction=buffers.get("prediction"),
+        )
+        return Statistics(
+            rows=rows,
+            second_rows=RowTable(buffers["second_rows"]) if "second_rows" in buffers else None,
+            term=buffers.get("term"),
+            per_entry=buffers.get("per_entry"),
+            entropy=buffers.get("entropy"),
+        )
+
+
+@dataclass(kw_only=True)
 class Shapes:
     """How many lines an objective's optional statistics have, for a tracer that computes none."""
 
@@ -41,54 +86,146 @@ class Shapes:
     per_entry: int = 0
 
 
-class Objective(abc.ABC):
-    most_axes: ClassVar[int] = 2  # of the scores: 3 admits groups
-    takes_planes: ClassVar[bool] = False  # whether the classes may lie apart in memory
+class Objective:
+    """Measures a block of scores, and later differentiates it. As it stands: the cross entropy, with its row terms."""
 
-    def __init__(self, call: Call, backend: str) -> None:
+    most_axes: ClassVar[int] = 3  # of the scores: 3 admits groups
+    takes_planes: ClassVar[bool] = True  # whether the classes may lie apart in memory
+
+    def __init__(self, call: Call, formula: RowFormula) -> None:
         self.call = call
-        self.kernels = load_backend(backend)
-        self.formula = row_formula(call)
+        self.formula = formula
+        self.kernels = load_backend(call.backend)
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
         return Shapes()
 
-    @abc.abstractmethod
     def measure(self, block: Block) -> Statistics:
         """The statistics of a block of whole rows. Its scores are as they were afterwards."""
+        if self.call.is_spread:
+            rows = statistics_over_ranks(self, block, None).rows
+        else:
+            rows = self.row_statistics(block, block.first, predict=self.call.predict)
+        rows.table = self.with_row_terms(rows.table)
+        return Statistics(rows=rows, entropy=self.entropy(block, rows))
 
-    @abc.abstractmethod
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
-        """The gradient of the block's scores, from the statistics of its rows."""
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
+        """The gradient of the block's first scores, and under R-Drop that of its second, from their statistics."""
+        formula, rows = self.as_seen_by(block, statistics.rows)
+        return [self.kernels.row_gradient(block.first, rows, formula, grad_output, overwrite=block.is_ours)]
 
-    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, Gradients]:
+    def gradients(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
+        """`differentiate`, also on a rank that has no class."""
+        if self.call.classes:
+            return self.differentiate(block, statistics, grad_output)
+        return [torch.empty_like(scores) for scores in (block.first, block.second) if scores is not None]
+
+    def measure_and_differentiate(self, block: Block) -> tuple[Statistics, list[Tensor]]:
         """The statistics, and the gradient of the sum of the block's losses."""
         statistics = self.measure(block)
-        return statistics, self.differentiate(block, statistics, GradOutput())
+        return statistics, self.gradients(block, statistics, GradOutput())
 
     def position_values(self, statistics: Statistics) -> Tensor:
         """The result before any reduction, in new memory. The positions come last."""
         return statistics.losses().loss.clone()
 
+    def row_statistics(self, block: Block, scores: Tensor, *, predict: bool) -> RowStatistics:
+        weight = None if self.call.position_weight is None else block.own(self.call.position_weight)
+        return self.kernels.row_statistics(scores, block.own(self.call.target), weight, self.formula, predict=predict)
+
+    def with_row_terms(self, table: RowTable) -> RowTable:
+        terms = row_terms(self.call)
+        if not terms:
+            return table
+        logsumexp = table.maximum / self.call.temperature + table.log_sum
+        row = Row(loss=table.loss, nll=table.nll, logsumexp=logsumexp, weight=table.weight)
+        coefficients = Coefficients(a=table.a, b=table.b, k=table.k)
+        for term in terms:
+            coefficients = term.coefficients(row, coefficients)
+            row.loss = term.loss(row)
+        return table.replace(loss=row.loss, a=coefficients.a, b=coefficients.b, k=coefficients.k)
+
+    def entropy(self, block: Block, rows: RowStatistics) -> Tensor | None:
+        """Of the distribution that `nll` is of, if the call asks for it."""
+        if not self.call.entropy:
+            return None
+        softmax = self.kernels.softmax_statistics(
+            block.first, rows.checked_target, softcap=self.formula.softcap, scale=self.formula.scale
+        )
+        return torch.clone(softmax.entropy)
+
     def as_seen_by(self, block: Block, rows: RowStatistics) -> tuple[RowFormula, RowStatistics]:
         """The formula and the rows for kernels that take the block's classes for all there are."""
-        count, shard = block.first.shape[-1], self.call.shard
-        if shard is None and count == self.call.classes:
+        count, classes = block.first.shape[-1], self.call.classes
+        if count == self.call.all_classes:
             return self.formula, rows
-        formula = narrowed(self.formula, block.first_class + (0 if shard is None else shard.first), count)
-        if count == self.call.classes:
+        formula = self.narrowed(block.first_class, count)
+        if count == classes:
             return formula, rows
-        target = narrowed_target(rows.checked_target, self.call.classes, block.first_class, count)
+        target = rows.checked_target - block.first_class
+        target = target.masked_fill((target < 0) | (target >= count), count + 1)
+        target = target.masked_fill(rows.checked_target == classes, count)
         return formula, RowStatistics(table=rows.table, checked_target=target)
 
+    def narrowed(self, first: int, count: int) -> RowFormula:
+        """The formula of `count` classes, from this rank's class `first` on."""
+        formula = self.formula
+        if self.call.shard is not None:
+            first += self.call.shard.first
+        return dataclasses.replace(
+            formula,
+            class_weight=None,
+            prior=None if formula.prior is None else formula.prior[first : first + count].clone(),  # an aligned copy
+            ignore_index=formula.ignore_index - first,
+            pad=formula.pad - first if first <= formula.pad < first + count else -1,
+        )
 
-def gradients_of(objective: Objective, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
-    """`differentiate`, also on a rank that has no class."""
-    if objective.call.classes:
-        return objective.differentiate(block, statistics, grad_output)
-    second = None if block.second is None else torch.empty_like(block.second)
-    return Gradients(first=torch.empty_like(block.first), second=second)
+
+def row_formula(call: Call) -> RowFormula:
+    """The options as the kernels take them, over all ranks' classes. A convention is a choice of `a`, `b` and `mass`.
+
+    It computes nothing on the device, since the kernels sum the mass as they go. So it is made for each call, and
+    cannot go stale when a module's weights are changed in place.
+    """
+    classes = call.all_classes
+    smoothing = float(call.label_smoothing)
+    ignore_index = NO_INDEX if call.ignore_index is None else int(call.ignore_index)
+    pad = ignore_index if 0 <= ignore_index < classes else -1
+    confidence = 1 - smoothing
+
+    if call.convention in ("nonpad", "weighted"):  # a mean over the classes but the pad
+        weighs_smoothing = call.convention == "nonpad"
+        prior = call.smoothing_prior if weighs_smoothing else call.weight
+        divides_by_mass = prior is not None and smoothing > 0
+        count = classes - 1 if pad >= 0 else classes
+        share = smoothing if divides_by_mass else smoothing / max(count, 1)
+    elif call.convention == "fairseq":
+        weighs_smoothing, divides_by_mass = True, False
+        prior, pad = None, -1
+        share = smoothing / max(classes - 1, 1)
+        confidence -= share
+    elif call.convention == "torch":
+        weighs_smoothing, divides_by_mass = False, False
+        prior, pad = call.weight, -1
+        share = smoothing / max(classes, 1)
+    else:
+        raise ValueError(f"there is no convention {call.convention!r}")
+
+    scale = 1 / float(call.temperature)
+    return RowFormula(
+        class_weight=None if call.weight is None else _class_vector(call.weight, call),
+        prior=None if prior is None or not smoothing else _class_vector(prior, call),
+        ignore_index=ignore_index,
+        pad=pad,
+        confidence=confidence,
+        share=share,
+        scale=scale,
+        softcap=float(call.softcap or 0),
+        normalize=call.input_kind == "logits" or scale != 1,
+        divides_by_mass=divides_by_mass,
+        weighs_smoothing=weighs_smoothing,
+    )
 
 
 def row_factors(statistics: Statistics, grad_output: GradOutput) -> Tensor:
@@ -109,3 +246,7 @@ def with_scaled_gradient(rows: RowStatistics, factors: Tensor) -> RowStatistics:
 def has_no_softmax(log_sum: Tensor) -> Tensor:
     """Where a row holds a NaN, or nothing but -inf."""
     return torch.logical_not(log_sum.abs() < math.inf)
+
+
+def _class_vector(vector: Tensor, call: Call) -> Tensor:
+    return vector.to(call.target.device, arithmetic_dtype(call.dtype)).contiguous()

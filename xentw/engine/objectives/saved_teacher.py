@@ -13,15 +13,14 @@ from torch import Tensor
 
 from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at, row_gradient_at
-from xentw.engine.objectives.objective import Block, Shapes, row_factors, with_scaled_gradient
+from xentw.engine.objectives.objective import Block, Shapes, Statistics, row_factors, with_scaled_gradient
 from xentw.engine.objectives.teaching import Teaching
 from xentw.engine.sources import TopK
-from xentw.engine.statistics import ComparisonTable, Statistics
 from xentw.engine.terms.protocols import Distribution
-from xentw.engine.values import SAVED_ROUNDING, faults_of
+from xentw.engine.values import faults_of
 from xentw.kernels.arithmetic import cap_slope, poison
-from xentw.kernels.interface import Gradients, GradOutput
-from xentw.kernels.tables import ExtraGradientTable, Line
+from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput
+from xentw.kernels.tables import ComparisonTable, ExtraGradientTable, Line
 
 
 class SavedTeacherTable(ComparisonTable):
@@ -35,8 +34,8 @@ class SavedTeacherTable(ComparisonTable):
 class SavedTeacher(Teaching):
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
-        assert call.top_k is not None
-        return Shapes(term=SavedTeacherTable.height, per_entry=call.top_k.classes.shape[1])
+        assert call.top_classes is not None
+        return Shapes(term=SavedTeacherTable.height, per_entry=call.top_classes.shape[1])
 
     def measure(self, block: Block) -> Statistics:
         statistics = super().measure(block)
@@ -52,8 +51,8 @@ class SavedTeacher(Teaching):
         of_the_others = (others.maximum - maximum) * self.pair_scale + others.log_sum
         unnormalised = torch.cat([of_entries.masked_fill(~entries.present, -math.inf), of_the_others[:, None]], 1)
         s = Distribution.of(unnormalised.log_softmax(1))
-        t = Distribution.of(with_the_others(teacher.log_probs, s.log_probs[:, -1]))
-        broken = torch.stack(list(faults_of(teacher, self.call.classes).values())).any(0)
+        t = Distribution.of(with_the_others(teacher, s.log_probs[:, -1]))
+        broken = torch.stack(list(faults_of(teacher.classes, teacher.log_probs, self.call.classes).values())).any(0)
         parts = self.divergence.parts(s, t)
         losses = self.losses(rows, parts.values.sum(1) * poison(broken, maximum.dtype))
 
@@ -69,7 +68,7 @@ class SavedTeacher(Teaching):
         ).buffer
         return statistics
 
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         assert statistics.term is not None
         assert statistics.per_entry is not None
         table, factors = SavedTeacherTable(statistics.term), row_factors(statistics, grad_output)
@@ -94,11 +93,12 @@ class SavedTeacher(Teaching):
             block.first, rows, formula, others, extra_scale=self.pair_scale, overwrite=block.is_ours
         )
         entries.write(gradient, at_entries)
-        return Gradients(first=gradient)
+        return [gradient]
 
     def entries(self, block: Block) -> Entries:
         teacher = self._teacher(block)
-        return Entries.within(teacher.classes, teacher.log_probs != -math.inf, block.first_class, block.first.shape[-1])
+        is_present = ~(teacher.log_probs <= SAVED_PADDING)
+        return Entries.within(teacher.classes, is_present, block.first_class, block.first.shape[-1])
 
     @contextlib.contextmanager
     def others_only(self, block: Block) -> Iterator[Tensor]:
@@ -111,18 +111,26 @@ class SavedTeacher(Teaching):
         entries.write(scores, before)
 
     def _teacher(self, block: Block) -> TopK:
-        assert self.call.top_k is not None
-        return TopK(classes=block.own(self.call.top_k.classes), log_probs=block.own(self.call.top_k.log_probs))
+        call = self.call
+        assert call.top_classes is not None
+        assert call.top_log_probs is not None
+        log_rest = None if call.top_log_rest is None else block.own(call.top_log_rest)
+        return TopK(block.own(call.top_classes), block.own(call.top_log_probs), log_rest)
 
 
-def with_the_others(log_probs: Tensor, students_others: Tensor) -> Tensor:
-    """A teacher's log-probabilities, with one more column for all the other classes.
+def with_the_others(teacher: TopK, students_others: Tensor) -> Tensor:
+    """A teacher's log-probabilities, with -inf for padding, and one more column for all the other classes.
 
-    What is left of 1 is known only to rounding. So it is never less than that, which would make the reverse KL
-    infinite; and if it is no more, it is 0 where the student has no other class, as with K = V.
+    Probabilities that add up to more than 1 are divided by their sum. Unless the teacher knows its rest, that is what
+    is left of 1, but at least float32's resolution, since 0 would make the reverse KL infinite. A rest that rounding
+    could explain is 0 where the student has no other class, as with K = V.
     """
-    left = 1 - log_probs.exp().sum(1)
-    resolution = torch.finfo(left.dtype).eps / 2
+    log_probs = teacher.log_probs.masked_fill(teacher.log_probs <= SAVED_PADDING, -math.inf)
+    total = log_probs.exp().sum(1)
+    log_probs = log_probs - total.masked_fill(total < 1, 1).log()[:, None]
+    left, resolution = 1 - total, torch.finfo(total.dtype).eps / 2
+    log_rest = left.masked_fill(left < resolution, resolution).log()
+    if teacher.log_rest is not None:
+        log_rest = torch.where(teacher.log_rest <= SAVED_PADDING, log_rest, teacher.log_rest)
     is_nothing = (students_others == -math.inf) & (left <= SAVED_ROUNDING)
-    left = left.masked_fill(left < resolution, resolution).masked_fill(is_nothing, 0)
-    return torch.cat([log_probs, left.log()[:, None]], 1)
+    return torch.cat([log_probs, log_rest.masked_fill(is_nothing, -math.inf)[:, None]], 1)

@@ -1,18 +1,20 @@
-"""The log-probabilities of K chosen classes of each row, and its entropy: K lines of values, and then one more."""
+"""The log-probabilities of K chosen classes of each row, then its logsumexp, then perhaps its entropy: a line each."""
 
 import torch
 from torch import Tensor
 
 from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at
-from xentw.engine.objectives.objective import Block, Objective, Shapes, has_no_softmax, with_scaled_gradient
-from xentw.engine.statistics import Statistics
+from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics, has_no_softmax, with_scaled_gradient
 from xentw.kernels.arithmetic import cap_slope, check_targets, poison
-from xentw.kernels.interface import Gradients, GradOutput, RowStatistics
+from xentw.kernels.interface import GradOutput, RowStatistics
 from xentw.kernels.tables import ExtraGradientTable, RowTable
 
 
-class TokenScores(Objective):
+class ChosenClasses(Objective):
+    most_axes = 2
+    takes_planes = False
+
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
         assert call.chosen is not None
@@ -51,18 +53,21 @@ class TokenScores(Objective):
 
     def position_values(self, statistics: Statistics) -> Tensor:
         assert statistics.per_entry is not None
-        if statistics.entropy is None:
-            return statistics.per_entry.clone()
-        return torch.cat([statistics.per_entry, statistics.entropy[None]])
+        table = statistics.rows.table
+        lines = [statistics.per_entry, ((table.maximum * self.formula.scale + table.log_sum) * table.k)[None]]
+        return torch.cat(lines if statistics.entropy is None else [*lines, statistics.entropy[None]])
 
-    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> Gradients:
-        """Along the scaled scores, `log p[c]` has the gradient `onehot(c) - p`, and the entropy `-p * (log p + H)`."""
+    def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
+        """Along the scaled scores, `log p[c]` has the gradient `onehot(c) - p`.
+
+        That of the logsumexp is `p`, and that of the entropy `-p * (log p + H)`.
+        """
         assert grad_output.values is not None
         upstream = grad_output.values if grad_output.factor is None else grad_output.values * grad_output.factor
         chosen = self._checked_classes(block)
         is_present = chosen < self.call.classes
         of_log_probs = upstream[: chosen.shape[1]].T.masked_fill(~is_present, 0)
-        k, tilt = -of_log_probs.sum(1), None
+        k, tilt = upstream[chosen.shape[1]] - of_log_probs.sum(1), None
         if statistics.entropy is not None:
             tilt = -upstream[-1]
             k = k + tilt * statistics.entropy
@@ -91,7 +96,7 @@ class TokenScores(Objective):
                 block.first, rows, formula, extra, extra_scale=formula.scale, overwrite=block.is_ours
             )
         entries.write(gradient, at_entries)
-        return Gradients(first=gradient)
+        return [gradient]
 
     def _checked_classes(self, block: Block) -> Tensor:
         assert self.call.chosen is not None

@@ -1,116 +1,296 @@
-"""The forward and the backward pass of a call whose scores have yet to be computed."""
+"""The forward and the backward pass of a fused call: making blocks of scores, and carrying their gradient back.
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+The forward pass goes by chunks of whole rows. The plans "keep" and "recompute" then go back by blocks of classes: a
+block writes its slice of the weight's gradient once, and adds to that of the hidden states. Kept logits are one block.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from xentw.engine.call import CallGradients, Sources
-from xentw.engine.objectives.objective import Objective
-from xentw.engine.projection import float16, sample
-from xentw.engine.projection.accumulate import Accumulator, Sums, scaled
-from xentw.engine.projection.blocks import backward_by_blocks
-from xentw.engine.projection.chunks import chunks_of
-from xentw.engine.projection.kept_rows import KeptRows, find_kept_rows
-from xentw.engine.projection.plans import Plan, choose_plan, classes_in_a_block, rows_in_a_chunk
-from xentw.engine.projection.sides import Side, sides_of
-from xentw.engine.route import Path, Route
-from xentw.engine.sources import Ensemble
-from xentw.engine.statistics import Rows, Statistics, among_ignored, joined
-from xentw.kernels.interface import GradOutput
+from xentw.engine.call import Call, FlatTensors, Rows, Side, SideGradients
+from xentw.engine.objectives.objective import Block, Objective, Statistics
+from xentw.engine.projection import accumulate, plans, sample
+from xentw.engine.projection.plans import classes_in_a_block, count_rows
+from xentw.engine.projection.products import (
+    hidden_states,
+    in_callers_rows,
+    into_hidden,
+    into_weight,
+    new_buffer,
+    no_autocast,
+    scores_of,
+    with_head,
+)
+from xentw.engine.sources import mixed
+from xentw.kernels.interface import GradOutput, arithmetic_dtype
+from xentw.kernels.memory import allocate
+
+_SLAB = 1 << 23  # numbers of a weight's gradient that are in float32 at a time, where two products add up to it
 
 
-@dataclass(kw_only=True)
-class Carried:
-    """From the forward pass to the backward one, which uses up the sums and the logits."""
-
-    plan: Plan
-    kept: KeptRows
-    weight_unit: Tensor | None = None
-    sums: Sums | None = None
-    logits: list[Tensor | None] = field(default_factory=list)  # each side's buffer
-
-
-def prepare(objective: Objective, sources: Sources, route: Route, ignored: Tensor | None) -> Carried:
-    """Find the rows, and choose the plan. An operator cannot keep logits, since it may not overwrite them later."""
+def forward(objective: Objective, sides: list[Side]) -> tuple[Statistics, FlatTensors]:
+    """The statistics of all positions, and what the plan carries to the backward pass: logits, sums or a sample."""
     call = objective.call
-    kept = find_kept_rows(call, sources, route, ignored)
-    plan = choose_plan(call, sides_of(call, sources), kept.count(), may_keep=route.path is not Path.OPERATOR)
-    return Carried(plan=plan, kept=kept)
-
-
-def forward(objective: Objective, sources: Sources, carried: Carried) -> Statistics:
-    """The statistics of all positions. What the plan makes for the backward pass is added to `carried`."""
-    call, plan, kept = objective.call, carried.plan, carried.kept
-    sides = sides_of(call, sources)
-    uniforms = sample.new_uniforms(call) if plan is Plan.SAMPLE else None
-    accumulator = None
-    if plan is Plan.ACCUMULATE:
-        carried.weight_unit = float16.unit_of_a_call(objective) if float16.needs_a_unit(call) else None
-        accumulator = Accumulator(objective, sides, kept, carried.weight_unit)
-
-    parts = []
-    step = rows_in_a_chunk(call, sides, kept.count(), plan)
-    with no_autocast(call.target.device):
-        for chunk in chunks_of(call, sides, kept, step, blank_ignored=accumulator is not None):
-            statistics = objective.measure(chunk.block) if accumulator is None else accumulator.measure_and_add(chunk)
-            parts.append(statistics)
-            if uniforms is not None:
-                sample.draw(objective, chunk.block, statistics, uniforms)
-            if plan is Plan.KEEP:
-                carried.logits = chunk.buffers
-    if accumulator is not None:
-        carried.sums = accumulator.sums()
-    return joined(parts) if kept.index is None else among_ignored(joined(parts), kept.index, kept.total, call.classes)
+    plans.choose(call, sides)
+    carried: FlatTensors
+    with no_autocast(call.target):
+        if call.plan == "keep":
+            block, carried = _all_logits(call, sides)
+            statistics = objective.measure(block)
+        elif call.plan == "accumulate":
+            statistics, carried = _accumulate(objective, sides, None, GradOutput())
+        else:
+            statistics, carried = _measure_by_chunks(objective, sides)
+    if call.kept is not None:
+        statistics = _among_ignored(statistics, call.kept, call)
+    return statistics, carried
 
 
 def backward(
-    objective: Objective, sources: Sources, carried: Carried, statistics: Statistics, grad_output: GradOutput
-) -> CallGradients:
-    """A second backward pass finds the sums or the logits used up, and makes them as before, to the same bits."""
-    call, plan, kept = objective.call, carried.plan, carried.kept
-    sides = sides_of(call, sources)
-    sums, logits = carried.sums, carried.logits
-    carried.sums, carried.logits = None, []
-    with no_autocast(call.target.device):
-        if plan is Plan.ACCUMULATE:
-            sums = sums or _accumulate(objective, sides, carried, statistics, GradOutput())
-            return scaled(sums, sources, grad_output, in_place=True)
-        if plan is Plan.RECOMPUTE and isinstance(sources.second, Ensemble):  # whose members need whole rows
-            sums = _accumulate(objective, sides, carried, statistics, grad_output)
-            return scaled(sums, sources, GradOutput(), in_place=True)
+    objective: Objective, sides: list[Side], statistics: Statistics, carried: FlatTensors, grad_output: GradOutput
+) -> FlatTensors:
+    """The gradients of each side's tensors. Logits or sums that are not `carried` are made again, to the same bits."""
+    call = objective.call
+    with no_autocast(call.target):
+        if call.plan == "accumulate":
+            if not carried:
+                _, carried = _accumulate(objective, sides, statistics, GradOutput())
+            if call.may_read_values and call.reduction == "sum" and grad_output.values == 1:
+                grad_output = GradOutput()  # which saves a pass over the weight's gradient
+            return accumulate.scaled(carried, sides, grad_output, in_place=True)
+        if call.plan == "recompute" and len(sides) > 2:  # An ensemble is mixed from whole rows.
+            _, sums = _accumulate(objective, sides, statistics, grad_output)
+            return accumulate.scaled(sums, sides, GradOutput(), in_place=True)
 
-        statistics, grad_output = statistics.select(kept.index), _select(grad_output, kept.index)
-        if plan is Plan.SAMPLE:
-            (side,) = sides
-            return sample.backward_from_sample(objective, side, kept, statistics, grad_output)
-        if plan is Plan.KEEP:
-            step = max(call.classes, 1)
-        elif plan is Plan.RECOMPUTE:
-            step = classes_in_a_block(call, sides, kept.count())
+        if call.kept is not None:
+            statistics, grad_output = _of_rows(statistics, grad_output, call.kept)
+        if call.plan == "sample":
+            drawn = [part[: count_rows(call)] for part in carried if part is not None]
+            return sample.backward_from_sample(objective, sides[0], statistics, drawn, grad_output)
+        if call.plan == "keep":
+            gradients = _backward_from_logits(objective, sides, statistics, carried, grad_output)
         else:
-            raise RuntimeError(f"the plan {plan.value} has no backward pass")
-        return backward_by_blocks(objective, sides, kept, statistics, grad_output, step=step, kept_logits=logits)
+            gradients = _backward_by_blocks(objective, sides, statistics, grad_output)
+
+    flat: list[Tensor | None] = []
+    for side, (rows, weight, bias) in zip(sides, gradients, strict=True):
+        flat += [None if rows is None else in_callers_rows(rows, call, side), weight, bias]
+    return flat
 
 
-def no_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+def _all_logits(call: Call, sides: list[Side]) -> tuple[Block, FlatTensors]:
+    """The block of all kept rows, and the tensors in which its scores lie."""
+    first, second = _new_buffers(call, sides, count_rows(call), call.classes)
+    block = _block(call, _with_heads(call, sides), call.kept, first, second)
+    return block, [first, block.second if second is None else second]
+
+
+def _measure_by_chunks(objective: Objective, sides: list[Side]) -> tuple[Statistics, FlatTensors]:
+    """The statistics of the kept rows, and their sample if the plan draws one."""
+    call = objective.call
+    drawn = sample.new_sample(call) if call.plan == "sample" else []
+    parts = []
+    for span, block in _chunks(call, sides, _with_heads(call, sides)):
+        parts.append(objective.measure(block))
+        if drawn:
+            sample.draw(objective, block, parts[-1], [part[span] for part in drawn])
+    return _joined(parts), drawn
 
 
 def _accumulate(
-    objective: Objective, sides: list[Side], carried: Carried, statistics: Statistics, grad_output: GradOutput
-) -> Sums:
-    call, kept = objective.call, carried.kept
-    accumulator = Accumulator(objective, sides, kept, carried.weight_unit)
-    step = rows_in_a_chunk(call, sides, kept.count(), carried.plan)
-    for chunk in chunks_of(call, sides, kept, step, blank_ignored=True):
-        accumulator.add(chunk, statistics.select(chunk.rows), _select(grad_output, chunk.rows))
-    return accumulator.sums()
+    objective: Objective, sides: list[Side], known: Statistics | None, grad_output: GradOutput
+) -> tuple[Statistics, FlatTensors]:
+    """The statistics of the kept rows, and the sums of the gradients. A backward pass has the former as `known`."""
+    call = objective.call
+    sums, heads = accumulate.new_sums(call, sides), _with_heads(call, sides)
+    parts = []
+    for span, block in _chunks(call, sides, heads):
+        assert block.rows is not None
+        if known is None:
+            statistics, gradients = objective.measure_and_differentiate(block)
+        else:
+            statistics, upstream = _of_rows(known, grad_output, block.rows)
+            gradients = objective.gradients(block, statistics, upstream)
+        parts.append(statistics)
+        ignored = _ignored(call, sides, statistics)
+        accumulate.add_chunk(call, sums, heads, gradients, block.rows, ignored, is_first=span.start == 0)
+    return _joined(parts) if known is None else known, [total for totals in sums for total in totals]
 
 
-def _select(grad_output: GradOutput, rows: Rows | None) -> GradOutput:
-    values = grad_output.values
-    if rows is None or values is None or values.dim() == 0:
-        return grad_output
-    return GradOutput(values=values[..., rows].contiguous(), factor=grad_output.factor)
+def _backward_from_logits(
+    objective: Objective, sides: list[Side], statistics: Statistics, logits: FlatTensors, grad_output: GradOutput
+) -> list[SideGradients]:
+    call = objective.call
+    if logits:
+        first, second = logits
+        assert first is not None
+        second = None if second is None else second[:, : call.compared_classes]
+        block = Block(first[:, : call.classes], second, rows=call.kept, is_ours=True)
+    else:
+        block, _ = _all_logits(call, sides)
+    of_scores = objective.gradients(block, statistics, grad_output)
+
+    trained, gradients = sides[: len(of_scores)], _new_gradients(call, sides, is_summed=False)
+    _write_heads(call, gradients, of_scores, _projected_rows(call, trained, statistics), None)
+    _write_rows(gradients, of_scores, _with_heads(call, trained), None)
+    return gradients
+
+
+def _backward_by_blocks(
+    objective: Objective, sides: list[Side], statistics: Statistics, grad_output: GradOutput
+) -> list[SideGradients]:
+    call = objective.call
+    step = classes_in_a_block(call, sides)
+    first, second = _new_buffers(call, sides, count_rows(call), step)
+    gradients = _new_gradients(call, sides, is_summed=step < call.classes)
+    # Hidden states are gathered once. Logits are gathered a block at a time, since they are as large as all blocks.
+    ignored = _ignored(call, sides, statistics)
+    hidden = [side.rows if side.weight is None else hidden_states(side, call.kept, ignored) for side in sides]
+    sides = [Side(rows, side.weight, side.bias, side.dtype) for side, rows in zip(sides, hidden, strict=True)]
+    for start in range(0, max(call.classes, 1), step):
+        classes = slice(start, start + step)
+        heads = _with_heads(call, sides, classes)
+        scores = [
+            scores_of(head, call.kept if head.weight is None else None, buffer)
+            for head, buffer in zip(heads, (first, second), strict=False)
+        ]
+        block = Block(*scores, rows=call.kept, first_class=start, is_ours=True)
+        of_scores = objective.gradients(block, statistics, grad_output)
+        _write_heads(call, gradients, of_scores, hidden, classes)
+        _write_rows(gradients, of_scores, heads, classes)
+        del heads, scores, block, of_scores  # before the next ones are made
+    return gradients
+
+
+def _chunks(call: Call, sides: list[Side], heads: list[Side]) -> Iterator[tuple[slice, Block]]:
+    """Each chunk's place among the kept rows, and its scores, in the same buffers. There is one, even of no rows."""
+    count, step = count_rows(call), plans.rows_in_a_chunk(call, sides)
+    first, second = _new_buffers(call, sides, min(step, count), call.classes)
+    for start in range(0, max(count, 1), step):
+        span = slice(start, min(start + step, count))
+        yield span, _block(call, heads, span if call.kept is None else call.kept[span], first, second)
+
+
+def _block(call: Call, heads: list[Side], rows: Rows | None, first: Tensor, second: Tensor | None) -> Block:
+    """The scores of some whole rows, in the buffers `first` and `second`."""
+    block = Block(scores_of(heads[0], rows, first), rows=rows, is_ours=True)
+    if len(heads) == 2:
+        block.second = scores_of(heads[1], rows, second)
+    elif call.comparison is not None and len(heads) > 2:
+        members = [Side(hidden_states(head, rows), head.weight, head.bias, head.dtype) for head in heads[1:]]
+        block.second = mixed(members, call.comparison.temperature).rows.contiguous()
+    return block
+
+
+def _with_heads(call: Call, sides: list[Side], classes: slice | None = None) -> list[Side]:
+    """Each side `with_head`. Under autocast, a shared head is copied once."""
+    first = with_head(sides[0], classes)
+    if call.shares_head:
+        return [first, Side(sides[1].rows, first.weight, first.bias, first.dtype)]
+    heads = [first]
+    for side in sides[1:]:
+        heads.append(with_head(side, classes))
+    return heads
+
+
+def _new_buffers(call: Call, sides: list[Side], rows: int, classes: int) -> tuple[Tensor, Tensor | None]:
+    first = new_buffer(sides[0], rows, min(classes, call.classes))
+    if not plans.has_second_buffer(call, sides):
+        return first, None
+    return first, new_buffer(sides[1], rows, min(classes, call.compared_classes))
+
+
+def _new_gradients(call: Call, sides: list[Side], *, is_summed: bool) -> list[SideGradients]:
+    """Room for the gradients, of the kept rows only. That of hidden states is float32 if it is summed over blocks."""
+    device, gradients = call.target.device, []
+    for side in sides:
+        rows = weight = bias = None
+        if side.wants_rows:
+            dtype = arithmetic_dtype(side.dtype) if is_summed and side.weight is not None else side.rows.dtype
+            rows = allocate((count_rows(call), side.rows.shape[1]), dtype, device)
+        owns_head = side is sides[0] or not call.shares_head
+        if owns_head and side.weight is not None and side.wants_weight:
+            weight = allocate(side.weight.shape, side.weight.dtype, device)
+        if owns_head and side.bias is not None and side.wants_bias:
+            bias = allocate(side.bias.shape, side.bias.dtype, device)
+        gradients.append(SideGradients(rows, weight, bias))
+    return gradients
+
+
+def _ignored(call: Call, sides: list[Side], statistics: Statistics) -> Tensor | None:
+    """A mask of the rows to keep from a weight's gradient, if there may be any."""
+    if call.projects_ignored and (sides[0].wants_weight or sides[-1].wants_weight):
+        return statistics.rows.checked_target == call.classes
+    return None
+
+
+def _projected_rows(call: Call, sides: list[Side], statistics: Statistics) -> list[Tensor]:
+    """The hidden states that each side's weight gradient is made from. Where none is, they are left as they are."""
+    ignored = _ignored(call, sides, statistics)
+    return [hidden_states(side, call.kept, ignored) if side.wants_weight else side.rows for side in sides]
+
+
+def _write_heads(
+    call: Call, gradients: list[SideGradients], of_scores: list[Tensor], hidden: list[Tensor], classes: slice | None
+) -> None:
+    """Write a block's part of the weights' and the biases' gradients. A shared head gets that of both sides."""
+    for number in range(1 if call.shares_head else len(of_scores)):
+        own = slice(None) if call.shares_head else slice(number, number + 1)
+        _, weight, bias = gradients[number]
+        if weight is not None:
+            _write_weight(weight if classes is None else weight[classes], of_scores[own], hidden[own])
+        if bias is not None:
+            total, *others = [part.sum(0, dtype=arithmetic_dtype(part.dtype)) for part in of_scores[own]]
+            bias[classes or slice(None)] = sum(others, total)
+
+
+def _write_weight(out: Tensor, of_scores: list[Tensor], hidden: list[Tensor]) -> None:
+    """One matmul sums in float32 by itself. Two are added in float32, a slab at a time, and then rounded."""
+    if len(of_scores) == 1 or out.dtype.itemsize > 2:
+        for number, gradient in enumerate(of_scores):
+            into_weight(gradient, hidden[number], out, add=number > 0)
+        return
+    step = max(_SLAB // max(out.shape[1], 1) // 256, 1) * 256
+    for start in range(0, len(out), step):
+        slab = slice(start, start + step)
+        total = torch.empty_like(out[slab], dtype=torch.float32)
+        _write_weight(total, [gradient[:, slab] for gradient in of_scores], hidden)
+        out[slab] = total
+
+
+def _write_rows(
+    gradients: list[SideGradients], of_scores: list[Tensor], heads: list[Side], classes: slice | None
+) -> None:
+    """Add a block's part to the gradient of hidden states, or write it into that of logits."""
+    for totals, gradient, head in zip(gradients, of_scores, heads, strict=False):
+        if totals.rows is not None and head.weight is not None:
+            into_hidden(gradient, head.weight, totals.rows, add=classes is not None and classes.start > 0)
+        elif totals.rows is not None:
+            totals.rows[:, classes or slice(None)] = gradient
+
+
+def _of_rows(statistics: Statistics, grad_output: GradOutput, rows: Rows) -> tuple[Statistics, GradOutput]:
+    """The statistics and the upstream gradient of some positions."""
+    buffers = {name: buffer[..., rows].contiguous() for name, buffer in statistics.buffers().items()}
+    if grad_output.values is not None and grad_output.values.dim():
+        grad_output = GradOutput(values=grad_output.values[..., rows].contiguous(), factor=grad_output.factor)
+    return Statistics.from_buffers(buffers), grad_output
+
+
+def _joined(parts: Sequence[Statistics]) -> Statistics:
+    """One after another."""
+    if len(parts) == 1:
+        return parts[0]
+    buffers = [part.buffers() for part in parts]
+    return Statistics.from_buffers({name: torch.cat([part[name] for part in buffers], -1) for name in buffers[0]})
+
+
+def _among_ignored(statistics: Statistics, kept: Tensor, call: Call) -> Statistics:
+    """Of all positions, from the statistics of those that are `kept`."""
+    whole = {}
+    for name, part in statistics.buffers().items():
+        blank = part.new_full((*part.shape[:-1], len(call.target)), call.classes if name == "checked_target" else 0)
+        whole[name] = blank.index_copy_(-1, kept, part)
+    return Statistics.from_buffers(whole)

@@ -1,4 +1,4 @@
-"""How a call's scores are made and their gradient carried back, chosen from its sizes.
+"""Which rows of a fused call are projected, in which blocks, and how their gradient is carried back.
 
 With N rows, V classes and width H in 16 bits, beyond the gradients' `2VH + 2NH` bytes:
 
@@ -7,35 +7,30 @@ With N rows, V classes and width H in 16 bits, beyond the gradients' `2VH + 2NH`
     accumulate  3        4VH + 4NH: the gradients in float32, summed over chunks of rows during the forward pass
     recompute   4        4NH, and a block of classes whose logits are made again
     sample      1        a chunk, and the classes that were drawn
+    measure     1        a chunk: no gradient is wanted
 
 Other dtypes and frozen tensors change these sums, so they are computed.
 """
 
-import enum
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from xentw.engine.call import Call
-from xentw.engine.projection.sides import Side
-from xentw.engine.sources import Projection
+from xentw.engine.call import Call, Plan, Side
+from xentw.engine.sharded.collectives import summed
 from xentw.kernels.interface import arithmetic_dtype
 
-
-class Plan(enum.Enum):
-    KEEP = "keep"
-    ACCUMULATE = "accumulate"
-    RECOMPUTE = "recompute"
-    SAMPLE = "sample"
-    MEASURE = "measure"  # no gradient is wanted
+# A sync idles a GPU for about 0.2 ms. In a batch with little padding, skipping the padding saves that from here on.
+WORTH_A_WAIT = 10**13  # operations
+_MIXING_COPIES = 4  # of a chunk in float32, while an ensemble's members are mixed
 
 
 @dataclass(kw_only=True, frozen=True)
 class Budget:
     """Each chunk reads the whole weight, and may rewrite its gradient, so thin ones leave a matmul waiting."""
 
-    block_bytes: int  # of one source's logits
+    block_bytes: int  # of one side's logits
     fewest_rows: int
     class_multiple: int = 256
 
@@ -52,72 +47,126 @@ class _GradientBytes:
     weight_casts: int = 0
 
 
-def choose_plan(call: Call, sides: list[Side], rows: int, *, may_keep: bool = True) -> Plan:
-    """`rows` is the number that are projected. Ranks with shards of the same rows choose alike."""
-    options = call.options
-    if not call.wants_gradients():
-        return Plan.MEASURE
-    if options.gradient_samples is not None and options.gradient_samples < call.classes:
-        return Plan.SAMPLE
-    if options.recompute:
-        return Plan.RECOMPUTE
-    if may_keep and _keeping_takes_less(call, sides, rows):
-        return Plan.KEEP
-    # Only a sum has one upstream number, by which gradients that are made early can be scaled later.
-    return Plan.RECOMPUTE if options.reduction == "none" else Plan.ACCUMULATE
+def choose(call: Call, sides: list[Side]) -> None:
+    """Set the call's kept rows and its plan. Ranks with shards of the same rows choose alike."""
+    is_free = call.may_read_values or (call.backend == "lean" and call.target.is_cpu and not call.is_spread)
+    if is_free or (call.may_wait and _operations(call, sides) > WORTH_A_WAIT):
+        call.kept = _find_kept_rows(call)
+    else:
+        call.projects_ignored = call.ignore_index is not None
+    call.plan = plan_of(call, sides)
 
 
-def rows_in_a_chunk(call: Call, sides: list[Side], rows: int, plan: Plan) -> int:
+def plan_of(call: Call, sides: list[Side]) -> Plan:
+    if not call.wants_gradients:
+        return "measure"
+    if call.gradient_samples is not None and call.gradient_samples < call.classes:
+        return "sample"
+    if call.recompute:
+        return "recompute"
+    if call.may_keep and _keeping_takes_less(call, sides):
+        return "keep"
+    # Gradients that are made early are scaled later. That takes one upstream number, which only a sum or a mean has,
+    # and a range that holds them before the loss scale is known, which float16 lacks.
+    is_symmetric = call.comparison is not None and call.comparison.symmetric
+    has_float16 = call.dtype == torch.float16 or (is_symmetric and sides[1].dtype == torch.float16)
+    return "recompute" if call.reduction == "none" or has_float16 else "accumulate"
+
+
+def ignored_rows(call: Call) -> Tensor | None:
+    """A mask of the positions that the call ignores, or None if it can ignore none."""
+    if call.ignore_index is None:
+        return None
+    return call.target == call.ignore_index if call.chosen is None else (call.chosen == call.ignore_index).all(1)
+
+
+def count_rows(call: Call) -> int:
+    """The number of rows that are projected."""
+    return (call.target if call.kept is None else call.kept).shape[0]
+
+
+def rows_in_a_chunk(call: Call, sides: list[Side]) -> int:
     """Evened out, so that the last chunk is no sliver."""
-    if not rows:
-        return 1
-    most = rows if plan is Plan.KEEP else _most_rows(call, sides, plan)
-    chunks = -(-rows // most)
+    rows = max(count_rows(call), 1)
+    chunks = -(-rows // _most_rows(call, sides, call.plan))
     return -(-rows // chunks)
 
 
-def classes_in_a_block(call: Call, sides: list[Side], rows: int) -> int:
-    budget = _budget(call)
-    most = budget.block_bytes // max(rows * sum(side.bytes_a_score() for side in sides), 1)
+def classes_in_a_block(call: Call, sides: list[Side]) -> int:
+    budget = CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
+    most = budget.block_bytes // max(count_rows(call) * _bytes_a_score(call, sides), 1)
     most = max(most // budget.class_multiple, 1) * budget.class_multiple
     blocks = max(-(-call.classes // most), 1)
     return max(-(-call.classes // (blocks * budget.class_multiple)), 1) * budget.class_multiple
 
 
-def _keeping_takes_less(call: Call, sides: list[Side], rows: int) -> bool:
-    gradients, row_bytes = _gradient_bytes(call, sides, rows), _row_bytes(call, sides)
-    chunk = min(rows, _most_rows(call, sides, Plan.ACCUMULATE))
+def has_second_buffer(call: Call, sides: list[Side]) -> bool:
+    """Whether the second scores are made in a buffer. A teacher's logits are read where they are."""
+    if len(sides) != 2 or call.comparison is None:
+        return False
+    return call.comparison.symmetric or sides[1].weight is not None
+
+
+def _find_kept_rows(call: Call) -> Tensor | None:
+    ignored = ignored_rows(call)
+    if ignored is None and not call.is_spread:
+        return None
+    is_kept = torch.ones_like(call.target, dtype=torch.bool) if ignored is None else ~ignored
+    if call.shard is not None and call.is_spread:  # Ranks must make the same chunks, even if their targets differ.
+        is_kept = summed(is_kept.to(torch.int32), call.shard.groups)
+    kept = is_kept.nonzero().squeeze(1)
+    return None if kept.shape == call.target.shape else kept
+
+
+def _operations(call: Call, sides: list[Side]) -> int:
+    width = 0
+    for side in sides:
+        if side.weight is not None:
+            width += side.weight.shape[1]
+    matmuls = 3 if call.wants_gradients else 1
+    classes = call.classes if call.shard is None else call.shard.widest
+    return 2 * matmuls * call.target.shape[0] * classes * width
+
+
+def _keeping_takes_less(call: Call, sides: list[Side]) -> bool:
+    """Whether "keep" has no higher peak than "accumulate"."""
+    budget = CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
+    rows, row_bytes = count_rows(call), _row_bytes(call, sides)
+    if rows * row_bytes <= budget.block_bytes:  # One chunk would hold them all.
+        return True
+    gradients = _gradient_bytes(call, sides, rows)
+    chunk = min(rows, _most_rows(call, sides, "accumulate"))
     keeping = gradients.final + rows * row_bytes
     accumulating = gradients.sums + max(chunk * row_bytes, gradients.casts)
     return keeping <= accumulating
 
 
 def _most_rows(call: Call, sides: list[Side], plan: Plan) -> int:
-    budget, row_bytes = _budget(call), max(_row_bytes(call, sides), 1)
-    allowed = budget.block_bytes * len(sides)
-    gradients = _gradient_bytes(call, sides, 0)
+    budget = CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
+    row_bytes = max(_row_bytes(call, sides), 1)
+    allowed = budget.block_bytes * min(len(sides), 2)
     fewest = budget.fewest_rows
-    if plan is Plan.ACCUMULATE:  # The last cast sets the peak, so a chunk of its size is free.
-        allowed += gradients.weight_casts
-    elif call.options.recompute:  # The gradients are yet to be made, so until then their room is free.
-        fewest = min(fewest, (allowed + gradients.final) // row_bytes)
+    if plan == "accumulate":  # The last cast sets the peak, so a chunk of its size is free.
+        allowed += _gradient_bytes(call, sides, 0).weight_casts
+    elif call.recompute:  # The gradients are yet to be made, so until then their room is free.
+        fewest = min(fewest, (allowed + _gradient_bytes(call, sides, 0).final) // row_bytes)
     return max(allowed // row_bytes, fewest, 1)
 
 
-def _budget(call: Call) -> Budget:
-    return CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
-
-
-def _widest(call: Call) -> int:
-    return call.classes if call.shard is None else call.shard.widest
-
-
 def _row_bytes(call: Call, sides: list[Side]) -> int:
-    return _widest(call) * sum(side.bytes_a_score() for side in sides)
+    return (call.classes if call.shard is None else call.shard.widest) * _bytes_a_score(call, sides)
+
+
+def _bytes_a_score(call: Call, sides: list[Side]) -> int:
+    """For one class of one row, in a block of all sides."""
+    if len(sides) > 2:
+        return call.dtype.itemsize + _MIXING_COPIES * arithmetic_dtype(call.dtype).itemsize
+    return call.dtype.itemsize + (sides[1].dtype.itemsize if has_second_buffer(call, sides) else 0)
 
 
 def _gradient_bytes(call: Call, sides: list[Side], rows: int) -> _GradientBytes:
-    found, classes = _GradientBytes(), _widest(call)
+    found = _GradientBytes()
+    classes = call.classes if call.shard is None else call.shard.widest
 
     def add(count: int, dtype: torch.dtype, sum_dtype: torch.dtype) -> int:
         cast = 0 if dtype == sum_dtype else count * dtype.itemsize
@@ -127,11 +176,9 @@ def _gradient_bytes(call: Call, sides: list[Side], rows: int) -> _GradientBytes:
         return cast
 
     for side in sides:
-        source, sum_dtype = side.source, arithmetic_dtype(side.dtype)
-        if isinstance(source, Tensor) and side.wanted.rows:
-            add(rows * classes, source.dtype, sum_dtype)
-        if isinstance(source, Projection) and side.wanted.rows:
-            add(rows * source.hidden.shape[1], source.hidden.dtype, sum_dtype)
-        if isinstance(source, Projection) and side.wanted.weight:
-            found.weight_casts += add(classes * source.weight.shape[1], source.weight.dtype, sum_dtype)
+        sum_dtype = arithmetic_dtype(side.dtype)
+        if side.wants_rows:
+            add(rows * (classes if side.weight is None else side.rows.shape[1]), side.rows.dtype, sum_dtype)
+        if side.weight is not None and side.wants_weight and (side is sides[0] or not call.shares_head):
+            found.weight_casts += add(classes * side.weight.shape[1], side.weight.dtype, sum_dtype)
     return found

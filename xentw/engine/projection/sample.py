@@ -13,35 +13,20 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from xentw._compat.torch_random import next_seed
-from xentw.engine.call import Call, CallGradients, SourceGradients
+from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives.entries import log_probs_at
-from xentw.engine.objectives.objective import Block, Objective, row_factors
+from xentw.engine.objectives.objective import Block, Objective, Statistics, row_factors
 from xentw.engine.objectives.saved_teacher import SavedTeacher, SavedTeacherTable
-from xentw.engine.projection.blocks import in_callers_rows
-from xentw.engine.projection.kept_rows import KeptRows
-from xentw.engine.projection.sides import Side, some_rows
-from xentw.engine.sources import Projection, rows_of
-from xentw.engine.statistics import Statistics
+from xentw.engine.projection.products import hidden_states, in_callers_rows
 from xentw.kernels.arithmetic import cap_slope, class_mass
 from xentw.kernels.interface import GradOutput, arithmetic_dtype
 from xentw.kernels.tables import SoftmaxTable
 
 _MASS_STEPS = 2**40  # The smoothing mass is drawn in whole numbers, whose running sum is exact on every device.
 _BAG = 256  # rows that are summed in one bag
-
-
-@dataclass(kw_only=True)
-class Uniforms:
-    """For each draw, one number in [0, 1) a position."""
-
-    softmax: Tensor
-    smoothing: Tensor
-    teacher: Tensor
 
 
 @dataclass(kw_only=True)
@@ -53,29 +38,30 @@ class _Part:
 
 
 def entries_a_row(call: Call) -> int:
-    options = call.options
-    assert options.gradient_samples is not None
-    count = 1 + options.gradient_samples
+    assert call.gradient_samples is not None
+    count = 1 + call.gradient_samples
     if _draws_smoothing(call):
-        count += options.gradient_samples
-    if call.top_k is not None:
-        count += call.top_k.classes.shape[1] + options.gradient_samples
+        count += call.gradient_samples
+    if call.top_classes is not None:
+        count += call.top_classes.shape[1] + call.gradient_samples
     return count
 
 
-def new_uniforms(call: Call) -> Uniforms:
-    device, generator = call.target.device, None
-    # A captured graph would replay our seed for ever, so there the device's own stream has to move.
-    if device.type != "meta" and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        generator = torch.Generator(device).manual_seed(next_seed(rank))
-    shape, dtype = (3, len(call.target)), arithmetic_dtype(call.dtype)
-    softmax, smoothing, teacher = torch.rand(shape, generator=generator, dtype=dtype, device=device)
-    return Uniforms(softmax=softmax, smoothing=smoothing, teacher=teacher)
+def new_uniforms(call: Call) -> Tensor:
+    """One number in [0, 1) a position for each of three draws: the softmax, the smoothing and a teacher."""
+    return torch.rand(3, call.target.shape[0], dtype=arithmetic_dtype(call.dtype), device=call.target.device)
 
 
-def draw(objective: Objective, block: Block, statistics: Statistics, uniforms: Uniforms) -> None:
-    """Add the sample to a block's statistics."""
+def new_sample(call: Call) -> list[Tensor]:
+    """Room for the classes and the values of every position."""
+    shape = (call.target.shape[0], entries_a_row(call))
+    return [call.target.new_empty(shape), call.target.new_empty(shape, dtype=arithmetic_dtype(call.dtype))]
+
+
+def draw(objective: Objective, block: Block, statistics: Statistics, drawn: list[Tensor]) -> None:
+    """Write a block's rows of the sample."""
+    assert objective.call.uniforms is not None
+    of_softmax, of_smoothing, of_teacher = objective.call.uniforms
     call, formula, scores = objective.call, objective.formula, block.first
     table, checked_target = statistics.rows.table, statistics.rows.checked_target
     gain = formula.scale * _own_share(call)
@@ -83,39 +69,37 @@ def draw(objective: Objective, block: Block, statistics: Statistics, uniforms: U
 
     target = checked_target.clamp(max=call.classes - 1)[:, None]
     of_target = log_probs_at(scores.gather(1, target), table.maximum, table.log_sum, formula.softcap, formula.scale)
-    others = _from_softmax(objective, scores, softmax, checked_target, block.own(uniforms.softmax), formula.scale)
+    others = _from_softmax(objective, scores, softmax, checked_target, block.own(of_softmax), formula.scale)
     parts = [
         _Part(classes=target, values=(table.k[:, None] * of_target.exp() - table.a[:, None]) * gain),
         _Part(classes=others.classes, values=others.values * (table.k * gain)[:, None]),
     ]
     if _draws_smoothing(call):
-        smoothing = _from_mass(objective, block.own(uniforms.smoothing))
+        smoothing = _from_mass(objective, block.own(of_smoothing))
         parts.append(_Part(classes=smoothing.classes, values=smoothing.values * (table.b * -gain)[:, None]))
     if isinstance(objective, SavedTeacher):
-        parts += _of_the_teacher(objective, block, statistics, block.own(uniforms.teacher))
+        parts += _of_the_teacher(objective, block, statistics, block.own(of_teacher))
 
     classes = torch.cat([part.classes for part in parts], 1)
     values = torch.cat([part.values for part in parts], 1)
     if formula.softcap:
         values *= cap_slope(scores.gather(1, classes.clamp(max=call.classes - 1)).to(values.dtype), formula.softcap)
-    statistics.sample_classes = classes.T.contiguous()
-    statistics.sample_values = values.T.contiguous()
+    for out, found in zip(drawn, (classes, values), strict=True):
+        out.copy_(found)
 
 
 def backward_from_sample(
-    objective: Objective, side: Side, kept: KeptRows, statistics: Statistics, grad_output: GradOutput
-) -> CallGradients:
+    objective: Objective, side: Side, statistics: Statistics, drawn: list[Tensor], grad_output: GradOutput
+) -> FlatTensors:
     """`statistics` and `grad_output` are those of the kept rows. The products run in the weight's own dtype."""
-    call, formula, source = objective.call, objective.formula, side.source
-    assert isinstance(source, Projection)
-    assert statistics.sample_classes is not None
-    assert statistics.sample_values is not None
-    weight = source.weight.detach()
+    call, formula = objective.call, objective.formula
+    assert side.weight is not None
+    weight = side.weight.detach()
     factors = row_factors(statistics, grad_output)
     is_ignored = statistics.rows.checked_target == call.classes
-    classes = statistics.sample_classes.T.contiguous()
+    classes, values = drawn
     is_empty = (classes == call.classes) | is_ignored[:, None]
-    values = (statistics.sample_values * factors).T.masked_fill(is_empty, 0).contiguous()
+    values = (values * factors[:, None]).masked_fill(is_empty, 0).contiguous()
     # Empty places are spread over the classes: gathered in one, they would be a long sum for a single thread.
     spread = torch.arange(classes.numel(), device=classes.device).view(classes.shape) % call.classes
     classes = torch.where(is_empty, spread, classes)
@@ -125,30 +109,30 @@ def backward_from_sample(
         mass = class_mass(formula, call.classes, values)
         smoothing = (statistics.rows.table.b * factors * (-formula.scale * _own_share(call))).masked_fill(is_ignored, 0)
 
-    gradients = SourceGradients()
-    if side.wanted.rows:
+    of_hidden = of_weight = of_bias = None
+    if side.wants_rows:
         of_rows = F.embedding_bag(classes, weight, per_sample_weights=values.to(weight.dtype), mode="sum")
         if mass is not None and smoothing is not None:
             _add_outer_product(of_rows, smoothing, _weighted_sum(mass, weight))
-        gradients.rows = in_callers_rows(of_rows, side, kept)
-    if not (side.wanted.weight or side.wanted.bias):
-        return CallGradients(gradients)
+        of_hidden = in_callers_rows(of_rows, call, side)
+    if not (side.wants_weight or side.wants_bias):
+        return of_hidden, of_weight, of_bias
 
     ordered, order = classes.flatten().to(torch.int32).sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(call.classes, dtype=torch.int32, device=ordered.device))
     rows, values = order // classes.shape[1], values.flatten()[order]
-    if side.wanted.weight:
-        hidden = rows_of(some_rows(source, kept.index, weight.dtype, kept.ignored)).detach()
-        gradients.weight = F.embedding_bag(rows, hidden, starts, per_sample_weights=values.to(weight.dtype), mode="sum")
+    if side.wants_weight:
+        hidden = hidden_states(Side(side.rows, None, None, weight.dtype), call.kept, is_ignored).detach()
+        of_weight = F.embedding_bag(rows, hidden, starts, per_sample_weights=values.to(weight.dtype), mode="sum")
         if mass is not None and smoothing is not None:
-            _add_outer_product(gradients.weight, mass, _weighted_sum(smoothing, hidden))
-    if side.wanted.bias and source.bias is not None:
+            _add_outer_product(of_weight, mass, _weighted_sum(smoothing, hidden))
+    if side.wants_bias and side.bias is not None:
         ones = values.new_ones(len(classes), 1)
         of_bias = F.embedding_bag(rows, ones, starts, per_sample_weights=values, mode="sum")
         if mass is not None and smoothing is not None:
             _add_outer_product(of_bias, mass, _weighted_sum(smoothing, ones))
-        gradients.bias = of_bias.squeeze(1).to(source.bias.dtype)
-    return CallGradients(gradients)
+        of_bias = of_bias.squeeze(1).to(side.bias.dtype)
+    return of_hidden, of_weight, of_bias
 
 
 def _own_share(call: Call) -> float:
@@ -156,14 +140,14 @@ def _own_share(call: Call) -> float:
 
 
 def _draws_smoothing(call: Call) -> bool:
-    return bool(call.options.softcap and call.options.label_smoothing)
+    return bool(call.softcap and call.label_smoothing)
 
 
 def _from_softmax(
     objective: Objective, scores: Tensor, softmax: SoftmaxTable, left_out: Tensor, uniform: Tensor, scale: float
 ) -> _Part:
     """An estimate of the softmax at all classes but the checked target `left_out`."""
-    count, softcap = objective.call.options.gradient_samples, objective.formula.softcap
+    count, softcap = objective.call.gradient_samples, objective.formula.softcap
     assert count is not None
     classes = objective.kernels.draw(
         scores, softmax, left_out, uniform.contiguous(), softcap=softcap, scale=scale, count=count
@@ -180,7 +164,7 @@ def probs_over_chances(probs: Tensor, count: int) -> Tensor:
 
 def _from_mass(objective: Objective, uniform: Tensor) -> _Part:
     """An estimate of the smoothing mass: K points, evenly spaced along its running sum."""
-    call, count = objective.call, objective.call.options.gradient_samples
+    call, count = objective.call, objective.call.gradient_samples
     assert count is not None
     mass = class_mass(objective.formula, call.classes, uniform)
     total = _weighted_sum(mass, torch.ones_like(mass)[:, None])

@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from xentw.engine.call import ClassShard
-from xentw.engine.formulas import narrowed
-from xentw.engine.objectives.objective import Block, Objective
 from xentw.engine.sharded.collectives import gathered
 from xentw.kernels import arithmetic
 from xentw.kernels.arithmetic import weigh
 from xentw.kernels.interface import Pair, RowStatistics, ShardStatistics, arithmetic_dtype
 from xentw.kernels.tables import RowTable, ShardPairTable, ShardTable, Table
+
+if TYPE_CHECKING:
+    from xentw.engine.objectives.objective import Block, Objective
 
 _LOWEST = torch.finfo(torch.float32).min
 Lines = dict[str, Tensor]  # by name: one number a position, or ranks x positions once they are exchanged
@@ -36,7 +37,7 @@ class _Normaliser:
     shares: Tensor  # ranks x positions: each rank's part of the softmax
 
 
-def statistics_over_ranks(objective: Objective, block: Block, pair: Pair | None) -> Combined:
+def statistics_over_ranks(objective: "Objective", block: "Block", pair: Pair | None) -> Combined:
     """The statistics of whole rows, in one collective.
 
     Ranks also compare their targets and weights: a position on which they differ is NaN on all of them.
@@ -85,23 +86,22 @@ def statistics_over_ranks(objective: Objective, block: Block, pair: Pair | None)
     )
 
 
-def _own_rows(objective: Objective, scores: Tensor, target: Tensor, *, predict: bool) -> ShardStatistics:
+def _own_rows(objective: "Objective", scores: Tensor, target: Tensor, *, predict: bool) -> ShardStatistics:
     call, shard = objective.call, objective.call.shard
     assert shard is not None
     if call.classes:
-        formula = narrowed(objective.formula, shard.first, call.classes)
+        formula = objective.narrowed(0, call.classes)
         return objective.kernels.shard_statistics(scores, target - shard.first, formula, predict=predict)
     checked_target = arithmetic.check_targets(target, 0, objective.formula.ignore_index)
     table = _blank(ShardTable, checked_target, call.dtype)
     return ShardStatistics(table=table, checked_target=checked_target, prediction=checked_target if predict else None)
 
 
-def _own_pair(objective: Objective, pair: Pair, checked_target: Tensor) -> ShardPairTable:
-    call, shard = objective.call, objective.call.shard
-    assert shard is not None
+def _own_pair(objective: "Objective", pair: Pair, checked_target: Tensor) -> ShardPairTable:
+    call = objective.call
     if not call.classes:
         return _blank(ShardPairTable, checked_target, call.dtype)
-    formula = narrowed(objective.formula, shard.first, call.classes)
+    formula = objective.narrowed(0, call.classes)
     return objective.kernels.shard_pair_statistics(pair, checked_target, formula)
 
 

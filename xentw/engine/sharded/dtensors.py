@@ -5,6 +5,7 @@ A rank that finds a fault still takes part in every collective, with targets tha
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,182 +14,157 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from xentw._compat.torch import is_recorded, needs_plain_torch
-from xentw.engine import local
-from xentw.engine.arranging import arrange, check_fit, second_of
-from xentw.engine.call import Call, Request, Sources
-from xentw.engine.objectives import objective_class
-from xentw.engine.objectives.block_divergence import BlockDivergence
-from xentw.engine.options import check_options
-from xentw.engine.outcome import Outcome
+from xentw.engine.arranging import arrange, check_fit, check_options, extent_of, tensors_of
+from xentw.engine.call import Call, Side
+from xentw.engine.outcome import LossOutput, with_details
 from xentw.engine.route import has_values_at_hand
-from xentw.engine.shapes import Extent, extent_of, extent_of_second
 from xentw.engine.sharded.agreement import check_same_rows, raise_together
 from xentw.engine.sharded.collectives import Groups, Summed, summed
 from xentw.engine.sharded.layouts import Layout
-from xentw.engine.sources import Ensemble, RDrop, Source, TopK, rows_of, tensors_of
+from xentw.engine.sources import Ensemble, Second, Source, TopK, rows_of
+from xentw.engine.terms import make_divergence
 from xentw.engine.values import check_values
 from xentw.kernels import arithmetic
 
 _FAULTS = (ValueError, TypeError)
 Value = TypeVar("Value")
+Runner = Callable[[Call, list[Side]], LossOutput]  # of an arranged call with plain tensors
 
 
-def evaluate(request: Request) -> Outcome:
-    options = request.options
-    options = replace(options, weight=_whole(options.weight), smoothing_prior=_whole(options.smoothing_prior))
-    request = replace(request, options=options, denominator=_whole(request.denominator))
-    sources = _live_sources(request)
-    spread = [source for source in sources if any(isinstance(tensor, DTensor) for tensor in tensors_of(source))]
+def evaluate(call: Call, input: Source, second: Second | None, run: Runner) -> LossOutput:
+    if call.gives_scores:
+        raise ValueError("token_scores takes no DTensors: give it each rank's own rows, with all their classes")
+    if isinstance(second, (TopK, Ensemble)):
+        raise ValueError(f"a {type(second).__name__} teacher takes no DTensors: give the loss each rank's own rows")
+    call.weight, call.smoothing_prior = _whole(call.weight), _whole(call.smoothing_prior)
+    call.denominator = _whole(call.denominator)
+    sources = [input] if second is None else [input, second]
+    spread = [(source, tensor) for source in sources for tensor in tensors_of(source) if isinstance(tensor, DTensor)]
     if not spread:
-        request = replace(request, target=_whole(request.target), position_weight=_whole(request.position_weight))
-        return local.evaluate(request)
+        call.target, call.position_weight = _whole(call.target), _whole(call.position_weight)
+        return run(call, arrange(call, input, second))
 
-    leader = spread[0]
-    mesh = next(tensor.device_mesh for tensor in tensors_of(leader) if isinstance(tensor, DTensor))
+    leader, tensor = spread[0]
+    mesh = tensor.device_mesh
     everyone = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
-    extent = _agreed_extent(request, sources, everyone)
-    whole_rows = _has_soft_targets(request, extent) or needs_plain_torch() or is_recorded()
-    layout = Layout(mesh, leader, extent, whole_rows=whole_rows)
+    shape, axis = _agreed_shape(call, sources, everyone)
+    is_soft = isinstance(call.target, Tensor) and call.target.is_floating_point() and call.target.shape == shape
+    layout = Layout(mesh, leader, shape, axis, whole_rows=is_soft or needs_plain_torch() or is_recorded())
 
     # Whatever has to move between ranks moves before any of them can fail.
-    pieces = _with_local_sources(request, layout)
-    if not layout.is_in_place(request.target):
-        request = replace(request, target=_whole(request.target))
-    if not layout.is_in_place(request.position_weight):
-        request = replace(request, position_weight=_whole(request.position_weight))
-    own_extent = extent_of(pieces.input, request.dim, options)
-    may_read_values = has_values_at_hand(options.backend, rows_of(pieces.input).device) and not is_recorded()
+    piece = layout.local_source(input)
+    second_piece = None if second is None else layout.local_source(second)
+    if not layout.is_in_place(call.target):
+        call.target = _whole(call.target)
+    if not layout.is_in_place(call.position_weight):
+        call.position_weight = _whole(call.position_weight)
+    device = rows_of(piece).device
+    may_read_values = has_values_at_hand(call.backend, device) and not is_recorded()
     fault = None
     try:
-        call, own_sources = _sound_call(request, pieces, layout, own_extent, may_read_values)
+        own = _own_call(call, layout, is_soft=is_soft)
+        sides = arrange(own, piece, second_piece)
+        if may_read_values:
+            check_values(own, None)
+        if layout.misfit:
+            raise layout.misfit
     except _FAULTS as error:
         fault = error
-        call, own_sources = _poisoned_call(pieces, layout, own_extent)
-    _refuse_what_cannot_be_spread(call, layout)
+        own = _poisoned_call(call, layout, device)
+        sides = arrange(own, piece, second_piece)
+    _refuse_what_cannot_be_spread(own, layout)
 
-    outcome = _run(call, own_sources, layout, own_extent, failed=fault is not None)
-    assert isinstance(outcome.loss, DTensor)
-    if may_read_values and math.isnan(outcome.loss.to_local().sum().item()):  # on every rank or on none
-        raise_together(fault, call.target, layout.class_groups, everyone)
+    output = _run_over_ranks(own, sides, layout, run, failed=fault is not None)
+    assert isinstance(output.loss, DTensor)
+    if may_read_values and math.isnan(output.loss.to_local().sum().item()):  # on every rank or on none
+        raise_together(fault, own.target, layout.class_groups, everyone)
     elif fault is not None:  # To raise here would leave the others waiting in their backward pass.
         warnings.warn(f"xentw's loss is NaN on every rank: {fault}", RuntimeWarning, stacklevel=4)
-    return outcome
+    return output
 
 
 def _whole(value: Value) -> Value:
     return value.full_tensor() if isinstance(value, DTensor) else value  # type: ignore[return-value]
 
 
-def _live_sources(request: Request) -> list[Source]:
-    second = second_of(request)
-    if isinstance(second, (TopK, Ensemble)):
-        raise ValueError(f"a {type(second).__name__} teacher takes no DTensors: give the loss each rank's own rows")
-    return [request.input] if second is None else [request.input, second]
+def _agreed_shape(call: Call, sources: list[Source], everyone: Groups) -> tuple[torch.Size, int]:
+    """The shape and the class axis of the whole scores, once the ranks have compared their plain tensors."""
 
-
-def _agreed_extent(request: Request, sources: list[Source], everyone: Groups) -> Extent:
-    def checked_extent() -> Extent:
-        extent = extent_of(request.input, request.dim, request.options)
-        for second in sources[1:]:
-            extent_of_second(second, extent, request.dim, request.options, any_classes=False)
-        return extent
+    def checked() -> tuple[torch.Size, int]:
+        shape, axis, _ = extent_of(sources[0], call.dim, call.input_kind)
+        other, other_axis, _ = extent_of(sources[-1], call.dim, call.input_kind)
+        if (other, other_axis) != (shape, axis):
+            raise ValueError(f"both sides must have one shape and class axis, not {tuple(shape)} and {tuple(other)}")
+        return shape, axis
 
     plain = [rows_of(source) for source in sources if not isinstance(rows_of(source), DTensor)]
     if plain:
-        shape: torch.Size | Exception
+        found: torch.Size | Exception
         try:
-            shape = checked_extent().shape
+            found, _ = checked()
         except _FAULTS as error:
-            shape = error
-        check_same_rows(plain, shape, everyone)
-    return checked_extent()
+            found = error
+        check_same_rows(plain, found, everyone)
+    return checked()
 
 
-def _has_soft_targets(request: Request, extent: Extent) -> bool:
-    target = request.target
-    return isinstance(target, Tensor) and target.is_floating_point() and target.shape == extent.shape
-
-
-def _with_local_sources(request: Request, layout: Layout) -> Request:
-    first, pairing = layout.local_source(request.input), request.pairing
-    if isinstance(pairing, RDrop):
-        pairing = replace(pairing, second=layout.local_source(pairing.second))
-    elif pairing is not None:
-        assert not isinstance(pairing.teacher, (TopK, Ensemble))
-        pairing = replace(pairing, teacher=layout.local_source(pairing.teacher))
-    return replace(request, input=first, pairing=pairing)
-
-
-def _sound_call(
-    request: Request, pieces: Request, layout: Layout, own_extent: Extent, may_read_values: bool
-) -> tuple[Call, Sources]:
+def _own_call(call: Call, layout: Layout, *, is_soft: bool) -> Call:
     """This rank's call. It raises for a fault, which other ranks may not have."""
-    check_options(request.options)
-    check_fit(request, layout.extent)
-    target, position_weight = request.target, request.position_weight
-    if target is not None:
-        is_soft = _has_soft_targets(request, layout.extent)
-        target = layout.piece(target, layout.of_scores if is_soft else layout.of_positions)
+    check_options(call)
+    check_fit(call, layout.positions, layout.axis, layout.classes)
+    target = layout.piece(call.target, layout.of_scores if is_soft else layout.of_positions)
+    position_weight = call.position_weight
     if position_weight is not None:
-        position_weight = layout.piece(position_weight.expand(layout.extent.positions), layout.of_positions)
-    call, sources = arrange(replace(pieces, target=target, position_weight=position_weight), own_extent, layout.shard())
-    if may_read_values:
-        check_values(call, None)
-    if layout.misfit:
-        raise layout.misfit
-    return call, sources
+        position_weight = layout.piece(position_weight.expand(layout.positions), layout.of_positions)
+    return replace(call, target=target, position_weight=position_weight, shard=layout.shard())
 
 
-def _poisoned_call(pieces: Request, layout: Layout, own_extent: Extent) -> tuple[Call, Sources]:
+def _poisoned_call(call: Call, layout: Layout, device: torch.device) -> Call:
     """A call with the same collectives, whose every target is out of range."""
-    options = replace(pieces.options, weight=None, smoothing_prior=None, ignore_index=None)
-    check_options(options)
-    target = torch.full(own_extent.positions, -1, device=rows_of(pieces.input).device)
-    poisoned = replace(pieces, options=options, target=target, position_weight=None, denominator=None)
-    return arrange(poisoned, own_extent, layout.shard())
+    target = torch.full(layout.local_shape(layout.positions, layout.of_positions), -1, device=device)
+    unweighted = replace(call, weight=None, smoothing_prior=None, position_weight=None, denominator=None)
+    return replace(unweighted, target=target, ignore_index=None, shard=layout.shard())
 
 
 def _refuse_what_cannot_be_spread(call: Call, layout: Layout) -> None:
-    if layout.copy_groups and call.options.gradient_samples is not None and call.wants_gradients():
+    if layout.copy_groups and call.gradient_samples is not None and call.wants_gradients:
         raise ValueError(
             "gradient_samples cannot serve this call: ranks that hold copies of the same rows would draw different "
             "gradients, and their parameters would drift apart. Shard the rows"
         )
-    if call.spread_classes() is None:
+    if not call.is_spread:
         return
-    if call.comparison is not None and objective_class(call) is BlockDivergence:
+    comparison = call.comparison
+    if comparison is not None and make_divergence(comparison.divergence, comparison.jsd_beta).kernel_shares is None:
         raise ValueError(
-            f"the divergence {call.comparison.divergence!r} cannot run over shards of the classes: gather the logits, "
+            f"the divergence {comparison.divergence!r} cannot run over shards of the classes: gather the logits, "
             "or use 'forward_kl' or 'reverse_kl'"
         )
     if call.entropy:
         raise ValueError("the entropy cannot be computed over shards of the classes: gather the logits first")
 
 
-def _run(call: Call, sources: Sources, layout: Layout, own_extent: Extent, *, failed: bool) -> Outcome:
-    reduction = call.options.reduction
+def _run_over_ranks(call: Call, sides: list[Side], layout: Layout, run: Runner, *, failed: bool) -> LossOutput:
     has_all_rows = not (layout.row_groups or layout.copy_groups)
-    inner = call
-    if not has_all_rows and reduction == "mean":
-        inner = replace(call, options=replace(call.options, reduction="sum"))
-    outcome = local.in_shape(local.run(inner, sources), own_extent.positions, reduction)
-    loss = outcome.loss if has_all_rows else _over_ranks(outcome, layout, call, failed=failed)
-    if reduction == "none":
+    is_summed_first = not has_all_rows and call.reduction == "mean"
+    output = run(replace(call, reduction="sum") if is_summed_first else call, sides)
+    loss = output.loss if has_all_rows else _over_ranks(output, layout, call, failed=failed)
+    if call.reduction == "none":
         loss = layout.by_position(loss)
-    return outcome.changed(layout.replicated(loss), lambda values: layout.by_position(values.detach()))
+    return with_details(output, layout.replicated(loss), lambda values: layout.by_position(values.detach()))
 
 
-def _over_ranks(outcome: Outcome, layout: Layout, call: Call, *, failed: bool) -> Tensor:
+def _over_ranks(output: LossOutput, layout: Layout, call: Call, *, failed: bool) -> Tensor:
     """Add up the ranks' rows. A fault on any rank, or a NaN in one copy alone, makes the loss NaN on all."""
-    loss = outcome.loss
-    own = torch.stack([loss.sum(), outcome.weight.sum(), loss.new_full((), failed)])
+    loss = output.loss
+    own = torch.stack([loss.sum(), output.weight.sum(), loss.new_full((), failed)])
     total, weight, faults = Summed.apply(own, layout.row_groups)
     if layout.copy_groups:
         own = torch.stack([faults, total != total, torch.ones_like(total)])
         faults, broken_copies, copies = summed(own, layout.copy_groups)
         faults = faults + broken_copies % copies
-    if call.options.reduction == "sum":
+    if call.reduction == "sum":
         loss = total
-    elif call.options.reduction == "mean":
-        loss = arithmetic.mean(total, weight if call.denominator is None else call.denominator).value
+    elif call.reduction == "mean":
+        loss = arithmetic.mean(total, weight if call.divisor is None else call.divisor).value
     return loss * arithmetic.poison(faults != 0, loss.dtype)

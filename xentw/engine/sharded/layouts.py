@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from xentw.engine.call import ClassShard
-from xentw.engine.shapes import Extent
 from xentw.engine.sharded.collectives import GradientSummed, Groups
 from xentw.engine.sources import Projection, Source
 
@@ -25,20 +24,22 @@ class Span(NamedTuple):
 class Layout:
     """Each dimension of the mesh cuts the classes, cuts one axis of the positions, or holds copies."""
 
-    def __init__(self, mesh: DeviceMesh, source: Source, extent: Extent, *, whole_rows: bool) -> None:
+    def __init__(self, mesh: DeviceMesh, source: Source, shape: torch.Size, axis: int, *, whole_rows: bool) -> None:
         self.mesh = mesh
-        self.extent = extent
-        self.of_scores: Cuts = [_cut_of_scores(source, dimension, extent.axis) for dimension in range(mesh.ndim)]
+        self.axis = axis  # of the classes
+        self.classes = shape[axis]
+        self.positions = shape[:axis] + shape[axis + 1 :]
+        self.of_scores: Cuts = [_cut_of_scores(source, dimension, axis) for dimension in range(mesh.ndim)]
         if whole_rows:
-            self.of_scores = [None if cut == extent.axis else cut for cut in self.of_scores]
-        self.of_positions: Cuts = [_without_axis(cut, extent.axis) for cut in self.of_scores]
-        self.class_groups = self._groups([cut == extent.axis for cut in self.of_scores])
+            self.of_scores = [None if cut == axis else cut for cut in self.of_scores]
+        self.of_positions: Cuts = [_without_axis(cut, axis) for cut in self.of_scores]
+        self.class_groups = self._groups([cut == axis for cut in self.of_scores])
         self.row_groups = self._groups([cut is not None for cut in self.of_positions])
         self.copy_groups = self._groups([cut is None for cut in self.of_scores])
         self.misfit: ValueError | None = None  # a piece that was not of the shape that its DTensor promises
 
     def shard(self) -> ClassShard:
-        classes, axis = self.extent.classes, self.extent.axis
+        classes, axis = self.classes, self.axis
         return ClassShard(
             groups=self.class_groups,
             first=self._span(classes, self.of_scores, axis).start,
@@ -53,7 +54,7 @@ class Layout:
         """Whether it is a DTensor of one number a position, cut as the positions are."""
         if not isinstance(tensor, DTensor):
             return False
-        return tensor.shape == self.extent.positions and list(tensor.placements) == _placements(self.of_positions)
+        return tensor.shape == self.positions and list(tensor.placements) == _placements(self.of_positions)
 
     def piece(self, tensor: Tensor, cuts: Cuts, shared_with: Groups = ()) -> Tensor:
         """This rank's piece. A plain tensor is whole on every rank. The gradient is summed over `shared_with`."""
@@ -80,13 +81,13 @@ class Layout:
     def local_source(self, source: Source) -> Source:
         if not isinstance(source, Projection):
             return self.piece(source, self.of_scores)
-        of_weight: Cuts = [0 if cut == self.extent.axis else None for cut in self.of_scores]
+        of_weight: Cuts = [0 if cut == self.axis else None for cut in self.of_scores]
         weight = self.piece(source.weight, of_weight, self.row_groups)
         bias = None if source.bias is None else self.piece(source.bias, of_weight, self.row_groups)
         return Projection(self.piece(source.hidden, self.of_positions, self.class_groups), weight, bias)
 
     def by_position(self, local: Tensor) -> DTensor:
-        shape = self.extent.positions
+        shape = self.positions
         strides = torch.empty(shape, device="meta").stride()
         placements = _placements(self.of_positions)
         return DTensor.from_local(local, self.mesh, placements, run_check=False, shape=shape, stride=strides)
