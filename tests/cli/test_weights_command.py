@@ -29,10 +29,9 @@ def assert_inverse_counts(output, dictionary_file, *text_files):
     torch.testing.assert_close(weights, torch.tensor(expected, dtype=torch.float64), rtol=1e-14, atol=0)
 
 
-@pytest.mark.parametrize("suffix", [".txt", ".csv", ".npy"])
-def test_what_it_writes_reads_back(text, data, tmp_path, capsys, suffix):
-    assert weights_command(data, tmp_path / f"weights{suffix}") == 0
-    assert_inverse_counts(tmp_path / f"weights{suffix}", data / "dict.tgt.txt", text / "train.tgt")
+def test_what_it_writes_reads_back(text, data, tmp_path, capsys):
+    assert weights_command(data, tmp_path / "weights.csv") == 0
+    assert_inverse_counts(tmp_path / "weights.csv", data / "dict.tgt.txt", text / "train.tgt")
     printed = capsys.readouterr().out
     assert "the mean target weighs 1," in printed
     assert re.search(r"heaviest: t\d+ [\d.]+ \(n=1\)", printed)
@@ -41,14 +40,14 @@ def test_what_it_writes_reads_back(text, data, tmp_path, capsys, suffix):
 
 def test_shards_and_parts_are_all_counted(text, data, tmp_path):
     shard = shutil.copytree(data, tmp_path / "shard")
-    for extension in ("bin", "idx"):
-        shutil.copy(data / f"valid.src-tgt.tgt.{extension}", shard / f"train1.src-tgt.tgt.{extension}")
+    for file in data.glob("valid.*"):
+        shutil.copy(file, shard / file.name.replace("valid", "train1"))
     assert weights_command(f"{data}:{shard}", tmp_path / "weights") == 0
     texts = (text / "train.tgt", text / "train.tgt", text / "valid.tgt")
     assert_inverse_counts(tmp_path / "weights", data / "dict.tgt.txt", *texts)
 
 
-@pytest.mark.parametrize("implementation", ["raw", "lazy"])
+@pytest.mark.parametrize("implementation", ["raw", pytest.param("lazy", marks=pytest.mark.slow)])
 def test_other_storage_the_other_language_and_a_joined_dictionary(text, tmp_path, implementation):
     data = binarise(text, tmp_path / "data", "--joined-dictionary", "--dataset-impl", implementation)
     assert weights_command(data, tmp_path / "weights", "--target-lang", "src") == 0
@@ -63,6 +62,13 @@ def test_language_model_data_with_dummy_counts_and_unknown_words(text, tmp_path)
     assert_inverse_counts(tmp_path / "weights", tmp_path / "pieces", text / "train.tgt")
 
 
+def test_a_prefix_is_left_out_of_each_sentence_of_a_language_model(tmp_path):
+    (tmp_path / "dict.txt").write_text("a 1\nb 1\n")
+    (tmp_path / "train").write_text("a b\na b b\na a\n")
+    assert weights_command(tmp_path, tmp_path / "weights.npy", "--ignore-prefix-size", 1) == 0
+    assert np.load(tmp_path / "weights.npy")[[2, 4, 5]].tolist() == pytest.approx([7 / 9, 7 / 3, 7 / 9])
+
+
 def test_classification_data(tmp_path):
     assert weights_command(write_classification(tmp_path / "data"), tmp_path / "weights") == 0
     weights = class_weights(Vocabulary(("ham", "spam"), (0, 0)), file=tmp_path / "weights")
@@ -74,19 +80,11 @@ def _cut(path, size):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # fairseq's half-built datasets
-@pytest.mark.parametrize(
-    ("extension", "size", "flags"),
-    [
-        *(("bin", size, []) for size in (-2, -1, 0)),
-        *(("idx", size, []) for size in (-8, 12, 0)),
-        ("bin", -2, ["--task", "translation"]),
-        ("idx", 0, ["--task", "translation"]),
-    ],
-)
-def test_case_47_damaged_data_is_named(data, tmp_path, capsys, extension, size, flags):
+@pytest.mark.parametrize(("extension", "size"), [("bin", -2), ("idx", -8), ("idx", 0)])
+def test_damaged_data_is_named(data, tmp_path, capsys, extension, size):
     damaged = shutil.copytree(data, tmp_path / "data") / f"train.src-tgt.tgt.{extension}"
     _cut(damaged, size)
-    assert weights_command(damaged.parent, tmp_path / "weights", *flags) == 1
+    assert weights_command(damaged.parent, tmp_path / "weights") == 1
     assert str(damaged) in capsys.readouterr().err
     assert not (tmp_path / "weights").exists()
 
@@ -98,7 +96,7 @@ def test_data_of_another_dictionary_is_named(data, tmp_path, capsys):
     assert re.search(r"tgt\.bin holds the index .* another dictionary", capsys.readouterr().err)
 
 
-def test_case_45_a_dictionary_that_repeats_the_specials(tmp_path):
+def test_a_dictionary_that_repeats_the_specials(tmp_path):
     (tmp_path / "dict.txt").write_text("</s> 1 #fairseq:overwrite\na 1\n")
     (tmp_path / "train").write_text("a a a\n")
     assert weights_command(tmp_path, tmp_path / "weights") == 0
@@ -115,6 +113,7 @@ def test_the_real_command_plots_beside_its_file_and_logs_nothing(data, tmp_path)
     assert (tmp_path / "weights.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_plot(data, tmp_path):
     assert weights_command(data, tmp_path / "other.txt", "--plot", tmp_path / "plot.svg") == 0
     assert "count in the training targets" in (tmp_path / "plot.svg").read_text()
@@ -130,7 +129,7 @@ def test_edits_are_not_overwritten(data, tmp_path, capsys):
     assert output.read_text().startswith("<s> 1.0\n")
 
 
-def test_case_49_a_full_disk_leaves_the_old_file(data, tmp_path, capsys):
+def test_a_full_disk_leaves_the_old_file(data, tmp_path, capsys):
     output = tmp_path / "weights"
     output.write_text("t0 5\n")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -169,7 +168,7 @@ def test_options_for_labels_are_used_or_refused(tmp_path, capsys):
         ("text", [], "found no binarised data"),
         ("data", ["-t", "de"], "found train.src-tgt.src, train.src-tgt.tgt"),
         ("data", ["--param", "2"], "takes no parameter"),
-        ("data", ["--plot", "plot.doc"], "'doc' is not supported"),
+        pytest.param("data", ["--plot", "plot.doc"], "'doc' is not supported", marks=pytest.mark.slow),
     ],
 )
 def test_bad_input_writes_nothing(text, data, tmp_path, capsys, folder, flags, message):

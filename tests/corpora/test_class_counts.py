@@ -12,20 +12,17 @@ import yaml
 from fairseq import checkpoint_utils, tasks
 from fairseq.data import BaseWrapperDataset, Dictionary
 
-from tests.support.building import criterion_for
 from tests.support.commands import run
-from tests.support.corpora import configure, flags_of
+from tests.support.corpora import configure, flags_of, weighting_of
 from tests.support.sweeps import CONFIGS, SMALL_MODEL, launch_folder
 from tests.support.training import train
 from xentw.checkpoints.format import Record
+from xentw.criterions import LabelSmoothedXentWConfig
+from xentw.criterions.weighting import Weighting
 
 INVERSE = ("--class-weight-scheme", "inverse")
 UNIGRAM = ("--smoothing-prior", "unigram", "--label-smoothing", "0.1")
 CLASSIFIER = "--task sentence_prediction --num-classes 2 --criterion sentence_prediction_xent_w".split()
-
-
-def build(cfg):
-    return tasks.setup_task(cfg.task).build_criterion(cfg.criterion)
 
 
 @pytest.fixture
@@ -34,7 +31,6 @@ def log(caplog):
     return caplog
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("scheme", "released"),
     [
@@ -48,27 +44,27 @@ def log(caplog):
 def test_the_dictionary_gives_the_digest_of_the_first_release(scheme, released, log):
     lines = "".join(f"w{rank} {1000 // rank}\n" for rank in range(1, 301)) + "madeupword0000 0\n"
     task = SimpleNamespace(target_dictionary=Dictionary.load(io.StringIO(lines)))
-    flags = {"class_weight_scheme": scheme, "smoothing_prior": "unigram", "smoothing_convention": "nonpad"}
-    assert criterion_for(task, class_counts="dictionary", **flags).weights_digest.startswith(released)
-    with pytest.raises(ValueError, match=r"cannot count .* of SimpleNamespace.*--class-counts dictionary"):  # case 66
-        criterion_for(task, **flags)
+    flags = {"class_weight_scheme": scheme, "smoothing_prior": "unigram", "label_smoothing": 0.1}
+    assert Weighting(LabelSmoothedXentWConfig(class_counts="dictionary", **flags), task).digest.startswith(released)
+    with pytest.raises(ValueError, match=r"cannot count .* of SimpleNamespace.*--class-counts dictionary"):
+        Weighting(LabelSmoothedXentWConfig(**flags), task)
 
 
 def test_the_prior_and_the_bands_leave_out_what_is_never_a_target(joined):
     cfg = configure(joined / "pairs", "translation", *UNIGRAM, "--report-frequency-bands")
     task = tasks.setup_task(cfg.task)
     english = [index for index, piece in enumerate(task.target_dictionary.symbols) if re.fullmatch("▁?[abcd]+", piece)]
-    weighting = task.build_criterion(cfg.criterion).weighting
+    weighting = weighting_of(cfg, task)
     assert not weighting.smoothing_prior[english].any()
     assert not weighting.bands[english].any()
     cfg.criterion.class_counts = "dictionary"
-    assert build(cfg).weighting.smoothing_prior[english].sum() > 0.1
+    assert weighting_of(cfg).smoothing_prior[english].sum() > 0.1
 
 
 def test_the_log_at_start_up(pieces, log):
     cfg = configure(pieces / "pairs", "sampled", *INVERSE)
     task = tasks.setup_task(cfg.task)
-    weights = task.build_criterion(cfg.criterion).class_weight
+    weights = weighting_of(cfg, task).class_weight
     assert "class weights from the scheme inverse on the targets counted in train\n" in log.text
     assert re.search(rf"the mean target weighs 1, and they range from [\d.]+ to {weights.max():.4g}\n", log.text)
     assert re.search(rf"heaviest: \S+ {weights.max():.4g} \(n=\d+\)", log.text)
@@ -87,33 +83,33 @@ def labels(tmp_path):
     return tmp_path
 
 
-def test_case_44_each_label_is_logged_with_its_weight(labels, log):
+def test_each_label_is_logged_with_its_weight(labels, log):
     (labels / "weights").write_text("0 5\n1 0.5\n")
-    build(configure(labels, None, *CLASSIFIER, "--class-weights", labels / "weights"))
+    weighting_of(configure(labels, None, *CLASSIFIER, "--class-weights", labels / "weights"))
     assert "labels: 1 0.5 (n=9), 0 5 (n=1)\n" in log.text
 
 
 def test_labels_are_counted_in_the_data(labels, log):
     (labels / "label/dict.txt").write_text("1 1\n0 1\n")
     cfg = configure(labels, None, *CLASSIFIER, *INVERSE)
-    assert build(cfg).class_weight.tolist() == pytest.approx([5 / 9, 5])
+    assert weighting_of(cfg).class_weight.tolist() == pytest.approx([5 / 9, 5])
     assert "labels: 1 0.5556 (n=9), 0 5 (n=1)\n" in log.text
     (labels / "label/train").unlink()
-    with pytest.raises(ValueError, match="label/train"):
-        build(cfg)
+    with pytest.raises(FileNotFoundError, match="label/train"):
+        weighting_of(cfg)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--class-counts dictionary", "--class-counts dictionary does nothing without --class-weight-scheme"),
-        ("--smoothing-prior unigram", "--smoothing-prior does nothing without smoothing"),
-        ("--class-weight-param 0.5", "add --class-weight-scheme"),
+        ({"class_counts": "dictionary"}, "--class-counts dictionary does nothing without --class-weight-scheme"),
+        ({"smoothing_prior": "unigram"}, "--smoothing-prior does nothing without smoothing"),
+        ({"class_weight_param": 0.5}, "add --class-weight-scheme"),
     ],
 )
-def test_case_71_an_option_that_can_do_nothing_stops(joined, flags, message):
+def test_an_option_that_can_do_nothing_stops(flags, message):
     with pytest.raises(ValueError, match=message):
-        build(configure(joined / "pairs", "translation", *flags.split()))
+        Weighting(LabelSmoothedXentWConfig(**flags), task=None)
 
 
 def test_targets_that_a_subclass_makes_are_not_guessed(joined):
@@ -128,23 +124,35 @@ def test_targets_that_a_subclass_makes_are_not_guessed(joined):
 
     task = Task.setup_task(configure(joined / "pairs", "translation").task)
     with pytest.raises(ValueError, match=r"cannot count the training targets of Task: .* Shifted"):
-        criterion_for(task, class_weight_scheme="inverse")
+        Weighting(LabelSmoothedXentWConfig(class_weight_scheme="inverse"), task)
 
 
 def test_a_round_robin_counts_in_the_dictionary_of_its_targets(joined, tmp_path):
     folder = shutil.copytree(joined / "pairs", tmp_path / "pairs")
     with (folder / "dict.de.txt").open("a") as file:
         file.write("only_german 1\n")
+    cfg = configure(folder, "round_robin", *INVERSE)
     with pytest.raises(ValueError, match="one joined dictionary"):
-        build(configure(folder, "round_robin", *INVERSE))
-    cfg = configure(folder, "round_robin", *INVERSE, "--lang-pairs", "de-en,fr-en")
+        weighting_of(cfg)
+    cfg.task.lang_pairs = "de-en,fr-en"
     task = tasks.setup_task(cfg.task)
-    assert len(task.build_criterion(cfg.criterion).class_weight) == len(task.dicts["en"]) == len(task.dicts["de"]) - 1
+    assert len(weighting_of(cfg, task).class_weight) == len(task.dicts["en"]) == len(task.dicts["de"]) - 1
+
+
+def test_the_counts_travel_in_the_state_of_the_task(joined):
+    cfg = configure(joined / "pairs", "translation", *INVERSE)
+    trained = tasks.setup_task(cfg.task)
+    digest = weighting_of(cfg, trained).digest
+    cfg.task.data = str(joined / "pairs2")
+    restored = tasks.setup_task(cfg.task)
+    restored.load_state_dict(trained.state_dict())
+    assert weighting_of(cfg, restored).digest == digest
+    assert weighting_of(cfg).digest != digest
 
 
 @pytest.mark.host
-def test_checkpoints(joined, tmp_path):
-    """A resume, and validation beside other training data, have the run's weights."""
+@pytest.mark.slow
+def test_a_resume_and_a_validation_beside_other_data_have_the_weights_of_the_run(joined, tmp_path):
     path, model = tmp_path / "checkpoint_last.pt", flags_of("translation")
     train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 1, model=model)
     resumed = train(joined / "pairs", tmp_path, *INVERSE, "--max-update", 2, "--seed", 2, model=model)
@@ -159,10 +167,9 @@ def test_checkpoints(joined, tmp_path):
     task = tasks.setup_task(cfg.task)
     checkpoint_utils.load_model_ensemble([str(path)], task=task)
     state = torch.load(path, weights_only=False)
-    assert task.build_criterion(cfg.criterion).weights_digest != Record.of(state).weights_digest
+    assert weighting_of(cfg, task).digest != Record.of(state).weights_digest
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_a_hydra_config_without_the_key_counts_the_data(data, tmp_path):
     config = yaml.safe_load((CONFIGS / "translation.yaml").read_text())

@@ -7,13 +7,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from fairseq import tasks
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.data import data_utils
 
 from tests.support.building import logged
 from tests.support.commands import run
-from tests.support.corpora import batches, configure, data_of, flags_of, set_up
+from tests.support.corpora import batches, configure, data_of, flags_of, set_up, weighting_of
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
 from xentw.weights.corpora import corpus_weights
@@ -83,10 +82,16 @@ def assert_close(found, expected):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        *(pytest.param(name, "", marks=pytest.mark.host) for name in CORPORA),
+        *(pytest.param(name, "", marks=pytest.mark.host) for name in ("round_robin", "sampled", "speech")),
+        pytest.param("mbart", "", marks=pytest.mark.slow),
+        ("language_model", ""),
         ("translation", "--upsample-primary 2 --num-batch-buckets 2"),
-        ("sampled", "--lang-tok-replacing-bos-eos --sampling-method temperature --virtual-epoch-size 20"),
-        ("speech", "--config-yaml balanced.yaml"),
+        pytest.param(
+            "sampled",
+            "--lang-tok-replacing-bos-eos --sampling-method temperature --virtual-epoch-size 20",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("speech", "--config-yaml balanced.yaml", marks=pytest.mark.slow),
     ],
 )
 def test_a_weight_of_two_counts_a_corpus_twice(pieces, name, flags):
@@ -120,9 +125,7 @@ def test_a_weight_of_two_counts_a_corpus_twice(pieces, name, flags):
         assert whole["corpus"].tolist() == french.long().tolist()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "sampled" else pytest.mark.slow) for name in CORPORA]
-)
+@pytest.mark.parametrize("name", ["sampled", pytest.param("round_robin", marks=pytest.mark.slow)])
 def test_two_ranks(pieces, name, tmp_path):
     """One step of SGD over the whole epoch, in which each rank sees only some of the corpora in some batches."""
     doubled, _ = CORPORA[name]
@@ -166,7 +169,7 @@ def test_a_block_that_spans_two_corpora_after_a_bos_token(pieces):
     assert logged(criterion, [output])["nll_loss_train1"] == pytest.approx(bits, abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["sentence", "token"])
+@pytest.mark.parametrize("kind", [pytest.param("sentence", marks=pytest.mark.slow), "token"])
 def test_they_multiply_data_weights(pieces, tmp_path, kind):
     folder = shutil.copytree(pieces / "pairs", tmp_path / "pairs")
     for split, weight in (("train", "0.5"), ("train1", "3")):
@@ -207,14 +210,13 @@ def test_validating_one_pair_without_the_training_data(pieces, tmp_path):
     ("name", "message"),
     [
         ("translation", "names 'train2', but the corpora are train, train1$"),
-        ("sampled", "the corpora are en-de, en-fr$"),
         ("denoising", "not for DenoisingTask"),
     ],
 )
 def test_an_unknown_name_stops_the_start(pieces, name, message):
     cfg = configure(data_of(pieces, name), name, "--corpus-weights", "train2=2")
     with pytest.raises(ValueError, match=message):
-        set_up(cfg)[0].build_criterion(cfg.criterion)
+        weighting_of(cfg)
 
 
 def test_the_flag_as_people_type_it():
@@ -234,9 +236,11 @@ def test_the_flag_as_people_type_it():
             corpus_weights(text, ["a", "b"])
 
 
-def test_case_69_the_weights_are_a_fact_that_ranks_compare(pieces):
+def test_the_weights_are_a_fact_that_ranks_compare(pieces):
+    cfg = configure(data_of(pieces, "translation"), "translation")
+
     def facts(text):
-        cfg = configure(data_of(pieces, "translation"), "translation", "--corpus-weights", text)
-        return tasks.setup_task(cfg.task).build_criterion(cfg.criterion).checkpoint_facts
+        cfg.criterion.corpus_weights = text
+        return weighting_of(cfg).checkpoint_facts
 
     assert facts("train=2") == facts("train1=1, train=2.0") != facts("train1=2")

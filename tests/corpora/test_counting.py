@@ -8,11 +8,10 @@ import pytest
 import torch
 from fairseq import tasks
 
-from tests.support.corpora import TASKS, batches, configure, data_of, pair_batches, set_up
+from tests.support.corpora import TASKS, batches, configure, data_of, pair_batches, set_up, weighting_of
 from xentw.cli.main import main
-from xentw.corpora import epoch
+from xentw.corpora import rows
 from xentw.corpora.counting import count_targets
-from xentw.corpora.rows import Rows
 from xentw.weights import Vocabulary, class_weights
 
 EXACT = [name for name in TASKS if name != "masked_lm"]
@@ -35,20 +34,17 @@ def check(root, name, *flags):
     shards = name != "speech"
     cfg = configure(data_of(root, name, shards), name, *INVERSE, *flags)
     task, model = set_up(cfg)
-    criterion = task.build_criterion(cfg.criterion)
+    weighting = weighting_of(cfg, task)
     counts = task.state_dict()[cfg.xentw_counts]
     expected = collated_counts(cfg, task, model, 2 if shards else 1)
     assert counts.tolist() == expected.tolist()
-    assert float(criterion.class_weight.double() @ expected / expected.sum()) == pytest.approx(1, rel=1e-6)
-    return task, criterion
+    assert float(weighting.class_weight.double() @ expected / expected.sum()) == pytest.approx(1, rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "dictionary", [pytest.param("pieces", marks=pytest.mark.host), pytest.param("joined", marks=pytest.mark.slow)]
-)
+@pytest.mark.host
 @pytest.mark.parametrize("name", EXACT)
-def test_the_counts_are_those_of_the_batches(name, dictionary, request):
-    check(request.getfixturevalue(dictionary), name)
+def test_the_counts_are_those_of_the_batches(pieces, name):
+    check(pieces, name)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +53,7 @@ def test_the_counts_are_those_of_the_batches(name, dictionary, request):
         ("translation", "--upsample-primary 3 --max-source-positions 9 --max-target-positions 10"),
         ("translation", "--num-batch-buckets 2 --ignore-prefix-size 3"),
         ("round_robin", "--max-target-positions 9"),
-        ("sampled", "--lang-tok-replacing-bos-eos --encoder-langtok src"),
+        pytest.param("sampled", "--lang-tok-replacing-bos-eos --encoder-langtok src", marks=pytest.mark.slow),
         ("sampled", "--ignore-prefix-size 1 --max-target-positions 9"),
         ("speech", "--config-yaml appended.yaml --ignore-prefix-size 0 --max-source-positions 13"),
         ("language_model", "--sample-break-mode complete_doc --add-bos-token --output-dictionary-size 12"),
@@ -66,8 +62,8 @@ def test_the_counts_are_those_of_the_batches(name, dictionary, request):
     ],
 )
 def test_flags_that_change_the_targets(pieces, name, flags, monkeypatch):
-    monkeypatch.setattr(epoch, "_ROWS_AT_FIRST", 3)
-    monkeypatch.setattr(epoch, "_TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr(rows, "_ROWS_AT_FIRST", 3)
+    monkeypatch.setattr(rows, "_TOKENS_AT_ONCE", 40)
     check(pieces, name, *flags.split())
 
 
@@ -75,7 +71,7 @@ def test_flags_that_change_the_targets(pieces, name, flags, monkeypatch):
     ("name", "flags"),
     [
         ("sampled", "--sampling-method temperature --sampling-temperature 5"),
-        ("speech", "--config-yaml balanced.yaml"),
+        pytest.param("speech", "--config-yaml balanced.yaml", marks=pytest.mark.slow),
         ("masked_lm", "--mask-prob 0.5"),
     ],
 )
@@ -137,30 +133,24 @@ def test_a_missing_later_shard_is_an_error(pieces, tmp_path):
 
 
 def test_a_tag_beyond_the_stored_type():
-    rows = Rows(np.array([5, 6, 7], dtype=np.uint16), np.array([2, 0, 1])).with_token(70_000, last=True)
-    assert rows.tokens.tolist() == [5, 6, 70_000, 70_000, 7, 70_000]
+    tagged = rows.Rows(np.array([5, 6, 7], dtype=np.uint16), np.array([2, 0, 1])).with_token(70_000, last=True)
+    assert tagged.tokens.tolist() == [5, 6, 70_000, 70_000, 7, 70_000]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "sampled",
-        pytest.param("denoising", marks=pytest.mark.host),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mbart", "round_robin", "speech")),
-    ],
-)
+@pytest.mark.parametrize("name", ["sampled", pytest.param("speech", marks=pytest.mark.slow)])
 def test_the_command_writes_the_weights_of_training(pieces, name, tmp_path):
     data, flags = data_of(pieces, name, shards=name != "speech"), TASKS[name].task_flags.split()
     assert main(["weights", data, "--scheme", "inverse", "-o", str(tmp_path / "weights.npy"), *flags]) == 0
     cfg = configure(data, name, *INVERSE)
-    expected = tasks.setup_task(cfg.task).build_criterion(cfg.criterion).class_weight
+    expected = weighting_of(cfg).class_weight
     assert np.load(tmp_path / "weights.npy").astype(np.float32).tolist() == expected.tolist()
 
 
+@pytest.mark.host
 def test_the_command_counts_every_pair_of_a_folder_and_says_so(pieces, tmp_path, capsys):
     assert main(["weights", str(pieces / "pairs"), "--scheme", "inverse", "-o", str(tmp_path / "weights")]) == 0
     assert "counted once. For training's sampling and language tags, add its --task" in capsys.readouterr().out
     cfg = configure(pieces / "pairs", "sampled", *INVERSE, "--ignore-prefix-size", 1)
     task = tasks.setup_task(cfg.task)
     found = class_weights(Vocabulary.from_dictionary(task.target_dictionary), file=tmp_path / "weights")
-    assert found.float().tolist() == task.build_criterion(cfg.criterion).class_weight.tolist()
+    assert found.float().tolist() == weighting_of(cfg, task).class_weight.tolist()

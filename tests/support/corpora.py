@@ -14,6 +14,7 @@ from fairseq.data import Dictionary, indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from tests.support.training import COMMON, CRITERION, TRANSFORMER
+from xentw.criterions.weighting import Weighting
 
 _LETTERS = {"en": "abcde", "de": "efghi", "fr": "eklmn"}
 # The number of sentences in each file. German has three times the French, so that a round robin comes out even.
@@ -141,6 +142,12 @@ def configure(data, name, *flags, criterion=CRITERION):
     cfg = convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), arguments))
     logging.root.setLevel(level)
     return cfg
+
+
+def weighting_of(cfg, task=None):
+    """The weights of the criterion that this config makes."""
+    is_classifier = cfg.task._name == "sentence_prediction"
+    return Weighting(cfg.criterion, task or tasks.setup_task(cfg.task), labels=is_classifier)
 
 
 def set_up(cfg):

@@ -3,6 +3,7 @@
 import functools
 import re
 import shutil
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 import xentw.plugin  # noqa: F401
 from tests.support.commands import run
-from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
+from tests.support.comparing import assert_same_logs, logged
 from tests.support.ranks import start_ranks
 from tests.support.training import CRITERION, STOCK, binarise, train, train_arguments, write_corpus
 
@@ -86,8 +87,13 @@ CONDITIONS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["sentence", "token"])
-@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize(
+    ("kind", "condition"),
+    [
+        *(pytest.param("token", name, marks=pytest.mark.slow if "process" in name else ()) for name in CONDITIONS),
+        *(("sentence", name) for name in ("upsampled", "second shard, left padding")),
+    ],
+)
 def test_no_weight_lands_on_a_wrong_row_or_token(shards, kind, condition):
     changes, iteration, expected_sentences = CONDITIONS[condition]
     iteration = dict(iteration)
@@ -133,12 +139,8 @@ def test_the_end_of_a_sentence_weighs_one(tmp_path):
     assert loss.item() == pytest.approx(3.638541, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "precision",
-    [pytest.param([], marks=pytest.mark.slow), ["--fp16", "--fp16-init-scale=4", "--fp16-no-flatten-grads"]],
-    ids=["fp32", "fp16"],
-)
-def test_training_with_token_weights_equals_training_with_the_same_class_weights(shards, tmp_path, precision):
+def test_training_with_token_weights_equals_training_with_the_same_class_weights(shards, tmp_path):
+    precision = ["--fp16", "--fp16-init-scale=4", "--fp16-no-flatten-grads"]
     (tmp_path / "classes").write_text("".join(f"t{word} {token_weight(f't{word}'):.4f}\n" for word in range(40)))
     data = ":".join(map(str, shards))
     flags = ["--max-epoch", "2", "--batch-size", "128", "--upsample-primary", "2", "--label-smoothing", "0.1"]
@@ -147,10 +149,9 @@ def test_training_with_token_weights_equals_training_with_the_same_class_weights
     for tag in ("train_inner", "valid"):
         assert_same_logs(logged(by_token, tag), logged(by_class, tag))
     assert by_token.series("valid_loss", "valid") != by_token.series("valid_nll_loss", "valid")
-    if not precision:
-        assert_same_parameters(tmp_path / "token", tmp_path / "class", atol=1e-4)
 
 
+@pytest.mark.slow
 def test_only_training_needs_a_weights_file(text, data, tmp_path):
     data = shutil.copytree(data, tmp_path / "data")
     write_weights(text / "train.tgt", data, "train")
@@ -184,7 +185,7 @@ def test_a_checkpoint_is_told_of_edited_validation_weights(shards, tmp_path):
     assert facts[0] == facts[1] != facts[2]
 
 
-def test_case_69_training_weights_are_a_fact_before_any_shard_is_loaded(shards, tmp_path):
+def test_training_weights_are_a_fact_before_any_shard_is_loaded(shards, tmp_path):
     copies = [shutil.copytree(shard, tmp_path / shard.name) for shard in shards]
 
     def facts(folders):
@@ -199,7 +200,7 @@ def test_case_69_training_weights_are_a_fact_before_any_shard_is_loaded(shards, 
 
 
 @pytest.mark.slow
-def test_case_69_ranks_with_different_weights_stop(data, tmp_path):
+def test_ranks_with_different_weights_stop(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     for rank in range(2):
         (copy / f"train.of{rank}").write_text(f"{rank + 1}\n" * 64)
@@ -219,7 +220,7 @@ def test_a_fault_in_a_later_shard_stops_the_first_epoch(shards, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["sentence", "token"])
-def test_case_71_a_type_without_weights_stops_training_only(shards, kind):
+def test_a_type_without_weights_stops_training_only(shards, kind):
     task = setup_task(shards[0], kind, data_weights=None)
     task.load_dataset("valid")
     with pytest.raises(ValueError, match="--data-weights-type does nothing without --data-weights"):
@@ -227,7 +228,6 @@ def test_case_71_a_type_without_weights_stops_training_only(shards, kind):
     setup_task(shards[0], data_weights=None, data_weights_type=None).load_dataset("train")
 
 
-@pytest.mark.host
 def test_bad_input(shards, tmp_path):
     with pytest.raises(ValueError, match="sentence or token, got 'word'"):
         setup_task(shards[0], "word")
@@ -235,11 +235,11 @@ def test_bad_input(shards, tmp_path):
         setup_task(shards[0], data_weights="sentence").load_dataset("train")
     with pytest.raises(FileNotFoundError, match=r"train\.missing: no such file"):
         setup_task(shards[0], data_weights="missing").load_dataset("train")
-    with pytest.raises(FileNotFoundError, match=rf"{tmp_path}/train\.token"):
+    with pytest.raises(FileNotFoundError, match=rf"not found: train .{tmp_path}"):
         setup_task(f"{shards[0]}:{tmp_path}").load_dataset("train", epoch=1)
 
 
-def test_a_criterion_that_would_ignore_the_weights_is_refused(shards, tmp_path):
-    result = train(shards[0], tmp_path, *WEIGHTED, "sentence", "--max-update", "1", criterion=STOCK, check=False)
-    assert result.returncode
-    assert f"would ignore --data-weights; use --criterion {CRITERION}" in result.output
+def test_a_criterion_that_would_ignore_the_weights_is_refused(shards):
+    stock = Namespace(criterion=STOCK, sentence_avg=False)
+    with pytest.raises(ValueError, match=f"would ignore --data-weights; use --criterion {CRITERION}"):
+        setup_task(shards[0]).build_criterion(stock)

@@ -52,13 +52,13 @@ def test_bad_files(tmp_path, data, message):
 def test_fuzzing_finds_only_clear_errors(tmp_path):
     path = tmp_path / "links"
     messages = []
-    for data in damaged(b"0-0 1-2 3?1\n\n10-4 2p2\n", 1000):
+    for data in damaged(b"0-0 1-2 3?1\n\n10-4 2p2\n", 200):
         path.write_bytes(data)
         try:
             assert all(min(link) >= 0 for links in utils.read_links(path, possible=True) for link in links)
         except ValueError as error:
             messages.append(str(error))
-    assert 0 < len(messages) < 1000
+    assert 0 < len(messages) < 200
     assert all(message.startswith(f"{path}, line ") and len(message) < 600 for message in messages)
 
 

@@ -1,4 +1,4 @@
-"""Count a task's training targets over all its shards, and leave the task and the random state as they were.
+"""Count a task's training targets over all its shards.
 
 Targets count as the batches will hold them: with `</s>`, `<unk>` and tags, and after upsampling. By task:
 
@@ -14,18 +14,15 @@ Targets count as the batches will hold them: with `</s>`, `<unk>` and tags, and 
 Sentences over the task's limits on length do not count. Corpus weights and data weights do not change the counts.
 """
 
-import collections
-import contextlib
-import copy
+import logging
 import math
-import random
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from fairseq import utils
-from fairseq.data import Dictionary, FairseqDataset
+from fairseq.data import Dictionary, FairseqDataset, RoundRobinZipDatasets
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.denoising import DenoisingTask
 from fairseq.tasks.language_modeling import LanguageModelingTask
@@ -35,9 +32,11 @@ from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from xentw.corpora.epoch import Limits, UncountableError, count_epoch
-from xentw.corpora.rows import open_stored
-from xentw.corpora.settings import Flags, settings
+from xentw.corpora.rows import count_rows, find, kind, open_stored
+from xentw.corpora.settings import settings
+from xentw.corpora.shards import shards
+
+logger = logging.getLogger("xentw")
 
 # With their subclasses. Loading any other task's data early might change it.
 _COUNTABLE = (
@@ -49,6 +48,31 @@ _COUNTABLE = (
     TranslationMultiSimpleEpochTask,
     TranslationTask,
 )
+
+
+class UncountableError(Exception):
+    """The targets cannot be known before training. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Limits:
+    """The longest source and the longest target that training keeps."""
+
+    source: float
+    target: float
+
+    @property
+    def single(self) -> float:
+        """For a row that is both."""
+        return min(self.source, self.target)
+
+
+@dataclass(frozen=True)
+class _Part:
+    targets: FairseqDataset  # for `read_rows`
+    times: np.ndarray  # how often an epoch holds each row
+    share: float = 1.0  # a factor for them all. Where rows are drawn at random, this gives the expected count
+    sizes: tuple[np.ndarray, ...] = ()  # what fairseq sorts the rows by, the last first
 
 
 def target_dictionary(task: FairseqTask) -> Dictionary:
@@ -69,64 +93,87 @@ def count_targets(task: FairseqTask, split: str, skip: int = 0) -> np.ndarray:
     """How often each class is a target in one pass over the shards, as float64, after the first `skip` of each row."""
     if not isinstance(task, _COUNTABLE):
         raise UncountableError("xentw does not know where this task keeps its targets")
-    dictionary = target_dictionary(task)
+    flags, dictionary = settings(task), target_dictionary(task)
+    if not isinstance(flags.data, str) or not Path(utils.split_paths(flags.data)[0]).is_dir():
+        raise UncountableError(f"its data, {flags.data}, is not a folder on this machine")
+    # Not --max-tokens, though it drops longer rows too: a resume with another batch size must keep its weights.
+    source = getattr(flags, "max_source_positions", None)
+    target = getattr(flags, "max_target_positions", None) or getattr(flags, "tokens_per_sample", None)
+    limits = _Limits(source=source or math.inf, target=target or math.inf)
+
     counts = np.zeros(len(dictionary))
-    with _random_state_kept():
-        for dataset in _shards(task, split):
-            counts += count_epoch(dataset, len(dictionary), _limits(settings(task)), skip)
+    for dataset in shards(task, split):
+        parts = _parts(dataset, limits)
+        counts += sum(part.share * count_rows(part.targets, len(dictionary), part.times, skip) for part in parts)
     counts[dictionary.pad()] = 0
     if not counts.any():
         raise ValueError(f"the split {split} has no targets within the task's limits on length")
     return counts
 
 
-def _shards(task: FairseqTask, split: str) -> Iterator[FairseqDataset]:
-    folders = getattr(settings(task), "data", None)
-    if not isinstance(folders, str) or not all(Path(folder).is_dir() for folder in utils.split_paths(folders)[:1]):
-        raise UncountableError(f"its data, {folders}, is not a folder on this machine")
-    task = copy.copy(task)
-    shards = len(utils.split_paths(folders))
-    # xentw's own tasks only add weights to their parent's data, and those take long to read.
-    loader: type[FairseqTask] = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
-    if isinstance(task, TranslationMultiSimpleEpochTask):
-        # Its manager sets the sampling ratios from the shards that it has seen, and a virtual epoch is part of a shard.
-        manager = task.data_manager = copy.copy(task.data_manager)
-        manager._training_data_sizes, manager._num_shards_dict = collections.defaultdict(dict), {}
-        task.args = manager.args = copy.copy(task.args)
-        task.args.virtual_epoch_size = None
-        if not (pairs := manager.get_split_num_data_shards(split)):
-            raise UncountableError(f"{folders} has no {split} data")
-        shards = max(pairs.values())
-    for epoch in range(1, shards + 1):
-        task.datasets, task.dataset_to_epoch_iter = {}, {}
-        try:
-            loader.load_dataset(task, split, epoch=epoch, combine=True)
-        except FileNotFoundError as error:
-            if epoch > 1:
-                raise
-            raise UncountableError(str(error)) from None
-        except Exception:
-            # fairseq's errors do not say which file is damaged.
-            for folder in utils.split_paths(folders):
-                for index in sorted(Path(folder).glob(f"{split}*.idx")):
-                    open_stored(str(index.with_suffix("")), None)
-            raise
-        yield task.datasets[split]
+def count_labels(folder: Path, split: str, dictionary: Dictionary) -> list[float]:
+    """How often each index of a classifier's label dictionary occurs in SPLIT, SPLIT1, ... of its data folder."""
+    labels = open_stored(str(folder / "label" / split), dictionary)
+    if labels is None:
+        raise FileNotFoundError(f"{folder}/label/{split}.bin: no such file, so the training labels cannot be counted")
+    return count_rows(labels, len(dictionary)).tolist()
 
 
-def _limits(flags: Flags) -> Limits:
-    """Not --max-tokens, though it drops longer rows too: a resume with another batch size must keep its weights."""
-    source = getattr(flags, "max_source_positions", None)
-    target = getattr(flags, "max_target_positions", None) or getattr(flags, "tokens_per_sample", None)
-    return Limits(source=source or math.inf, target=target or math.inf)
+def _parts(dataset: FairseqDataset, limits: _Limits) -> Iterator[_Part]:
+    match kind(dataset):
+        case "BaseWrapperDataset" | "TransformEosLangPairDataset":  # the second changes only the model's input
+            yield from _parts(dataset.dataset, limits)
+        case "ConcatDataset":
+            for part, size in zip(dataset.datasets, np.diff([0, *dataset.cumulative_sizes]), strict=True):
+                yield from _drawn(part, size, limits)
+        case "ResamplingDataset" if dataset.weights is None:
+            yield from _drawn(dataset.dataset, dataset.actual_size, limits)
+        case "SampledMultiDataset":
+            ratios = dataset.sample_ratios
+            for index, part in enumerate(dataset.datasets):
+                size = len(part) if ratios is None else dataset.virtual_size * ratios[index] / ratios.sum()
+                yield from _drawn(part, size, limits)
+        case "RoundRobinZipDatasets":
+            yield from _round_robin(dataset, limits)
+        case "LanguagePairDataset" if not (dataset.tgt is None or dataset.append_bos or dataset.append_eos_to_target):
+            fits = (dataset.src_sizes <= limits.source) & (dataset.tgt_sizes <= limits.target)
+            yield _Part(dataset.tgt, fits, sizes=(dataset.tgt_sizes, dataset.src_sizes))
+        case "MonolingualDataset" if dataset.targets == ["future"]:
+            yield _Part(dataset, dataset.sizes <= limits.single)
+        case "DenoisingDataset" if dataset.item_transform_func is None:
+            yield _Part(dataset.dataset, dataset.sizes <= limits.single)
+        case "NestedDictionaryDataset" if masked := find(dataset.defn.get("target"), "MaskTokensDataset"):
+            yield _Part(masked.dataset, masked.sizes <= limits.single, share=masked.mask_prob)
+        case "SpeechToTextDataset" | "SpeechToTextMultitaskDataset":
+            if getattr(dataset.bpe_tokenizer, "enable_sampling", False):
+                logger.info("%s is counted without SentencePiece's sampling, so that ranks agree", dataset.split)
+                dataset.bpe_tokenizer.enable_sampling = False
+                dataset.tgt_lens = dataset.get_tgt_lens_and_check_oov()
+            yield _Part(dataset, (dataset.sizes <= limits.source) & (np.array(dataset.tgt_lens) <= limits.target))
+        case _:
+            raise UncountableError(f"xentw does not know which targets this {type(dataset).__name__} makes")
 
 
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+def _drawn(dataset: FairseqDataset, size: float, limits: _Limits) -> Iterator[_Part]:
+    """The parts of a dataset from which an epoch takes `size` rows."""
+    for part in _parts(dataset, limits):
+        yield replace(part, share=part.share * size / max(len(dataset), 1))
+
+
+def _round_robin(dataset: RoundRobinZipDatasets, limits: _Limits) -> Iterator[_Part]:
+    """Each pair is gone through, shortest sentence first, again and again until the largest pair ends."""
+    pairs = {}
+    for key, pair in dataset.datasets.items():
+        match list(_parts(pair, limits)):
+            case [part] if part.sizes:
+                pairs[key] = part
+            case _:
+                raise UncountableError("its round robin is not over plain language pairs")
+    total = int(pairs[dataset.longest_dataset_key].times.sum())
+    for part in pairs.values():
+        rounds, rest = divmod(total, max(int(part.times.sum()), 1))
+        times = part.times * rounds
+        if rest:
+            order = np.lexsort(part.sizes)
+            times[order[part.times[order]][:rest]] += 1
+        yield replace(part, times=times)

@@ -1,6 +1,5 @@
-"""Count the targets in data folders, for `xentw weights`: by the files' names, or as a task loads them."""
+"""Count the targets in data folders, for `xentw weights`, with the task that the flags or the files' names say."""
 
-import itertools
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,10 +10,10 @@ from fairseq import options, tasks, utils
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from xentw.corpora.counting import count_targets, target_dictionary
-from xentw.corpora.epoch import UncountableError, count_rows
-from xentw.corpora.rows import open_stored
+from xentw.corpora.counting import UncountableError, count_labels, count_targets, target_dictionary
 from xentw.weights.vocabulary import Vocabulary
+
+_NO_LIMIT = str(2**31 - 1)
 
 
 def count_folders(data: str, split: str, language: str | None, skip: int | None, flags: Sequence[str]) -> Vocabulary:
@@ -35,42 +34,27 @@ def count_folders(data: str, split: str, language: str | None, skip: int | None,
     if (first / "label" / "dict.txt").exists():
         if language is not None or skip:
             raise ValueError(f"{first} holds labels, so drop --target-lang and --ignore-prefix-size")
-        return _count_labels(first, split, flags)
+        dictionary = Dictionary.load(str(first / "label" / "dict.txt"))
+        classes = getattr(_parse("sentence_prediction", [data, *flags]), "num_classes", 0) if flags else 0
+        return Vocabulary.from_labels(dictionary, count_labels(first, split, dictionary), max(classes, 0) or None)
 
     is_speech = (first / f"{split.split(',')[0]}.tsv").exists()
     if flags or is_speech:
-        arguments = [data, "--train-subset", split, *flags]
+        runs = [[*flags, "--target-lang", language] if language else list(flags)]
+    elif (first / "dict.txt").exists():
         if language is not None:
-            arguments += ["--target-lang", language]
-        return _count_task(_parse("speech_to_text" if is_speech else "translation", arguments), split, skip)
-
-    if not (first / "dict.txt").exists():
-        sides = _target_sides(first, split, language)
-    elif language is None:
-        sides = {"": "dict.txt"}
+            raise ValueError(f"{first} holds text in one language, so drop --target-lang")
+        by_sentence = ["--sample-break-mode", "eos", "--tokens-per-sample", _NO_LIMIT]
+        runs = [["--task", "language_modeling", *(by_sentence if skip else [])]]
     else:
-        raise ValueError(f"{first} holds text in one language, so drop --target-lang")
-    dictionary, *others = (_dictionary(first / name) for name in sides.values())
-    if any(other.symbols != dictionary.symbols for other in others):
-        found = ", ".join(split + ending for ending in sides)
-        raise ValueError(f"{first}: {found} have different dictionaries; choose one with --target-lang")
-    counts = np.sum([count_files(folders, split, ending, dictionary, skip or 0) for ending in sides], axis=0)
-    return Vocabulary.from_dictionary(dictionary, counts.tolist())
+        runs = _flags_of_each_pair(first, split, language)
 
-
-def count_files(folders: Sequence[Path], split: str, ending: str, dictionary: Dictionary, skip: int = 0) -> list[float]:
-    """How often each index occurs in SPLIT, SPLIT1, SPLIT2, ... of each folder, whose names go on with `ending`."""
-    counts = np.zeros(len(dictionary))
-    for folder in folders:
-        for part in itertools.count():
-            prefix = folder / f"{split}{part or ''}{ending}"
-            dataset = open_stored(str(prefix), dictionary)
-            if dataset is None and part == 0:
-                raise FileNotFoundError(f"{prefix}.bin: no such file, so the training targets cannot be counted")
-            if dataset is None:
-                break
-            counts += count_rows(dataset, len(dictionary), skip=skip)
-    return counts.tolist()
+    task = "speech_to_text" if is_speech else "translation"
+    counted = [_count(_parse(task, [data, "--train-subset", split, *run]), split, skip) for run in runs]
+    dictionary, _ = counted[0]
+    if any(other.symbols != dictionary.symbols for other, _ in counted):
+        raise ValueError(f"{first}: the target languages have different dictionaries; choose one with --target-lang")
+    return Vocabulary.from_dictionary(dictionary, np.sum([counts for _, counts in counted], axis=0).tolist())
 
 
 def _parse(default_task: str, arguments: list[str]) -> Namespace:
@@ -79,44 +63,34 @@ def _parse(default_task: str, arguments: list[str]) -> Namespace:
     return options.parse_args_and_arch(parser, arguments)
 
 
-def _count_labels(folder: Path, split: str, flags: Sequence[str]) -> Vocabulary:
-    classes = None
-    if flags:
-        given = getattr(_parse("sentence_prediction", [str(folder), *flags]), "num_classes", 0)
-        classes = given if given > 0 else None
-    dictionary = _dictionary(folder / "label" / "dict.txt")
-    return Vocabulary.from_labels(dictionary, count_files([folder / "label"], split, "", dictionary), classes)
-
-
-def _count_task(flags: Namespace, split: str, skip: int | None) -> Vocabulary:
-    task = tasks.setup_task(convert_namespace_to_omegaconf(flags).task)
+def _count(flags: Namespace, split: str, skip: int | None) -> tuple[Dictionary, np.ndarray]:
+    try:
+        task = tasks.setup_task(convert_namespace_to_omegaconf(flags).task)
+    except RuntimeError as error:  # for a faulty dictionary
+        raise ValueError(f"{flags.data}: {error}") from None
     if skip is None:  # fairseq makes speech with a tag in front train with --ignore-prefix-size 1
         skip = int(getattr(getattr(task, "data_cfg", None), "prepend_tgt_lang_tag", False))
     try:
-        counts = count_targets(task, split, skip)
+        return target_dictionary(task), count_targets(task, split, skip)
     except UncountableError as error:
         raise ValueError(f"cannot count the targets of {type(task).__name__}: {error}") from None
-    return Vocabulary.from_dictionary(target_dictionary(task), counts.tolist())
 
 
-def _dictionary(path: Path) -> Dictionary:
-    try:
-        return Dictionary.load(str(path))
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _target_sides(folder: Path, split: str, language: str | None) -> dict[str, str]:
-    """What follows the split in the name of each file of targets, and the name of its dictionary."""
-    pattern = re.compile(rf"{re.escape(split)}(?P<ending>\.(?P<pair>[^.]+)\.(?P<side>[^.]+))(\.idx)?")
+def _flags_of_each_pair(folder: Path, split: str, language: str | None) -> list[list[str]]:
+    """The flags with which `translation` loads every sentence of each pair whose targets are to be counted."""
+    pattern = re.compile(rf"(?P<name>{re.escape(split)}\.(?P<pair>[^.]+)\.(?P<side>[^.]+))(?P<index>\.idx)?")
     matches = filter(None, (pattern.fullmatch(file.name) for file in sorted(folder.iterdir())))
-    sides = {match["ending"]: match for match in matches}
-    targets = {}
-    for ending, match in sides.items():
-        is_target = match["side"] == language if language else match["pair"].endswith(f"-{match['side']}")
-        if is_target:
-            targets[ending] = f"dict.{match['side']}.txt"
-    if not targets:
-        found = ", ".join(split + ending for ending in sorted(sides)) or "no binarised data"
+    sides = {match["name"]: match for match in matches}
+    runs = []
+    for match in sides.values():
+        pair, side = match["pair"], match["side"]
+        is_second = pair.endswith(f"-{side}")
+        if side == language or (language is None and is_second):
+            source = pair.removesuffix(f"-{side}") if is_second else pair.removeprefix(f"{side}-")
+            limits = ["--max-source-positions", _NO_LIMIT, "--max-target-positions", _NO_LIMIT]
+            storage = [] if match["index"] else ["--dataset-impl", "raw"]
+            runs.append(["-s", source, "-t", side, "--upsample-primary", "1", *limits, *storage])
+    if not runs:
+        found = ", ".join(sides) or "no binarised data"
         raise ValueError(f"{folder}: expected {split} targets, found {found}; see --target-lang and --train-subset")
-    return targets
+    return runs

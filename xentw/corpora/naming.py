@@ -17,8 +17,7 @@ from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from xentw.corpora.epoch import find
-from xentw.corpora.rows import kind
+from xentw.corpora.rows import find, kind
 from xentw.corpora.settings import Flags, settings
 
 Collated = dict[str, Any]  # a batch, as a dataset's collater makes it

@@ -1,4 +1,4 @@
-"""Read the rows of a fairseq dataset of tokens many at a time, which is hundreds of times faster than one by one."""
+"""Count the rows of a fairseq dataset of tokens many at a time, which is hundreds of times faster than one by one."""
 
 import struct
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ from fairseq.data import ConcatDataset, Dictionary, FairseqDataset, TokenBlockDa
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 from fairseq.tokenizer import tokenize_line
 from numpy.typing import ArrayLike
+
+_TOKENS_AT_ONCE = 2**21
+_ROWS_AT_FIRST = 256  # until it is known how long they are
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,32 @@ class Rows:
 def kind(dataset: FairseqDataset) -> str:
     """The class that makes the dataset's items. A subclass that makes its own is not taken for its parent."""
     return next((cls.__name__ for cls in type(dataset).__mro__ if "__getitem__" in vars(cls)), type(dataset).__name__)
+
+
+def find(dataset: FairseqDataset, wanted: str) -> FairseqDataset | None:
+    """The first dataset of this kind down a chain of wrappers, or None."""
+    while dataset is not None and kind(dataset) != wanted:
+        dataset = getattr(dataset, "dataset", None)
+    return dataset
+
+
+def count_rows(targets: FairseqDataset, classes: int, times: np.ndarray | None = None, skip: int = 0) -> np.ndarray:
+    """How often each index occurs in a dataset of tokens, as float64, with each row counted `times` over."""
+    counts = np.zeros(classes)
+    start, step = 0, _ROWS_AT_FIRST
+    while start < len(targets):
+        stop = min(start + step, len(targets))
+        rows = read_rows(targets, start, stop, classes)
+        step = max(1, min(2 * step, step * _TOKENS_AT_ONCE // max(len(rows.tokens), 1)))
+        if skip:
+            rows = rows.spans(rows.starts + skip, (rows.lengths - skip).clip(min=0))
+        own = np.ones(1) if times is None else times[start:stop].astype(np.float64)
+        if (own == own[0]).all():
+            counts += own[0] * np.bincount(rows.tokens, minlength=classes)
+        else:
+            counts += np.bincount(rows.tokens, np.repeat(own, rows.lengths), minlength=classes)
+        start = stop
+    return counts
 
 
 def read_rows(dataset: FairseqDataset, start: int, stop: int, classes: int) -> Rows:
@@ -76,9 +105,9 @@ def read_rows(dataset: FairseqDataset, start: int, stop: int, classes: int) -> R
 
 
 def open_stored(prefix: str, dictionary: Dictionary | None) -> FairseqDataset | None:
-    """The dataset in `prefix`.idx and .bin, or in the text file `prefix`. None if there is neither."""
+    """The dataset in `prefix`.idx and .bin, or in the text file `prefix`, with its numbered parts; or None."""
     try:
-        return data_utils.load_indexed_dataset(prefix, dictionary)
+        return data_utils.load_indexed_dataset(prefix, dictionary, combine=True)
     except (AssertionError, KeyError, MemoryError, ValueError, struct.error) as error:
         files = prefix if Path(prefix).exists() else f"{prefix}.idx or {prefix}.bin"
         raise ValueError(f"{files} is damaged or cut short ({error}); run fairseq-preprocess again") from None
@@ -121,16 +150,11 @@ def _stripped(rows: Rows, token: int) -> Rows:
     """Each row without the copies of `token` at either end."""
     starts = rows.starts
     stops = starts + rows.lengths
-    live = np.flatnonzero(starts < stops)
-    while len(live):
-        live = live[rows.tokens[stops[live] - 1] == token]
-        stops[live] -= 1
-        live = live[starts[live] < stops[live]]
-    live = np.flatnonzero(starts < stops)
-    while len(live):
-        live = live[rows.tokens[starts[live]] == token]
-        starts[live] += 1
-        live = live[starts[live] < stops[live]]
+    for edge, offset, step in ((stops, -1, -1), (starts, 0, 1)):
+        live = np.arange(len(starts))
+        while len(live := live[starts[live] < stops[live]]):
+            live = live[rows.tokens[edge[live] + offset] == token]
+            edge[live] += step
     return rows.spans(starts, stops - starts)
 
 

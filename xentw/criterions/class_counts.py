@@ -1,7 +1,7 @@
 """Choose the counts that schemes, the unigram prior and the bands use, and keep them in the run's checkpoints."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,7 @@ import torch
 from fairseq.tasks import FairseqTask
 from omegaconf import open_dict
 
-from xentw.corpora.counting import count_targets, target_dictionary
-from xentw.corpora.epoch import UncountableError
-from xentw.corpora.folders import count_files
+from xentw.corpora.counting import UncountableError, count_labels, count_targets, target_dictionary
 from xentw.corpora.settings import Flags, run_config, train_subset
 from xentw.weights import Vocabulary
 
@@ -30,12 +28,6 @@ class Classes:
 class _Counts:
     values: list[float]
     origin: str
-
-
-def uses_counts(flags: Mapping[str, object]) -> bool:
-    """Whether a criterion with these flags needs to know how often each class is a target."""
-    has_scheme = flags.get("class_weight_scheme") is not None
-    return has_scheme or flags.get("smoothing_prior") == "unigram" or bool(flags.get("report_frequency_bands"))
 
 
 def token_classes(cfg: Flags, task: FairseqTask, counted: bool) -> Classes:
@@ -65,12 +57,11 @@ def label_classes(cfg: Flags, task: FairseqTask, counted: bool) -> Classes:
     if not hasattr(task, "label_dictionary"):
         raise ValueError(f"class weights need label names, which {type(task).__name__} does not have")
     dictionary, classes = task.label_dictionary, task.cfg.num_classes
-    folder = Path(task.cfg.data) / "label"
     try:
-        counts = _counted_once(cfg, task, lambda split: count_files([folder], split, "", dictionary))
-    except FileNotFoundError as error:
+        counts = _counted_once(cfg, task, lambda split: count_labels(Path(task.cfg.data), split, dictionary))
+    except FileNotFoundError:
         if counted:
-            raise ValueError(str(error)) from None
+            raise
         counts = _Counts([0.0] * len(dictionary), "")
     return Classes(Vocabulary.from_labels(dictionary, counts.values, classes), counts.origin)
 

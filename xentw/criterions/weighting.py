@@ -15,10 +15,11 @@ from torch import Tensor
 
 from xentw import weights
 from xentw._compat.torch_tensors import ExactBuffers
+from xentw.checkpoints.format import uses_counts
 from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora
 from xentw.corpora.settings import Flags, run_config, train_subset
-from xentw.criterions.class_counts import CLASS_COUNTS, label_classes, token_classes, uses_counts
+from xentw.criterions.class_counts import CLASS_COUNTS, label_classes, token_classes
 from xentw.criterions.flags import flag
 from xentw.criterions.reports.sums import log_bits
 from xentw.weights.classes import check_scheme

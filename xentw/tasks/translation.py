@@ -9,16 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Optional
 
-import numpy as np
 from fairseq import utils
 from fairseq.criterions import FairseqCriterion
-from fairseq.data import BucketPadLengthDataset, ConcatDataset, Dictionary
+from fairseq.data import BucketPadLengthDataset, ConcatDataset, Dictionary, FairseqDataset, LanguagePairDataset
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from omegaconf import open_dict
 
-from xentw.corpora.rows import open_stored
 from xentw.corpora.settings import Flags, run_config
+from xentw.corpora.shards import load_apart
 from xentw.tasks.weighted_dataset import WeightedPairDataset
 from xentw.weights.data_file import KINDS, read_data_weights
 from xentw.weights.store import DataWeights
@@ -85,51 +84,35 @@ class WeightedTranslationTask(TranslationTask):
             self._weigh(split, epoch)
 
     def _weigh(self, split: str, epoch: int) -> None:
-        # Follow what was loaded: train, train1, ... are joined, and the first may be repeated.
-        dataset = self.datasets[split]
-        targets = dataset.tgt.dataset if isinstance(dataset.tgt, BucketPadLengthDataset) else dataset.tgt
-        is_joined = isinstance(targets, ConcatDataset)
-        parts = targets.datasets if is_joined else [targets]
-
+        dataset, folders = self.datasets[split], utils.split_paths(self.cfg.data)
         is_training = split == self.cfg.train_subset
-        shards = utils.split_paths(self.cfg.data)
-        if not is_training:
-            shards = shards[:1]
-        shard = shards[(epoch - 1) % len(shards)]
-        files = list(itertools.islice(self._files(shard, split), len(parts)))
+        shard = (epoch - 1) % len(folders) if is_training else 0
+        targets = _unpadded_targets(dataset)
+        files = list(itertools.islice(self._files(folders[shard], split), len(_parts(targets))))
         if not is_training and not any(file.exists() for file in files):
             logger.info("the split %s is not weighted, since there is no %s", split, files[0])
             return
-        weights = [self._read(file, part.sizes) for file, part in zip(files, parts, strict=True)]
-        if is_training and not self._has_checked_shards:
-            for other in shards:
-                if other != shard:
-                    self._check_shard(other)
-            self._has_checked_shards = True
-
+        weights = self._read(files, targets)
+        joined = ConcatDataset(weights, targets.sample_ratios) if isinstance(targets, ConcatDataset) else weights[0]
+        self.datasets[split] = WeightedPairDataset(dataset, joined, per_token=self.kind == "token")
         logger.info("%s weights for %s: %s", self.kind, split, ", ".join(map(str, files)))
+
         if not is_training:  # They decide what the validation `loss` means, so a resume must notice an edit.
             self._digests_of_splits[f"weights of {split}"] = _digest(files)
-        joined = ConcatDataset(weights, targets.sample_ratios) if is_joined else weights[0]
-        self.datasets[split] = WeightedPairDataset(dataset, joined, per_token=self.kind == "token")
+        elif not self._has_checked_shards:  # now, so that a fault in one does not stop a later epoch
+            for other, folder in enumerate(folders):
+                if other != shard:
+                    self._read(self._files(folder, split), _unpadded_targets(load_apart(self, split, other + 1)))
+            self._has_checked_shards = True
 
-    def _read(self, file: Path, lengths: np.ndarray) -> DataWeights:
-        if not file.is_file():
-            raise FileNotFoundError(f"{file}: no such file, for --data-weights {self.cfg.data_weights}")
-        return read_data_weights(file, self.kind, lengths)
-
-    def _check_shard(self, folder: str) -> None:
-        """Read the training weights of a later epoch now, so that a fault in them does not stop the run then."""
-        split, source, target = self.cfg.train_subset, self.cfg.source_lang, self.cfg.target_lang
-        for part, file in enumerate(self._files(folder, split)):
-            pairs = (f"{source}-{target}", f"{target}-{source}")
-            stored = (open_stored(f"{folder}/{split}{part or ''}.{pair}.{target}", self.tgt_dict) for pair in pairs)
-            targets = next((dataset for dataset in stored if dataset is not None), None)
-            if targets is None and part == 0:
-                raise FileNotFoundError(f"{folder}: this shard has no {split} targets for {file} to weigh")
-            if targets is None:
-                return
-            self._read(file, targets.sizes)
+    def _read(self, files: Iterable[Path], targets: FairseqDataset) -> list[DataWeights]:
+        """The weights of each part of the targets."""
+        weights = []
+        for part, file in zip(_parts(targets), files, strict=False):
+            if not file.is_file():
+                raise FileNotFoundError(f"{file}: no such file, for --data-weights {self.cfg.data_weights}")
+            weights.append(read_data_weights(file, self.kind, part.sizes))
+        return weights
 
     @cached_property
     def _training_digest(self) -> str:
@@ -145,6 +128,15 @@ class WeightedTranslationTask(TranslationTask):
         suffix = self.cfg.data_weights.removeprefix(".")
         for part in itertools.count():
             yield Path(folder) / f"{split}{part or ''}.{suffix}"
+
+
+def _unpadded_targets(dataset: LanguagePairDataset) -> FairseqDataset:
+    return dataset.tgt.dataset if isinstance(dataset.tgt, BucketPadLengthDataset) else dataset.tgt
+
+
+def _parts(targets: FairseqDataset) -> list[FairseqDataset]:
+    """Those of SPLIT, SPLIT1 and so on, each once."""
+    return targets.datasets if isinstance(targets, ConcatDataset) else [targets]
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -7,8 +7,7 @@ from xentw.utils.alignment import (
     get_token_to_word_mapping,
 )
 from xentw.utils.links import alignment_error_rate, format_links, parse_links, read_links, write_links
-from xentw.utils.perplexity import median_perplexity, perplexity
-from xentw.utils.probabilities import log_softmax, softmax
+from xentw.utils.probabilities import log_softmax, median_perplexity, perplexity, softmax
 from xentw.utils.replicas import reduce_logging_outputs
 from xentw.utils.samples import apply_to_sample, move_to_device, strip_pad
 from xentw.utils.subwords import merge_subword_links, merge_subwords

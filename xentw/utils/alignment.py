@@ -1,5 +1,6 @@
 """Word alignments from attention."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -25,13 +26,7 @@ def get_token_to_word_mapping(tokens: torch.Tensor | Sequence[int], exclude_list
     """
     excluded = list(exclude_list)
     indices = tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens
-    mapping = {}
-    words = 0
-    for position, token in enumerate(indices):
-        if token not in excluded:
-            words += 1
-        mapping[position] = words
-    return mapping
+    return dict(enumerate(itertools.accumulate(int(token not in excluded) for token in indices)))
 
 
 def extract_hard_alignments(

@@ -6,7 +6,6 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -21,12 +20,6 @@ Gather = Callable[[Tensor], Tensor]  # from this replica's float64 CPU vector to
 
 # A collective on buffers of different sizes hangs or crashes, so the first one has this size whatever a rank logged.
 _FIRST_COLLECTIVE_SIZE = 1024
-
-
-@dataclass(frozen=True)
-class _Sums:
-    totals: dict[str, Tensor]  # in float64, on the host
-    fractional: set[str]  # the names of those that are not counts
 
 
 def reduce_logging_outputs(logs: Log | Iterable[Log], group: Group = None) -> dict[str, int | float | Tensor]:
@@ -61,27 +54,22 @@ def reduce_logging_outputs(logs: Log | Iterable[Log], group: Group = None) -> di
     if gather is not None:
         sums = _sum_replicas(sums, gather)
 
-    results: dict[str, int | float | Tensor] = {}
-    for name, total in sums.totals.items():
-        typed = total if name in sums.fractional else total.long()
-        results[name] = typed.item() if typed.dim() == 0 else typed
-    return results
+    return {name: total.item() if total.dim() == 0 else total for name, total in sums.items()}
 
 
-def _sum_micro_batches(logs: Iterable[Log]) -> _Sums:
+def _sum_micro_batches(logs: Iterable[Log]) -> dict[str, Tensor]:
+    """On the host, in int64 for counts and otherwise in float64."""
     entries = [entry for log in logs for entry in log.items()]
     if any(isinstance(value, Tensor) and value.device.type == "xla" for _, value in entries):
         sys.modules["torch_xla"].sync()  # Otherwise each value would run the pending graph again.
-    sums = _Sums(totals={}, fractional=set())
+    sums: dict[str, Tensor] = {}
     for name, value in entries:
         tensor = _on_host(name, value)
-        if tensor.is_floating_point():
-            sums.fractional.add(name)
-        total = sums.totals.setdefault(name, torch.zeros(tensor.shape, dtype=torch.float64))
+        total = sums.get(name, torch.zeros(tensor.shape, dtype=torch.int64))
         if total.shape != tensor.shape:
             shapes = f"{tuple(total.shape)} and {tuple(tensor.shape)}"
             raise ValueError(f"logging output {name!r} has the shapes {shapes} in different micro-batches")
-        total += tensor
+        sums[name] = total + (tensor.double() if tensor.is_floating_point() else tensor.long())
     return sums
 
 
@@ -95,14 +83,14 @@ def _on_host(name: str, value: object) -> Tensor:
     raise TypeError(f"logging output {name!r} is a {type(value).__name__}; expected a number or a tensor")
 
 
-def _sum_replicas(sums: _Sums, gather: Gather) -> _Sums:
+def _sum_replicas(sums: dict[str, Tensor], gather: Gather) -> dict[str, Tensor]:
     """Each replica sends one row: a fingerprint of its names and shapes, a vote on each name's type, and the values."""
-    names = sorted(sums.totals)
-    layout = {name: tuple(sums.totals[name].shape) for name in names}
+    names = sorted(sums)
+    layout = {name: tuple(sums[name].shape) for name in names}
     fingerprint = int.from_bytes(hashlib.sha256(repr(layout).encode()).digest()[:6], "big")  # exact in float64
     # Types are voted on, not compared: a replica with nothing to do may log a loss of 0 rather than 0.0.
-    own_votes = [name in sums.fractional for name in names]
-    own_values = [sums.totals[name].flatten() for name in names]
+    own_votes = [sums[name].is_floating_point() for name in names]
+    own_values = [sums[name].double().flatten() for name in names]
     row = torch.cat([torch.tensor([fingerprint, *own_votes], dtype=torch.float64), *own_values])
 
     first = row[:_FIRST_COLLECTIVE_SIZE]
@@ -116,11 +104,10 @@ def _sum_replicas(sums: _Sums, gather: Gather) -> _Sums:
 
     summed = rows.sum(dim=0)[: len(row)]
     _, votes, *values = summed.split([1, len(names), *map(len, own_values)])
-    value_of = dict(zip(names, values, strict=True))
-    return _Sums(
-        totals={name: value_of[name].view(layout[name]) for name in sums.totals},
-        fractional={name for name, vote in zip(names, votes.tolist(), strict=True) if vote},
-    )
+    totals = {}
+    for name, vote, value in zip(names, votes.tolist(), values, strict=True):
+        totals[name] = (value if vote else value.long()).view(layout[name])
+    return {name: totals[name] for name in sums}
 
 
 def _find_gather(group: Group) -> Gather | None:
