@@ -47,6 +47,15 @@ criterion:
   recompute_logits: false
   gradient_samples: null
   loss_backend: auto
+  teacher: null
+  teacher_data: null
+  distillation_alpha: 0.5
+  distillation_temperature: 1.0
+  distillation_divergence: forward_kl
+  distillation_jsd_beta: 0.5
+  rdrop_alpha: 0.0
+  ctc_weight: 0.0
+  alignment_lambda: 0.0
 
 optimizer:
   _name: adam

@@ -12,8 +12,8 @@ from fairseq.tasks import TASK_DATACLASS_REGISTRY
 
 import xentw.plugin  # noqa: F401 (fills the registries)
 from xentw import files
-from xentw.criterions import LabelSmoothedXentWConfig
 from xentw.criterions.flags import flag_name
+from xentw.criterions.token_loss import LabelSmoothedXentWWithTermsConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/fairseq.md"
 _TABLE = re.compile(r"(?<=<!-- flags -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -27,11 +27,11 @@ def own_fields(config: type) -> list[dataclasses.Field]:
 
 
 def other_configs() -> dict[str, type]:
-    """Each config but the main criterion's, by the option that chooses it."""
+    """Each config that has other fields than the main criterion's, by the option that chooses it."""
     configs = {}
     for option, registry in (("--criterion", CRITERION_DATACLASS_REGISTRY), ("--task", TASK_DATACLASS_REGISTRY)):
         for name, config in sorted(registry.items()):
-            if config.__module__.startswith("xentw.") and config is not LabelSmoothedXentWConfig:
+            if config.__module__.startswith("xentw.") and not issubclass(config, LabelSmoothedXentWWithTermsConfig):
                 configs[f"{option} {name}"] = config
     return configs
 
@@ -44,7 +44,7 @@ def row(field: dataclasses.Field) -> str:
 
 
 def table() -> str:
-    shared = own_fields(LabelSmoothedXentWConfig)
+    shared = own_fields(LabelSmoothedXentWWithTermsConfig)
     shared_names = {field.name for field in shared}
     lines = ["| flag | default | meaning |", "|---|---|---|", *map(row, shared)]
     for option, config in other_configs().items():

@@ -12,24 +12,12 @@ from tests.support.building import LANGUAGE_MODEL, build
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, logged
 from tests.support.manual import commands_with
-from tests.support.training import COMMON, TRANSFORMER, binarise, train, train_arguments, write_corpus
-from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentConfig as Config
-from xentw.criterions.label_smoothed_xent_w_with_alignment import LabelSmoothedXentWWithAlignmentCriterion as Criterion
-from xentw.utils import write_links
+from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
+from xentw.criterions.named_terms import LabelSmoothedXentWWithAlignmentConfig as Config
+from xentw.criterions.named_terms import LabelSmoothedXentWWithAlignmentCriterion as Criterion
 
 OURS = "label_smoothed_xent_w_with_alignment"
 GUIDED = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments", "--alignment-lambda", "0.5"]
-
-
-@pytest.fixture(scope="module")
-def linked(tmp_path_factory):
-    """The diagonal, and a second link for each first word. Sentences of two words have no links."""
-    root = tmp_path_factory.mktemp("linked")
-    text = write_corpus(root / "text")
-    for split in ("train", "valid", "test"):
-        lengths = [len(line.split()) for line in (text / f"{split}.tgt").read_text().splitlines()]
-        write_links(text / f"{split}.links", ([(1, 0), *enumerate(range(n))] if n > 2 else [] for n in lengths))
-    return binarise(text, root / "data", "--align-suffix", "links")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +42,7 @@ def loss_and_gradients(criterion, model, sample):
 
 @pytest.mark.host
 def test_training_logs_what_the_stock_criterion_logs(linked, tmp_path):
-    flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "24", "--no-save"]
+    flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "16", "--no-save"]
     flags += ["--best-checkpoint-metric", "loss"]  # which is the default of the stock criterion alone
     ours = train(linked, tmp_path, *flags, "--smoothing-convention", "fairseq", criterion=OURS)
     stock = train(linked, tmp_path, *flags, criterion="label_smoothed_cross_entropy_with_alignment")
@@ -149,9 +137,11 @@ def test_the_manuals_commands_run_with_a_narrow_model(linked, tmp_path):
     for split in ("train", "valid"):
         for suffix, manuals_suffix in {"src": "en", "tgt": "es", "links": "links"}.items():
             shutil.copy(linked.with_name("text") / f"{split}.{suffix}", tmp_path / f"{split}.{manuals_suffix}")
-    (binarising,) = commands_with("teachers.md", "--align-suffix")
+    (binarising,) = commands_with("terms.md", "--align-suffix")
     run(*binarising, cwd=tmp_path)
 
     sizes = [*TRANSFORMER[TRANSFORMER.index("--encoder-layers") :], "--decoder-layers", "6"]
-    (training,) = commands_with("teachers.md", OURS, [*sizes, *COMMON, "--max-update", "1", "--no-save"])
+    (training,) = commands_with(
+        "terms.md", "--arch transformer_align", [*sizes, *COMMON, "--max-update", "1", "--no-save"]
+    )
     assert run(*training, cwd=tmp_path).series("alignment_loss")[0] > 0

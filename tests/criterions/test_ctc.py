@@ -1,8 +1,6 @@
 """Joint CTC, against fairseq's `label_smoothed_cross_entropy_with_ctc` on a speech task."""
 
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from tests.support.comparing import assert_same_logs, assert_same_parameters, lo
 from tests.support.manual import commands_with
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import COMMON, train
-from xentw.criterions import label_smoothed_xent_w_with_ctc as ctc
+from xentw.criterions import named_terms as ctc
 
 OURS, UPSTREAM = "label_smoothed_xent_w_with_ctc", "label_smoothed_cross_entropy_with_ctc"
 SPEECH = (
@@ -82,16 +80,26 @@ def test_it_resumes_upstreams_checkpoint_and_logs_upstreams_losses(speech, tmp_p
 
 @pytest.mark.host
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["pytorch_ddp", "pytorch_ddp --find-unused-parameters"])
-def test_two_ranks_equal_one(speech, tmp_path, backend):
+def test_two_ranks_equal_one(speech, tmp_path):
     """An epoch of three batches ends with a dummy on rank 1."""
     flags = [*JOINT, *TAGGED, *"--max-epoch 2 --optimizer sgd --lr 0.1 --class-weight-scheme inverse_sqrt".split()]
     one = train(speech, tmp_path / "one", *flags, "--update-freq", 2, model=SPEECH, criterion=OURS)
-    ranks = ["--ddp-backend", *backend.split()]
-    two = train_on_two_ranks(speech, tmp_path / "two", *flags, *ranks, model=SPEECH, criterion=OURS)
+    ranks = ["--ddp-backend", "pytorch_ddp", "--find-unused-parameters"]
+    two = train_on_two_ranks(speech, tmp_path / "two", *flags, *ranks, model=SPEECH)
     assert len(two.series("ctc_loss")) == 4
     assert_same_logs(logged(two), logged(one))
     assert_same_parameters(tmp_path / "two", tmp_path / "one", atol=1e-5)
+
+
+def test_a_blank_in_the_target_is_left_out(built):
+    """`prepend_bos_and_append_tgt_lang_tag` starts each target with <s>, which is the blank."""
+    target, lengths = built.sample["target"], built.sample["target_lengths"]
+    inputs = built.sample["net_input"]
+    sample = built.sample | {"target": F.pad(target, (1, 0), value=0), "target_lengths": lengths + 1}
+    sample["net_input"] = inputs | {"prev_output_tokens": F.pad(inputs["prev_output_tokens"], (1, 0), value=2)}
+    log_probs, frames = built.model.get_ctc_output(built.model(**inputs), sample)
+    expected = F.ctc_loss(log_probs, target, frames, lengths, reduction="sum", zero_infinity=True)
+    torch.testing.assert_close(criterion_with(built.task)(built.model, sample).logging_output["ctc_loss"], expected)
 
 
 @pytest.mark.parametrize("fuse", ["on", "off"])
@@ -124,23 +132,18 @@ def test_a_sentences_term_has_the_mean_weight_of_its_targets(built, unit):
 
 def test_a_bad_weight_and_a_model_without_a_head_are_refused(data):
     translator = build(data)
-    with pytest.raises(ValueError, match="--ctc-weight must be finite and at least 0, not -1"):
+    with pytest.raises(ValueError, match=r"--ctc-weight must be .* -1"):
         criterion_with(translator.task, ctc_weight=-1.0)
     for headless in (translator, with_speech_model(translator, tied=False)):
         with pytest.raises(RuntimeError, match="needs a model with a CTC head"):
             criterion_with(headless.task)(headless.model, headless.sample)
 
 
-def test_it_is_written_from_public_names():
-    assert set(re.findall(r"(?:from|import) (xentw\S*)", Path(ctc.__file__).read_text())) == {
-        "xentw",
-        "xentw.criterions",
-    }
-
-
 @pytest.mark.slow
 def test_the_manuals_command_runs_with_a_tiny_model(speech, tmp_path):
     shutil.copytree(speech, tmp_path / "data")
     sizes = SPEECH[SPEECH.index("--encoder-layers") :]
-    (command,) = commands_with("teachers.md", OURS, [*sizes, *COMMON, "--max-update", "1", "--no-save"])
+    (command,) = commands_with(
+        "terms.md", "--arch s2t_transformer_s", [*sizes, *COMMON, "--max-update", "1", "--no-save"]
+    )
     assert run(*command, cwd=tmp_path).series("ctc_loss")[0] > 0

@@ -11,20 +11,27 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from omegaconf import OmegaConf
 
 import xentw.plugin  # noqa: F401
-from tests.criterions.test_ctc import SPEECH, UPSTREAM, write_speech
-from tests.support.building import build, logged
+from tests.support.building import JOINT, build, logged
 from tests.support.classification import CLASSIFIER, write_classification
 from tests.support.teachers import save_teacher
 from tests.support.training import TRANSFORMER
 
 CLASSIFYING = "sentence_prediction_xent_w"
+# The `_with_` criterions have the main one's fields, so each is tried with that of its own term.
+NAMED = {
+    "label_smoothed_xent_w_with_alignment": "alignment_lambda",
+    "label_smoothed_xent_w_with_ctc": "ctc_weight",
+    "label_smoothed_xent_w_with_distillation": "teacher",
+    "label_smoothed_xent_w_with_rdrop": "rdrop_alpha",
+}
 FIELDS = [
     (name, field.name)
     for name, criterion in CRITERION_REGISTRY.items()
     if criterion.__module__.startswith("xentw.")
     for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
-    if field.name != "_name"
+    if field.name != "_name" and field.name == NAMED.get(name, field.name)
 ]
+TAUGHT = {"teacher": "teacher.pt"}
 SCHEME = {"class_weight_scheme": "inverse_sqrt"}
 # For each field: what it must change, another value, and the flags that it needs in order to matter.
 CASES = {
@@ -51,25 +58,23 @@ CASES = {
     "gradient_samples": ("gradient", 2, {}),
     "sentence_avg": ("gradient", True, {}),
     "alignment_lambda": ("gradient", 2.0, {}),
-    "teacher": ("gradient", "other.pt", {}),
-    "teacher_data": ("gradient", "absent", {}),
-    "distillation_jsd_beta": ("gradient", 0.1, {"distillation_divergence": "jsd"}),
-    "distillation_alpha": ("gradient", 0.9, {}),
-    "distillation_temperature": ("gradient", 4.0, {}),
-    "distillation_divergence": ("gradient", "reverse_kl", {}),
+    "teacher": ("gradient", "other.pt", TAUGHT),
+    "teacher_data": ("gradient", "absent", TAUGHT),
+    "distillation_jsd_beta": ("gradient", 0.1, TAUGHT | {"distillation_divergence": "jsd"}),
+    "distillation_alpha": ("gradient", 0.9, TAUGHT),
+    "distillation_temperature": ("gradient", 4.0, TAUGHT),
+    "distillation_divergence": ("gradient", "reverse_kl", TAUGHT),
     "ctc_weight": ("gradient", 0.3, {}),
-    "rdrop_alpha": ("gradient", 0.0, {}),
+    "rdrop_alpha": ("gradient", 9.0, {}),
     "train_subset": ("gradient", "absent", SCHEME),
     "classification_head_name": ("gradient", "other", {}),
     "regression_target": ("gradient", True, {}),
 }
 # Where the other value is an error instead, and what that names.
 REFUSED = {
-    ("label_smoothed_xent_w_with_distillation", "teacher_data"): "--teacher-data absent",
+    ("label_smoothed_xent_w", "teacher_data"): "--teacher-data absent",
     (CLASSIFYING, "regression_target"): "--regression-target",
     (CLASSIFYING, "train_subset"): "absent",
-    ("label_smoothed_xent_w_with_rdrop", "gradient_samples"): "--gradient-samples",
-    ("label_smoothed_xent_w_with_distillation", "gradient_samples"): "--gradient-samples",
 }
 RELEASED = (
     "label_smoothing smoothing_convention smoothing_prior class_weights class_weight_scheme class_weight_param"
@@ -80,28 +85,25 @@ RELEASED = (
 
 
 @pytest.fixture(scope="module")
-def setting_of(data, tmp_path_factory):
+def setting_of(linked, tmp_path_factory):
     labelled = write_classification(tmp_path_factory.mktemp("labelled"), sizes=(("train", 40), ("valid", 20)))
     classifier = build(labelled, model=CLASSIFIER, stock=["--criterion", "sentence_prediction"])
     classifier.model.register_classification_head("other", num_classes=2)
-    guided = ["--arch", "transformer_align", "--alignment-layer", "0", "--load-alignments", "--dropout", "0.1"]
-    translator = build(data, *guided, model=TRANSFORMER)
-    speech = write_speech(tmp_path_factory.mktemp("speech"))
-    recogniser = build(speech, model=SPEECH, stock=["--criterion", UPSTREAM])
-    return lambda name: {CLASSIFYING: classifier, "label_smoothed_xent_w_with_ctc": recogniser}.get(name, translator)
+    translator = build(linked, "--dropout", "0.1", model=JOINT)
+    return lambda name: classifier if name == CLASSIFYING else translator
 
 
 def config(name, **flags):
     config_class = CRITERION_DATACLASS_REGISTRY[name]
-    given = {"label_smoothing": 0.1, "sentence_avg": False, "train_subset": "train", "teacher": "teacher.pt"} | flags
+    given = {"label_smoothing": 0.1, "sentence_avg": False, "train_subset": "train"} | flags
     return config_class(_name=name, **{key: value for key, value in given.items() if hasattr(config_class, key)})
 
 
 @pytest.fixture(scope="module")
-def teachers(data, tmp_path_factory):
+def teachers(linked, tmp_path_factory):
     folder = tmp_path_factory.mktemp("teachers")
     for seed, name in enumerate(("teacher.pt", "other.pt")):
-        save_teacher(folder / name, data, TRANSFORMER, seed=seed)
+        save_teacher(folder / name, linked, TRANSFORMER, seed=seed)
     return folder
 
 
@@ -118,14 +120,14 @@ def observe(setting_of, teachers, caplog, tmp_path, monkeypatch):
         criterion = task.build_criterion(cfg)
         task.load_dataset("train")
         dataset = task.dataset("train")
-        sample = dataset.collater([dataset[index] for index in range(min(len(dataset), 40))]) | {
-            "alignments": torch.tensor([[-1, 0]])
-        }
+        sample = dataset.collater([dataset[index] for index in range(min(len(dataset), 40))])
         built.model.zero_grad()
         torch.manual_seed(0)
         loss, sample_size, output = criterion(built.model, sample)
         (loss / sample_size).backward()
-        gradient = torch.cat([each.grad.flatten() for each in built.model.parameters() if each.grad is not None])
+        gradient = torch.cat(
+            [(0 * each if each.grad is None else each.grad).flatten() for each in built.model.parameters()]
+        )
         return {"gradient": gradient, "metrics": logged(criterion, [output]), "log": caplog.messages}
 
     return one_step
@@ -134,7 +136,7 @@ def observe(setting_of, teachers, caplog, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("name", "field"), FIELDS)
 def test_every_field_changes_the_gradient_or_the_log(observe, name, field):
     changes, value, needed = CASES[field]
-    changed = OmegaConf.structured(config(name, **needed, **{field: value}))
+    changed = OmegaConf.structured(config(name, **needed | {field: value}))
     if (name, field) in REFUSED:
         with pytest.raises((ValueError, FileNotFoundError), match=REFUSED[name, field]):
             observe(name, changed)

@@ -142,7 +142,7 @@ def test_reports(batch):
     correct = (logits.argmax(-1) == target).double()
     assert found["accuracy"] == pytest.approx(100 * correct[kept].mean().item(), abs=1e-3)
     assert found["median_ppl"] == pytest.approx(float(median_perplexity(nll, kept)), rel=0.01)
-    bands = criterion.weighting.bands[target]
+    bands = criterion.xentw.weighting.bands[target]
     for index, band in enumerate(["rare", "middle", "frequent"]):
         members = kept & (bands == index)
         assert (f"nll_{band}" in found) == members.any()

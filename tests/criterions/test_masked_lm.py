@@ -82,5 +82,5 @@ def test_a_head_edited_in_place_is_not_fused(roberta, monkeypatch, edit):
     monkeypatch.setattr(RobertaLMHead, "forward", edited)
     criterion = criterion_for(roberta.task, label_smoothing=0.0)
     assert_same_step(*(step(each, roberta.model, roberta.sample) for each in (criterion, roberta.stock)))
-    with pytest.raises(RuntimeError, match="lm_head does not end in one linear map"):
+    with pytest.raises(RuntimeError, match="the model uses the logits"):
         criterion_for(roberta.task, fuse_projection="on")(roberta.model, roberta.sample)

@@ -82,7 +82,7 @@ def test_what_is_not_fused_stops_training_but_validates(data, built, flags, name
 
 @NEEDS_FUSING
 def test_code_that_runs_the_model_itself_stops_training(built, flags, named):
-    with pytest.raises(RuntimeError, match=f"{named} needs the fused projection, but a task or subclass runs"):
+    with pytest.raises(RuntimeError, match=f"OwnForward has a forward of its own, .*{named}"):
         make(OwnForward, LabelSmoothedXentWCriterion, built.task, **flags)(built.model, built.sample)
     net_output = built.model(**built.sample["net_input"])
     with pytest.raises(RuntimeError, match=f"this task runs the model itself, .*{named}"):

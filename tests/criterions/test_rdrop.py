@@ -6,8 +6,11 @@ from fairseq.criterions import CRITERION_REGISTRY
 
 import xentw
 from tests.support.building import LANGUAGE_MODEL, LSTM, MASKED_LM, assert_same_step, build, criterion_for, logged, step
-from tests.support.training import TRANSFORMER, train
-from xentw.criterions.label_smoothed_xent_w_with_rdrop import (
+from tests.support.commands import run
+from tests.support.manual import commands_with
+from tests.support.sweeps import SMALL_MODEL, launch_folder, validations
+from tests.support.training import COMMON, TRANSFORMER, train
+from xentw.criterions.named_terms import (
     LabelSmoothedXentWWithRDropConfig,
     LabelSmoothedXentWWithRDropCriterion,
 )
@@ -80,7 +83,8 @@ def test_a_weighted_step_equals_the_function_on_two_passes(data, monolingual_dat
     criterion = rdrop(built.task, rdrop_alpha=3, fuse_projection=fuse, class_weight_scheme="inverse_sqrt")
 
     def by_hand(_, sample):
-        options = {"weight": criterion.class_weight, "position_weight": sample["position_weight"], "ignore_index": 1}
+        options = {"weight": criterion.xentw.weighting.class_weight, "position_weight": sample["position_weight"]}
+        options |= {"ignore_index": 1}
         options |= {"label_smoothing": 0.1, "convention": "fairseq", "reduction": "sum", "backend": "reference"}
         passes = two_passes(built.model, sample, model is MASKED_LM)
         return xentw.rdrop_loss(*passes, sample["target"], alpha=3, dim=-1, **options), None, None
@@ -141,3 +145,16 @@ def test_wav2vecs_list_of_sentences_is_doubled(data):
     built.model.register_forward_pre_hook(pad, with_kwargs=True)
     built.sample["net_input"]["prev_output_tokens"] = list(built.sample["net_input"]["prev_output_tokens"])
     assert_same_step(step(rdrop(built.task), built.model, built.sample), expected)
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_the_manuals_commands_run_with_a_tiny_model(data, tmp_path):
+    launch_folder(tmp_path, data)
+    tiny = [*TRANSFORMER, *COMMON, "--max-update", "1", "--dropout", "0.1"]
+    (by_flags,) = commands_with("terms.md", "--rdrop-alpha 1 --label-smoothing", tiny)
+    assert run(*by_flags, cwd=tmp_path).series("rdrop_kl_loss")[0] > 0
+    (by_config,) = commands_with("terms.md", "--config-name rdrop")
+    run(*by_config, *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)
+    first, second = validations(tmp_path / "job", "xent_loss")
+    assert second < first

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import doctest
 import inspect
-import logging
 import math
 import re
 from argparse import Namespace
@@ -15,12 +14,14 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.criterions import label_smoothed_cross_entropy as stock_module
 from fairseq.criterions import label_smoothed_cross_entropy_with_alignment as alignment_module
+from fairseq.logging import metrics
 from omegaconf import OmegaConf
 
 import xentw.criterions
-from tests.support.building import MASKED_LM, assert_same_step, build, criterion_for, logged, step
+from tests.support.building import MASKED_LM, assert_same_step, build, criterion_for, logged, numbers, step
 from tests.support.training import train
 from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, flag
+from xentw.criterions.token_loss import LabelSmoothedXentWWithTermsConfig
 
 Stock, Ours = stock_module.LabelSmoothedCrossEntropyCriterion, LabelSmoothedXentWCriterion
 OWN_TERM = Path(__file__).parents[1] / "support/own_term"
@@ -33,17 +34,16 @@ def built(data):
     return build(data)
 
 
-@pytest.fixture
-def log(caplog):
-    caplog.set_level(logging.INFO, "xentw")
-    return caplog
-
-
 def make(methods, base, task, config=LabelSmoothedXentWConfig, **flags):
     """Build, as fairseq does, a subclass of `base` with the methods of the class `methods`."""
     settings = {"sentence_avg": False, "label_smoothing": 0.1, "smoothing_convention": "fairseq"} | flags
     known = {key: value for key, value in settings.items() if hasattr(config, key)}
-    return type(methods.__name__, (methods, base), {}).build_criterion(OmegaConf.structured(config(**known)), task)
+    registered = type(methods.__name__, (methods, base), {"__dataclass": config})  # as `register_criterion` leaves it
+    return registered.build_criterion(OmegaConf.create(dataclasses.asdict(config(**known))), task)
+
+
+class Plain:
+    pass
 
 
 class Surcharge:
@@ -116,23 +116,107 @@ class OwnForwardAndLoss(OwnForward, OwnLoss):
     pass
 
 
+class TrainsOnTheNll:
+    def compute_loss(self, model, net_output, sample, reduce=True):
+        loss, nll = super().compute_loss(model, net_output, sample, reduce=False)
+        return 0.2 * loss.sum() + (nll * torch.linspace(0, 2, len(nll))[:, None]).sum(), nll.sum()
+
+
+class TrainsOnTheNllOfItsOwnPass(OwnForward, TrainsOnTheNll):
+    pass
+
+
+class AddsUpTwoPasses:
+    def forward(self, model, sample, reduce=True):
+        loss, size, log = super().forward(model, sample, reduce)
+        more_loss, more_size, more_log = super().forward(model, sample, reduce)
+        for key in ("loss", "nll_loss", "ntokens", "nsentences", "sample_size"):
+            log[key] = log[key] + more_log[key]
+        return loss + more_loss, size + more_size, log
+
+
+class OwnAttributes:
+    def __init__(self, task, sentence_avg, label_smoothing):
+        super().__init__(task, sentence_avg, label_smoothing)
+        self.register_buffer("class_weight", torch.linspace(1, 2, len(task.target_dictionary)))
+        self.cross_entropy = torch.nn.CrossEntropyLoss(self.class_weight, ignore_index=PAD, reduction="sum")
+        self.weighting, self.teacher, self.run = 0.5, "its own", 3
+
+    def score(self, logits, target):
+        return self.weighting * self.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+    def report(self):
+        return {}
+
+    def compute_loss(self, model, net_output, sample, reduce=True):
+        loss, nll = super().compute_loss(model, net_output, sample, reduce=reduce)
+        return loss + self.score(net_output[0], sample["target"]), nll
+
+
+class LogsItsOwnCtcLoss:
+    def forward(self, model, sample, reduce=True):
+        loss, size, log = super().forward(model, sample, reduce)
+        return loss, size, log | {"ctc_loss": 7.0}
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs):
+        super().reduce_metrics(logging_outputs)
+        metrics.log_scalar("ctc_loss", sum(log["ctc_loss"] for log in logging_outputs))
+
+
+@dataclasses.dataclass
+class StockConfigWithOurNames(stock_module.LabelSmoothedCrossEntropyCriterionConfig):
+    z_loss: float = 0.1
+    focal_gamma: float = 2.0
+    ctc_weight: float = 0.3
+    teacher: str = "no file"
+
+
 STOCK_STYLES = [
     *(Surcharge, Reweighted, SharpenedInPlace, OtherTargets, OwnLoss, Flattened, EveryThird, TopTwo, OwnConstructor),
-    *(SetsEps, OwnForward, OwnForwardAndLoss),
+    *(SetsEps, OwnForward, OwnForwardAndLoss, TrainsOnTheNll, TrainsOnTheNllOfItsOwnPass, AddsUpTwoPasses),
+    *(OwnAttributes, LogsItsOwnCtcLoss),
 ]
 
 
-@pytest.mark.parametrize("prefix", [0, 1])
+@pytest.mark.parametrize(
+    ("config", "prefix"), [(StockConfigWithOurNames, 0), (StockConfigWithOurNames, 1), (LabelSmoothedXentWConfig, 0)]
+)
 @pytest.mark.parametrize("methods", STOCK_STYLES)
-def test_a_stock_subclass_gives_the_same_step_on_either_base(built, methods, prefix):
-    flags = {"report_accuracy": True, "ignore_prefix_size": prefix}
-    ours, stock = (make(methods, base, built.task, **flags) for base in (Ours, Stock))
+def test_a_stock_subclass_gives_the_same_step_and_log_on_either_base(built, methods, config, prefix):
+    accuracy = methods is not OwnAttributes or config is not LabelSmoothedXentWConfig  # which it does not pass on
+    flags = {"report_accuracy": accuracy, "ignore_prefix_size": prefix}
+    ours, stock = (make(methods, base, built.task, config, **flags) for base in (Ours, Stock))
     found, expected = (step(criterion, built.model, built.sample) for criterion in (ours, stock))
     assert_same_step(found, expected)
-    for key in ("loss", "nll_loss", "n_correct", "total", "nsentences"):
-        assert float(found.logging_output[key]) == pytest.approx(float(expected.logging_output[key]), rel=1e-5), key
-    if not prefix:  # which stock counts in its divisors
-        assert logged(ours, [found.logging_output]) == pytest.approx(logged(stock, [expected.logging_output]), rel=1e-3)
+    assert numbers(found.logging_output) == pytest.approx(numbers(expected.logging_output), rel=1e-5)
+    assert logged(ours, [found.logging_output]) == pytest.approx(logged(stock, [expected.logging_output]), rel=1e-3)
+
+
+def test_a_stock_subclass_whose_field_is_also_our_flag_stops_by_name(built):
+    @dataclasses.dataclass
+    class Ambiguous(LabelSmoothedXentWConfig):
+        z_loss: float = 0.1
+
+    @dataclasses.dataclass
+    class OtherDefault(LabelSmoothedXentWConfig):
+        z_loss: float = flag(0.1, "as xentw's")
+
+    with pytest.raises(ValueError, match=r"Ambiguous\.z_loss is also one of xentw's flags"):
+        make(Surcharge, Ours, built.task, Ambiguous)
+    assert make(Surcharge, Ours, built.task, OtherDefault).cross_entropy.z_loss == 0.1
+
+
+def test_a_stock_subclass_may_offer_r_drop(data):
+    built = build(data, "--dropout", "0.3")
+    ported = make(Surcharge, Ours, built.task, LabelSmoothedXentWWithTermsConfig, rdrop_alpha=2.0)
+    plain = make(Plain, Ours, built.task, LabelSmoothedXentWWithTermsConfig, rdrop_alpha=2.0)
+    found, expected = (step(criterion, built.model, built.sample) for criterion in (ported, plain))
+    surcharged = expected.loss + 2 * 1000 * built.sample["ntokens"]  # once a pass
+    assert_same_step(found, expected._replace(loss=surcharged))
+    assert numbers(found.logging_output) == pytest.approx(
+        numbers(expected.logging_output | {"loss": surcharged}), rel=1e-5
+    )
 
 
 def test_an_overridden_compute_loss_is_trained_and_logged_and_stays_fused(built, log):
@@ -213,6 +297,8 @@ def test_reduce_metrics_passes_over_what_a_subclass_logs_for_itself(built):
         (OwnLoss, {"smoothing_convention": "torch"}, "--smoothing-convention"),
         (OwnForwardAndLoss, {"class_weight_scheme": "inverse"}, "never calls .*: --class-weight-scheme"),
         (OwnForward, {"report_median_ppl": True}, "has a forward of its own, .*: --report-median-ppl"),
+        (OwnLoss, {"ctc_weight": 0.3}, "never calls xentw's, .*: --ctc-weight"),
+        (OwnForward, {"rdrop_alpha": 1.0}, "has a forward of its own, .*: --rdrop-alpha"),
         (OwnForward, {"normalize_by": "weights"}, "--normalize-by"),
         (EveryThird, {"report_median_ppl": True}, "changes the number of positions"),
         (SharpenedInPlace, {"fuse_projection": "on"}, "--fuse-projection on is not possible: .* reads the logits"),
@@ -220,7 +306,7 @@ def test_reduce_metrics_passes_over_what_a_subclass_logs_for_itself(built):
 )
 def test_a_flag_that_a_subclass_would_bypass_stops_training(built, methods, flags, message):
     with pytest.raises(RuntimeError, match=message):
-        make(methods, Ours, built.task, **flags)(built.model, built.sample)
+        make(methods, Ours, built.task, LabelSmoothedXentWWithTermsConfig, **flags)(built.model, built.sample)
 
 
 @pytest.mark.parametrize("methods", [OwnLoss, OwnForwardAndLoss, EveryThird])
@@ -257,7 +343,7 @@ def test_deferred_logits_are_computed_under_the_models_autocast(built):
     class WithoutAutocast:
         def evaluate(self, batch):
             with torch.autocast("cpu", enabled=False):
-                self.dtype = batch.net_output[0].dtype
+                self.dtype = batch.net_output[0].clone().dtype
             return super().evaluate(batch)
 
     criterion = make(WithoutAutocast, Ours, built.task)

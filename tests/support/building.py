@@ -3,6 +3,7 @@
 import copy
 import logging
 from argparse import Namespace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from fairseq.logging import metrics
 from tests.support.training import CRITERION, STOCK, TRANSFORMER
 from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion
 
+OWN_MODELS = str(Path(__file__).with_name("own_models"))  # a --user-dir
+JOINT = [*TRANSFORMER, "--user-dir", OWN_MODELS, "--arch", "joint", "--load-alignments"]  # serves every term
 LSTM = "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 --dropout 0".split()
 LANGUAGE_MODEL = (
     "--task language_modeling --arch transformer_lm --tokens-per-sample 12 --decoder-layers 1 --decoder-embed-dim 16"
@@ -88,6 +91,10 @@ def assert_same_step(found, expected):
     torch.testing.assert_close(found.loss, expected.loss, rtol=2e-6, atol=0)
     largest = max(float(gradient.abs().max()) for gradient in expected.gradients.values() if gradient is not None)
     torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=1e-5 * largest)
+
+
+def numbers(logging_output):
+    return {key: float(value) for key, value in logging_output.items()}
 
 
 def logged(criterion, *updates):

@@ -13,7 +13,7 @@ from xentw.checkpoints.format import Record
 from xentw.checkpoints.loading import read_plain
 from xentw.cli import teach as teach_command
 from xentw.corpora.speech import speech_inputs
-from xentw.criterions.label_smoothed_xent_w_with_distillation import (
+from xentw.criterions.named_terms import (
     LabelSmoothedXentWWithDistillationConfig,
     LabelSmoothedXentWWithDistillationCriterion,
 )

@@ -49,6 +49,18 @@ def chosen(value: object) -> str:
     return _YAML_BOOLEANS.get(str(value), str(value))
 
 
+def changed_flags(config_class: type[FairseqDataclass], cfg: object, names: Sequence[str] | None = None) -> list[str]:
+    """The flags of `config_class`, or of those of its fields with these `names`, that do not have their default."""
+    fields = [field for field in dataclasses.fields(config_class) if is_flag(field)]
+    fields = [field for field in fields if names is None or field.name in names]
+    return [flag_name(field.name) for field in fields if getattr(cfg, field.name) != field.default]
+
+
+def is_flag(field: dataclasses.Field[Any]) -> bool:
+    """Whether `flag` made the field."""
+    return "allowed" in field.metadata
+
+
 def check_choices(config_class: type[FairseqDataclass], cfg: FairseqDataclass) -> None:
     for field in dataclasses.fields(config_class):
         choices = field.metadata.get("allowed")

@@ -5,83 +5,50 @@
     w[y] * ((1 - e) * nll[y] + e * mean(nll))
 
 The mean leaves out `<pad>`, and padded positions cost nothing. `forward` returns the sum over the batch, and the number
-of targets, by which fairseq divides the gradient.
+of targets, by which fairseq divides the gradient. `terms/` has what may be added to that.
 
-**The flags**, by what they change. Those that the classifier shares are declared in `config.py` and `weighting.py`.
+**The flags**, by what they change. They are declared in `config.py`, `weighting.py` and `terms/`.
 
     e, and the mean   --label-smoothing, --smoothing-convention, --smoothing-prior
     w                 --class-weights, --class-weight-scheme, --class-weight-param, --class-counts
     the logits        --loss-temperature, --loss-softcap
     a token's cost    --focal-gamma, --z-loss, --corpus-weights, --ignore-prefix-size
+    more terms        --teacher, --rdrop-alpha, --ctc-weight, --alignment-lambda
     the divisor       --normalize-by, --sentence-avg
     the log           --report-accuracy, --report-frequency-bands, --report-median-ppl
     time and memory   --fuse-projection, --recompute-logits, --gradient-samples, --loss-backend
-
-**The step** is `XentwCriterion.forward`, which calls these methods in turn:
-
-1. `run` calls the model. Where it can, it leaves the last linear layer to the loss, which is called fusing it.
-2. `targets` takes the batch's targets, and turns an ignored prefix into padding.
-3. `evaluate` gives both to `xentw.CrossEntropyLoss`, which holds the formula. Override it to add a term.
-4. `count_targets` gives the divisor.
-5. `report` adds the sums behind the `--report-*` flags to the log.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Optional
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from fairseq.criterions import register_criterion
+from fairseq.criterions import FairseqCriterion, register_criterion
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
-from omegaconf import II
 from torch import Tensor
 
+from xentw import LossOutput
+from xentw.checkpoints.distribution import raw_scores
 from xentw.checks import check_number
-from xentw.criterions.base import Scored
-from xentw.criterions.batch import Batch
-from xentw.criterions.config import LossConfig
-from xentw.criterions.flags import chosen, flag
-from xentw.criterions.model_output.fusing import is_being_diagnosed
-from xentw.criterions.model_output.running import ModelOutput, Sample, run_model
-from xentw.criterions.refusing import Refusal
-from xentw.criterions.reports.tokens import TokenReports, log_token_reports
-from xentw.criterions.stock_interface import StockInterface, takes_stock_arguments
-from xentw.criterions.weighting import WeightingConfig
+from xentw.corpora.settings import Flags
+from xentw.criterions import ported
+from xentw.criterions.base import BatchLoss, XentwCriterion, batch_loss
+from xentw.criterions.batch import Batch, Terms
+from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.flags import check_choices
+from xentw.criterions.model_output.running import READ_BY_A_TERM, NetOutput, Sample, run_model
+from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs, total
+from xentw.criterions.reports.tokens import log_token_reports
+from xentw.criterions.teachers import FACT
+from xentw.criterions.terms import rdrop
+from xentw.criterions.token_loss import TERMS, LabelSmoothedXentWWithTermsConfig, TokenLoss
+from xentw.criterions.weighting import Weighting
 
 
-@dataclass
-class LabelSmoothedXentWConfig(LossConfig, WeightingConfig):
-    """The flags of `label_smoothed_xent_w`. A criterion of one's own extends it with fields made by `flag`."""
-
-    ignore_prefix_size: int = flag(
-        0, "leave the first N tokens of each target, such as a language tag, out of the loss"
-    )
-    report_accuracy: bool = flag(False, "log accuracy, the percentage of targets that have the highest score")
-    report_frequency_bands: bool = flag(
-        False, "log nll_rare and accuracy_rare, and the same for the middle and the frequent targets"
-    )
-    report_median_ppl: bool = flag(False, "log median_ppl, the median of the sentences' perplexities")
-    fuse_projection: str = flag(
-        "auto",
-        "compute the model's last linear layer inside the loss, which saves time and memory. auto does so whenever"
-        " it can, except on a TPU; on stops if it cannot",
-        ("auto", "on", "off"),
-    )
-    recompute_logits: bool = flag(
-        False, "use the least memory, by computing the logits again in the backward pass", option="recompute"
-    )
-    gradient_samples: Optional[int] = flag(
-        None,
-        "train faster on an unbiased estimate of the gradient, from at most this many classes a position. The loss and"
-        " validation stay exact",
-        option="gradient_samples",
-    )
-    sentence_avg: bool = II("optimization.sentence_avg")
-
-
-@register_criterion("label_smoothed_xent_w", dataclass=LabelSmoothedXentWConfig)
-class LabelSmoothedXentWCriterion(StockInterface):
+@register_criterion("label_smoothed_xent_w", dataclass=LabelSmoothedXentWWithTermsConfig)
+class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCriterion):
     """The criterion for any task whose targets are tokens, and the base class for one of your own.
 
     A subclass overrides `evaluate`, and names what it logs in `terms`. One that was written for fairseq's
@@ -108,84 +75,143 @@ class LabelSmoothedXentWCriterion(StockInterface):
         ...         return outcome._replace(loss=loss), terms | {"entropy": entropy}
     """
 
-    config_class = LabelSmoothedXentWConfig
-    resumes_from: tuple[str, ...] = ("LabelSmoothedCrossEntropyCriterion",)
+    resumes_from: tuple[str, ...] = (
+        "LabelSmoothedCrossEntropyCriterion",
+        "LabelSmoothedCrossEntropyCriterionWithAlignment",
+        "LabelSmoothedCrossEntropyWithCtcCriterion",
+        "RdropLabelSmoothedCrossEntropyCriterion",
+    )
+    xentw: TokenLoss
+    xentw_term: type | None = None  # the term that a `_with_` criterion keeps when its flag is off
 
-    @takes_stock_arguments
+    @ported.takes_stock_arguments
     def __init__(self, cfg: LabelSmoothedXentWConfig, task: FairseqTask) -> None:
-        self.sentence_avg = cfg.sentence_avg is True  # a config built by hand holds an unresolved reference
-        self.ignore_prefix_size = cfg.ignore_prefix_size
-        self.report_accuracy = cfg.report_accuracy
-        self.fuse_projection = chosen(cfg.fuse_projection)
-        if cfg.recompute_logits and self.fuse_projection == "auto":
-            self.fuse_projection = "on"  # on a TPU too
-        self.gradient_samples = cfg.gradient_samples
+        FairseqCriterion.__init__(self, task)
+        config_class = ported.config_class_of(type(self), cfg)
+        check_choices(config_class, cfg)
+        flags = ported.our_flags(cfg, config_class)
+        self.cfg = cfg
+        # The stock criterion's attributes, which a subclass may set between updates.
+        self.eps = flags.label_smoothing
+        self.sentence_avg = flags.sentence_avg is True  # a config built by hand holds an unresolved reference
+        self.ignore_prefix_size = flags.ignore_prefix_size
+        self.report_accuracy = flags.report_accuracy
         check_number("--ignore-prefix-size", self.ignore_prefix_size)
-        if self.sentence_avg and cfg.normalize_by == "weights":
+        if self.sentence_avg and flags.normalize_by == "weights":
             raise ValueError("--normalize-by weights and --sentence-avg each set the divisor: choose one")
-        super().__init__(cfg, task)
-        self.reports = TokenReports(self.weighting.bands, median_ppl=cfg.report_median_ppl, pad=self.padding_idx)
 
-    @property
-    def predict(self) -> bool:
-        return self.report_accuracy or self.weighting.bands is not None
+        self.xentw = TokenLoss(flags, config_class, task, pad=self.padding_idx, named_term=self.xentw_term)
+        self.xentw_port = ported.Port(self, LabelSmoothedXentWCriterion, flags, config_class)
+        self.checkpoint_facts = dict(self.xentw.weighting.checkpoint_facts)
+        if self.xentw.distillation is not None:
+            self.xentw_teacher = self.xentw.distillation.teacher
+            self.checkpoint_facts[FACT] = self.xentw_teacher.digest
 
-    def run(self, model: BaseFairseqModel, sample: Sample) -> ModelOutput:
-        # After a NaN, fairseq runs the batch again to watch every layer. That run is neither fused nor sampled.
-        if self.gradient_samples is not None:
-            self.cross_entropy.gradient_samples = None if is_being_diagnosed(model) else self.gradient_samples
-        has_stock_code = self.overrides("compute_loss", "get_lprobs_and_target", "compute_accuracy")
-        return run_model(model, sample, fuse=self.fuse_projection, pad=self.padding_idx, every_position=has_stock_code)
+    def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> BatchLoss:
+        """Run the model on a batch, and give its loss: the sum, or without `reduce` a column with a row a target."""
+        ours, port, pad = self.xentw, self.xentw_port, self.padding_idx
+        port.forward_has_run = True
+        makes_two_passes = ours.rdrop is not None and model.training
+        seen = rdrop.doubled(sample) if makes_two_passes else sample
 
-    def targets(self, model: BaseFairseqModel, sample: Sample, output: ModelOutput) -> Tensor:
-        target = model.get_targets(sample, output.net_output)
-        if self.ignore_prefix_size:  # masked, because slicing the scores would copy them
-            in_prefix = torch.arange(target.shape[1], device=target.device) < self.ignore_prefix_size
-            target = target.masked_fill(in_prefix, self.padding_idx)
-        return target
+        with raw_scores(model):  # a model that is loaded for inference would apply the temperature too
+            # Run the model. Where it can, it leaves its last linear layer to the loss, which is called fusing.
+            with contextlib.nullcontext() if ours.ctc is None else ours.ctc.showing_head(model):
+                output = run_model(model, seen, fuse=ours.fuse, pad=pad, every_position=port.reads_every_position)
 
-    def count_targets(self, model: BaseFairseqModel, sample: Sample, kept: Tensor) -> int | Tensor:
-        # A count made on the device makes the trainer wait for it, so the task's is taken wherever it is right.
-        if self.ignore_prefix_size or _is_masked_lm(model):
-            return kept.sum()
-        return sample["ntokens"]
+            # Score its output. Either way leads to `evaluate`, which holds the formula.
+            if port.has_own_loss:
+                scored = port.score(self, seen, output, reduce)
+            else:
+                scored = ours.score(self, seen, output, reduce)
+        if ours.rdrop is not None:
+            scored = rdrop.folded(scored) if makes_two_passes else rdrop.repeated(scored)
+        outcome, kept = scored.outcome, scored.target != pad
 
-    def count_tokens(self, model: BaseFairseqModel, sample: Sample, ntargets: int | Tensor) -> int | Tensor:
-        return sample["ntokens"] if _is_masked_lm(model) else ntargets
+        # Count. A count that is made on the device makes the trainer wait, so the task's is taken where it is right.
+        counts = {"ntokens": sample["ntokens"], "nsentences": len(sample["target"])}
+        if not ours.counts_as_stock:
+            if hasattr(model, "encoder") and not hasattr(model, "decoder"):  # A masked LM's task counts the input.
+                counts["ntargets"] = kept.sum()
+            elif self.ignore_prefix_size:
+                counts["ntokens"] = kept.sum()
+        if ours.divides_by_weights:
+            sample_size = outcome.weight.sum()
+        elif self.sentence_avg:
+            sample_size = counts["nsentences"]
+        else:
+            sample_size = counts.get("ntargets", counts["ntokens"])
 
-    def report(self, sample: Sample, output: ModelOutput, scored: Scored, kept: Tensor) -> dict[str, Tensor]:
-        sums = self.reports(scored.target, kept, scored.outcome, accuracy=self.report_accuracy)
-        if self.report_accuracy and self.overrides("compute_accuracy"):
-            sums["n_correct"], sums["total"] = self.compute_accuracy(output.model, output.net_output, sample)
-        return sums
+        # Log.
+        losses = {"loss": outcome.loss, "nll_loss": outcome.nll, **scored.terms}
+        log: LoggingOutput = {name: total(values) for name, values in losses.items()}
+        if ours.alignment is not None and "alignment_loss" in log:  # The stock criterion's `loss` leaves it out.
+            log["loss"] = log["loss"] - ours.alignment.weight * log["alignment_loss"]
+        log |= counts
+        log["sample_size"] = sample_size
+        log |= ours.reports(scored.target, kept, outcome, accuracy=self.report_accuracy)
+        log |= ours.weighting.logging_outputs(sample, outcome.nll, kept)
+        if self.report_accuracy and port.has_own_accuracy:
+            log["n_correct"], log["total"] = self.compute_accuracy(model, output.net_output, seen)
+        if output.logits_were_read:
+            ours.check_fused(output)
+            ours.log_once(f"{READ_BY_A_TERM}, so all of them are computed: --fuse-projection off may be faster")
+        return batch_loss(outcome.loss, sample_size, log)
 
-    def check_first_batch(self, batch: Batch) -> None:
-        super().check_first_batch(batch)
-        if self.gradient_samples is not None and batch.target.device.type == "xla":
-            raise Refusal("--gradient-samples is not possible with --tpu, since XLA has no sparse product. Drop one.")
+    def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
+        """The loss to train, and the terms to log. A term named `loss` or `nll_loss` is logged in place of that one.
 
-    def check_fused(self, output: ModelOutput) -> None:
-        reason = output.why_not_fused
-        if reason is None or not self.training or is_being_diagnosed(output.model):
-            return
-        if self.gradient_samples is not None:
-            raise Refusal(f"--gradient-samples needs the fused projection, but {reason}. Train without the flag.")
-        if self.cross_entropy.recompute:
-            raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
-        if self.fuse_projection == "on":
-            raise Refusal(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
+        An override calls this first, and then adds to the outcome's `loss`. `self.cross_entropy` is ready for the
+        batch: on its device, with its reduction and its kind of input.
+        """
+        ours = self.xentw
+        ours.check_fused(batch.output)
+        scores, path = batch.scores, batch.output.path
+        terms: Terms = {}
+        if ours.rdrop is not None and batch.model.training:
+            outcome, terms = ours.rdrop.evaluate(batch, ours, ours.distillation)
+        elif ours.distillation and (teacher := ours.distillation.scores(batch, batch.sample, scores)) is not None:
+            outcome = ours(scores, batch.target, batch.position_weight, path, teacher, ours.distillation.comparison)
+            terms = {"xent_loss": outcome.cross_entropy, "distillation_loss": outcome.divergence}
+        else:
+            outcome = ours(scores, batch.target, batch.position_weight, path)
+            if ours.rdrop is not None:
+                terms["xent_loss"] = outcome.loss
 
-    def unreduced(self, values: Tensor) -> Tensor:
-        """A column, with a row for each position after the prefix."""
-        if self.ignore_prefix_size:
-            values = values[:, self.ignore_prefix_size :]
-        return values.reshape(-1, 1)
+        if ours.ctc is not None:
+            terms["ctc_loss"] = ours.ctc.losses(batch, batch.target != self.padding_idx)
+            outcome = outcome._replace(loss=outcome.loss + terms["ctc_loss"])
+        if ours.alignment is not None:
+            terms["alignment_loss"] = ours.alignment.losses(batch, batch.target != self.padding_idx, outcome.loss.dtype)
+            outcome = outcome._replace(loss=outcome.loss + ours.alignment.weight * terms["alignment_loss"])
+        return outcome, terms
+
+    def compute_loss(
+        self, model: BaseFairseqModel, net_output: NetOutput, sample: Sample, reduce: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The loss and the nll, as the stock criterion gives them: two sums, or without `reduce` two columns.
+
+        This is for a subclass of the stock criterion, and for a task that runs the model itself.
+        """
+        return self.xentw_port.compute_loss(self, model, net_output, sample, reduce)
 
     @classmethod
-    def log_reports(cls, totals: Mapping[str, Tensor]) -> None:
+    def build_criterion(cls, cfg: Flags, task: FairseqTask) -> "LabelSmoothedXentWCriterion":
+        with ported.building_from(cfg):
+            return super().build_criterion(cfg, task)
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: Sequence[LoggingOutput]) -> None:
+        totals = sum_outputs(logging_outputs)
+        # A subclass that does not offer one of our terms may log a term of its own under that name.
+        config_class = getattr(cls, "__dataclass", None) or object
+        of_our_terms = [name for term in TERMS if issubclass(config_class, term.config) for name in term.logged]
+        log_losses(totals, [*of_our_terms, *cls.terms])
         log_token_reports(totals)
+        Weighting.log_metrics(totals)
 
-
-def _is_masked_lm(model: BaseFairseqModel) -> bool:
-    """Its task's `ntokens` counts the input, of which few tokens are targets."""
-    return hasattr(model, "encoder") and not hasattr(model, "decoder")
+    def __getattr__(self, name: str) -> Any:
+        """`cross_entropy` is xentw's module, unless a subclass has given the name to something else."""
+        if name == "cross_entropy" and name not in dir(self):
+            return self.xentw.cross_entropy
+        return super().__getattr__(name)

@@ -1,10 +1,7 @@
 """What the plugin imports of this package: each module that adds something to fairseq."""
 
 import xentw.criterions.label_smoothed_xent_w
-import xentw.criterions.label_smoothed_xent_w_with_alignment
-import xentw.criterions.label_smoothed_xent_w_with_ctc
-import xentw.criterions.label_smoothed_xent_w_with_distillation
-import xentw.criterions.label_smoothed_xent_w_with_rdrop
+import xentw.criterions.named_terms
 import xentw.criterions.reports.gathering
 import xentw.criterions.reports.xla_logs
 import xentw.criterions.sentence_prediction_xent_w

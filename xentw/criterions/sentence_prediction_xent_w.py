@@ -4,7 +4,7 @@ The formula is that of `label_smoothed_xent_w`, with one target a sentence. Ther
 1, is a real label here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairseq.criterions import register_criterion
@@ -13,15 +13,14 @@ from fairseq.tasks import FairseqTask
 from omegaconf import II
 from torch import Tensor
 
-from xentw import LossOutput
-from xentw.criterions.base import Scored, XentwCriterion
-from xentw.criterions.batch import Batch, Terms
+from xentw.checkpoints.distribution import raw_scores
+from xentw.criterions.base import BatchLoss, WeightedLoss, XentwCriterion, batch_loss
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import flag
-from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.model_output.running import Sample
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.labels import label_counts, log_label_reports
-from xentw.engine.sources import rows_of
+from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs, total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,48 +57,54 @@ class SentencePredictionXentWCriterion(XentwCriterion):
     def __init__(self, cfg: SentencePredictionXentWConfig, task: FairseqTask) -> None:
         if cfg.regression_target:
             raise ValueError("--regression-target has no classes to weigh; use --criterion sentence_prediction")
-        super().__init__(cfg, task, labels=True)
+        super().__init__(task)
+        self.xentw = WeightedLoss(cfg, LossConfig, task, pad=None)
+        self.checkpoint_facts = dict(self.xentw.weighting.checkpoint_facts)
         self.head = cfg.classification_head_name
         dictionary = getattr(task, "label_dictionary", None)
         self.labels: list[str] = [] if dictionary is None else dictionary.symbols[dictionary.nspecial :]
 
-    @property
-    def predict(self) -> bool:
-        return True
-
-    def run(self, model: BaseFairseqModel, sample: Sample) -> ModelOutput:
+    def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> BatchLoss:
+        """Run the model on a batch, and give its loss: the sum, or without `reduce` one value a sentence."""
         if self.head not in getattr(model, "classification_heads", ()):
             raise Refusal(f"the model has no classification head {self.head!r}; use --task sentence_prediction")
-        logits, *_ = model(**sample["net_input"], features_only=True, classification_head_name=self.head)
-        return ModelOutput(model=model, net_output=[logits])
+        with raw_scores(model):  # a model that is loaded for inference would apply the temperature too
+            logits, *_ = model(**sample["net_input"], features_only=True, classification_head_name=self.head)
+        target = model.get_targets(sample, [logits]).reshape(-1)
+        weight = self.xentw.weighting.position_weight(sample)
+        self.xentw.prepare(self, target.device, reduce=reduce, predict=True)
+        outcome = self.xentw(logits, target, None if weight is None else weight.reshape(-1), "logits")
 
-    def targets(self, model: BaseFairseqModel, sample: Sample, output: ModelOutput) -> Tensor:
-        return model.get_targets(sample, output.net_output).reshape(-1)
+        loss = outcome.loss
+        penalties = _penalties(model)
+        if penalties:
+            loss = loss + sum(penalties.values()) / max(loss.numel(), 1)  # all, or an even share for each sentence
 
-    def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
-        outcome, _ = super().evaluate(batch)
-        model_flags = getattr(batch.model, "args", None)
-        terms: Terms = {}
-        for penalty in _PENALTIES:
-            if getattr(model_flags, penalty.factor, 0):
-                terms[penalty.term] = getattr(batch.model, penalty.method)().float()
-        if terms:
-            share = sum(terms.values()) / max(outcome.loss.numel(), 1)  # all of it, or an even share for each sentence
-            outcome = outcome._replace(loss=outcome.loss + share)
-        return outcome, terms
-
-    def count_targets(self, model: BaseFairseqModel, sample: Sample, kept: Tensor) -> int:
-        return len(kept)
-
-    def report(self, sample: Sample, output: ModelOutput, scored: Scored, kept: Tensor) -> dict[str, Tensor]:
-        prediction = scored.outcome.prediction
-        assert prediction is not None
-        classes = rows_of(output.scores).shape[-1]
-        if self.training:  # three numbers a label would drown its lines
-            return label_counts(scored.target, prediction, classes)
-        unnamed = [str(index) for index in range(len(self.labels), classes)]
-        return label_counts(scored.target, prediction, classes, self.labels[:classes] + unnamed)
+        classes = logits.shape[-1]
+        names = []  # In training, three numbers a label would drown the log's lines.
+        if not self.training:
+            names = self.labels[:classes] + [str(index) for index in range(len(self.labels), classes)]
+        sample_size = outcome.weight.sum() if self.xentw.divides_by_weights else len(target)
+        losses = {"loss": loss, "nll_loss": outcome.nll, **penalties}
+        logging_output: LoggingOutput = {
+            **{name: total(values) for name, values in losses.items()},
+            "ntokens": sample["ntokens"],
+            "ntargets": len(target),
+            "nsentences": len(target),
+            "sample_size": sample_size,
+            **label_counts(target, outcome.prediction, classes, names),
+        }
+        return batch_loss(loss, sample_size, logging_output)
 
     @classmethod
-    def log_reports(cls, totals: Mapping[str, Tensor]) -> None:
+    def reduce_metrics(cls, logging_outputs: Sequence[LoggingOutput]) -> None:
+        totals = sum_outputs(logging_outputs)
+        log_losses(totals, cls.terms)
         log_label_reports(totals)
+
+
+def _penalties(model: BaseFairseqModel) -> dict[str, Tensor]:
+    """Those that the model's flags turn on, by their names in the log."""
+    flags = getattr(model, "args", None)
+    turned_on = [penalty for penalty in _PENALTIES if getattr(flags, penalty.factor, 0)]
+    return {penalty.term: getattr(model, penalty.method)().float() for penalty in turned_on}

@@ -1,8 +1,11 @@
-"""Calling a model with its output projection left undone, where that provably changes nothing."""
+"""Calling a model so that the linear map in its `output_layer` gives `DeferredLogits`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import torch
+import torch.nn.functional as F
 from fairseq.distributed import (
     DistributedTimeoutWrapper,
     LegacyDistributedDataParallel,
@@ -12,10 +15,11 @@ from fairseq.distributed import (
 from fairseq.models import BaseFairseqModel
 from fairseq.nan_detector import NanDetector
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from xentw._compat.module_hooks import HOOK_KINDS, hooks_of
-from xentw.criterions.model_output.deferred import DeferredLogits
-from xentw.criterions.model_output.probes import linear_map_of, projection_after
+from xentw import Projection
+from xentw._compat.torch import hooks_of
+from xentw.criterions.model_output.deferred import DeferredLogits, autocast_dtype, defer
 
 _WRAPPERS = (
     DistributedTimeoutWrapper,
@@ -24,145 +28,130 @@ _WRAPPERS = (
     LegacyDistributedDataParallel,
     TPUDistributedDataParallel,
 )
-# For each method, the fairseq classes whose version hands the projection's result on untouched.
-_MODEL_METHODS = {
-    "forward": (
-        "BARTModel",
-        "FairseqEncoderDecoderModel",
-        "FairseqLanguageModel",
-        "LSTMModel",
-        "S2TTransformerModel",
-        "TransformerAlignModel",
-        "TransformerModelBase",
-    ),
-    "forward_decoder": ("FairseqEncoderDecoderModel", "FairseqLanguageModel", "TransformerAlignModel"),
-    "get_targets": ("BaseFairseqModel",),
-}
-_DECODER_METHODS = dict.fromkeys(("forward", "output_layer"), ("LSTMDecoder", "TransformerDecoderBase"))
-_ROBERTA_METHODS = {"forward": ("RobertaModel",), "get_targets": ("BaseFairseqModel",)}
-_ROBERTA_ENCODER_METHODS = dict.fromkeys(("forward", "output_layer"), ("RobertaEncoder",))
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
+_PLAIN = (Tensor, nn.Parameter)  # A subclass may be sharded or quantised.
 
 
-class CannotFuse(Exception):
-    """Its message is the reason."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Head:
-    owner: BaseFairseqModel  # the decoder or encoder that has the `output_layer`
-    defer: Callable[..., DeferredLogits]  # what stands in for that method
-
-
-def call_without_projection(model: nn.Module, net_input: Mapping[str, object]) -> Sequence[object]:
-    """`model(**net_input)`, with `DeferredLogits` as its first item. Raise CannotFuse where that is not safe.
-
-    The call goes through the data-parallel wrapper, or DDP would silently leave the gradients unsynchronised.
-    """
-    bare = _unwrapped(model)
-    for layer in (*_wrappers(model), bare):
-        _refuse_hooks(layer)
-    head = _roberta_head(bare) if takes_masked_tokens(bare) else _decoder_head(bare)
-    head.owner.output_layer = head.defer
-    try:
-        net_output = model(**net_input)
-    except (TypeError, AttributeError) as error:
-        if DeferredLogits.__name__ not in str(error):
-            raise
-        raise CannotFuse("the model's forward uses the logits") from error
-    finally:
-        del head.owner.output_layer
-    if not isinstance(net_output[0], DeferredLogits):
-        raise CannotFuse("the model's forward does not return the logits")
-    return net_output
-
-
-def takes_masked_tokens(model: nn.Module) -> bool:
-    """Whether the model is RoBERTa, which can score the masked positions alone."""
-    bare = _unwrapped(model)
-    return not (_other_method(bare, _ROBERTA_METHODS) or _other_method(bare.encoder, _ROBERTA_ENCODER_METHODS))
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The wrappers that only pass a call on, from the outside in, and last the model within."""
+    layers = [model]
+    while isinstance(layers[-1], _WRAPPERS):
+        layers.append(layers[-1].module)
+    return layers
 
 
 def is_being_diagnosed(model: nn.Module) -> bool:
     """Whether fairseq is running the batch again, after a NaN, to see each layer's output."""
-    hooks = hooks_of(_unwrapped(model), "forward_hooks")
+    hooks = hooks_of(layers_of(model)[-1], "forward_hooks")
     return any(isinstance(getattr(hook, "__self__", None), NanDetector) for hook in hooks)
 
 
-def _wrappers(model: BaseFairseqModel) -> list[nn.Module]:
-    """The layers around the model that only pass the call on."""
-    return [model, *_wrappers(model.module)] if isinstance(model, _WRAPPERS) else []
+def call_deferring(
+    layers: Sequence[BaseFairseqModel], net_input: Mapping[str, object], device: torch.device
+) -> tuple[Any, str]:
+    """Call a model with the linear map in its decoder's or encoder's `output_layer` deferred.
+
+    The call goes through the data-parallel wrapper, or DDP would silently leave the gradients unsynchronised.
+
+    Returns:
+        The model's output, and the reason if that does not start with logits that are still deferred.
+    """
+    model, bare = layers[0], layers[-1]
+    owner = bare.decoder if hasattr(bare, "decoder") else getattr(bare, "encoder", None)
+    output_layer = getattr(owner, "output_layer", None)
+    if output_layer is None:
+        return model(**net_input), "the model has no output_layer"
+    holder, name = (output_layer, "forward") if isinstance(output_layer, nn.Module) else (owner, "output_layer")
+    original = getattr(holder, name)
+    deferring = _Deferring(len(getattr(owner, "dictionary", None) or ()))
+    outside = (torch.is_grad_enabled(), autocast_dtype(device))
+
+    def deferred_output_layer(*arguments: object, **keywords: object) -> object:
+        # The loss must be able to do later what the layer would do now. Within a checkpoint, for one, it could not.
+        if (torch.is_grad_enabled(), autocast_dtype(device)) != outside:
+            return original(*arguments, **keywords)
+        with deferring:
+            return original(*arguments, **keywords)
+
+    with _shadowed(holder, name, deferred_output_layer):
+        if any(getattr(layer, "find_unused_parameters", False) for layer in layers[:-1]):
+            with bare.register_forward_hook(_take_apart):
+                net_output = _put_together(model(**net_input))
+        else:
+            net_output = model(**net_input)
+    if deferring.last is not None and deferring.last.first_use is not None:
+        return net_output, f"the model uses the logits, in {deferring.last.first_use}"
+    return net_output, "the model's output is not from a plain linear map in its output_layer"
 
 
-def _unwrapped(model: BaseFairseqModel) -> BaseFairseqModel:
-    return _unwrapped(model.module) if isinstance(model, _WRAPPERS) else model
+class _Deferring(TorchFunctionMode):
+    """Defers each linear map with at least `classes` outputs, and the addition of its bias."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self._classes = classes
+        self.last: DeferredLogits | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        projection = None
+        if func is F.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            projection = Projection(given["input"], given["weight"], given.get("bias"))
+        elif func in _PRODUCTS and not kwargs and args[1].dim() == 2:
+            projection = Projection(args[0], args[1].t())
+        elif func in _SUMS and not kwargs:
+            projection = _with_bias(*args) or _with_bias(*reversed(args))
+        if projection is None or not self._can_defer(projection):
+            return func(*args, **kwargs)
+        self.last = defer(projection.hidden, projection.weight, projection.bias)
+        return self.last
+
+    def _can_defer(self, projection: Projection) -> bool:
+        hidden, weight, bias = projection.hidden, projection.weight, projection.bias
+        if type(hidden) not in _PLAIN or type(weight) not in _PLAIN or hidden.dim() < 2 or weight.dim() != 2:
+            return False
+        has_plain_bias = bias is None or (type(bias) in _PLAIN and bias.shape == weight.shape[:1])
+        return has_plain_bias and len(weight) >= self._classes
 
 
-def _deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLogits:
-    # Views, because DDP's search for unused parameters follows graph edges, and a bare parameter has none.
-    return DeferredLogits(hidden, weight.view_as(weight), None if bias is None else bias.view_as(bias))
+def _with_bias(logits: object, bias: object) -> Projection | None:
+    if not isinstance(logits, DeferredLogits) or logits.first_use is not None or not isinstance(bias, Tensor):
+        return None
+    projection = logits.scores()
+    assert isinstance(projection, Projection)
+    return Projection(projection.hidden, projection.weight, bias) if projection.bias is None else None
 
 
-def _roberta_head(model: BaseFairseqModel) -> _Head:
-    encoder, head = model.encoder, model.encoder.lm_head
-    _refuse_hooks(encoder)
-    _refuse_hooks(head)
-    _refuse_other_methods(head, {"forward": ("RobertaLMHead",)})
-    _refuse_shards(head.weight)
-    output_layer = encoder.output_layer
-
-    def defer(*arguments: object, **keywords: object) -> DeferredLogits:
-        projection = projection_after(head.layer_norm, lambda: output_layer(*arguments, **keywords))
-        if projection is None:
-            raise CannotFuse("the encoder's lm_head does not end in one linear map")
-        return _deferred(projection.hidden, projection.weight, projection.bias)
-
-    return _Head(owner=encoder, defer=defer)
+@contextlib.contextmanager
+def _shadowed(module: nn.Module, name: str, function: Callable[..., object]) -> Iterator[None]:
+    """A block within which `function` replaces a method of one module."""
+    attributes = vars(module)
+    own = attributes.get(name)
+    attributes[name] = function
+    try:
+        yield
+    finally:
+        if own is None:
+            del attributes[name]
+        else:
+            attributes[name] = own
 
 
-def _decoder_head(model: BaseFairseqModel) -> _Head:
-    _refuse_other_methods(model, _MODEL_METHODS)
-    decoder = model.decoder
-    _refuse_other_methods(decoder, _DECODER_METHODS)
-    _refuse_hooks(decoder)
-    if decoder.adaptive_softmax is not None:
-        raise CannotFuse("the model uses adaptive softmax")
-    if getattr(decoder, "quant_noise", None) is not None:
-        raise CannotFuse("the model uses quantisation noise")
-    for name in ("output_projection", "fc_out"):
-        projection = getattr(decoder, name, None)
-        if projection is not None:
-            _refuse_hooks(projection)
-            if type(projection) is not nn.Linear or "forward" in vars(projection):
-                raise CannotFuse(f"the projection is a {type(projection).__name__}, not a plain Linear")
-    linear_map = linear_map_of(decoder.output_layer)
-    if linear_map is None:
-        raise CannotFuse("the decoder's output_layer is not one linear map")
-    _refuse_shards(linear_map.weight)
-    return _Head(owner=decoder, defer=lambda features: _deferred(features, linear_map.weight, linear_map.bias))
+def _take_apart(_model: nn.Module, _inputs: object, net_output: Any) -> Any:
+    """Under --find-unused-parameters, DDP copies each tensor of the output. Have it copy the hidden states instead."""
+    if type(net_output) not in (tuple, list) or not isinstance(net_output[0], DeferredLogits):
+        return net_output
+    scores = net_output[0].scores()
+    if not isinstance(scores, Projection):
+        return net_output
+    return {"hidden": scores.hidden, "projection": scores, "rest": net_output[1:]}
 
 
-def _other_method(module: nn.Module, allowed: Mapping[str, tuple[str, ...]]) -> str | None:
-    """The name of a method that is not fairseq's own, from one of the classes allowed for it."""
-    for name, owners in allowed.items():
-        owner = next((cls for cls in type(module).__mro__ if name in vars(cls)), type(module))
-        function = vars(owner).get(name)
-        original = getattr(function, "__module__", "").startswith("fairseq.") and not hasattr(function, "__wrapped__")
-        if owner.__name__ not in owners or not original or name in vars(module):
-            return name
-    return None
-
-
-def _refuse_other_methods(module: nn.Module, allowed: Mapping[str, tuple[str, ...]]) -> None:
-    if name := _other_method(module, allowed):
-        raise CannotFuse(f"{type(module).__name__}.{name} is not one that is known to leave the logits alone")
-
-
-def _refuse_shards(weight: Tensor) -> None:
-    if type(weight) not in (nn.Parameter, Tensor):
-        raise CannotFuse(f"the projection's weight is a {type(weight).__name__}, which may be sharded")
-
-
-def _refuse_hooks(module: nn.Module) -> None:
-    for kind in HOOK_KINDS:
-        if hooks_of(module, kind):
-            raise CannotFuse(f"{type(module).__name__} has {kind.replace('_', ' ')}")
+def _put_together(parts: Any) -> Any:
+    if not isinstance(parts, dict) or not isinstance(parts.get("projection"), Projection):
+        return parts
+    return (defer(parts["hidden"], parts["projection"].weight, parts["projection"].bias), *parts["rest"])

@@ -7,17 +7,14 @@ from typing import Any, Literal
 
 import torch
 from fairseq.models import BaseFairseqModel
+from fairseq.models.roberta import RobertaEncoder, RobertaModel
 from torch import Tensor
 
 from xentw import Projection
-from xentw.criterions.model_output.deferred import DeferredOutput
-from xentw.criterions.model_output.fusing import (
-    CannotFuse,
-    call_without_projection,
-    is_being_diagnosed,
-    takes_masked_tokens,
-)
-from xentw.criterions.model_output.probes import normalises_by_softmax
+from xentw.criterions.model_output.deferred import DeferredLogits
+from xentw.criterions.model_output.fusing import call_deferring, layers_of
+from xentw.criterions.model_output.softmax_probe import normalises_by_softmax
+from xentw.engine.sources import Source
 
 Sample = dict[str, Any]  # a batch, as a fairseq task makes it
 NetOutput = Sequence[Any]  # what a fairseq model returns: the scores, and whatever else it likes
@@ -32,57 +29,55 @@ class ModelOutput:
     model: BaseFairseqModel
     net_output: NetOutput
     input_kind: Literal["logits", "log_probs"] = "logits"
-    obstacle: str | None = None  # what kept the projection from being fused, in words
+    obstacle: str | None = None  # what kept the projection from being fused, in words. None if it is deferred
     given_log_probs: Tensor | None = None  # to use in place of the model's own
-    masked_only: bool = False  # the scores are one flat row for each of `sample["target"]` that is not padding
+    masked: Tensor | None = None  # sentences x time. If it is given, the scores are one row for each True
 
     @property
     def scores(self) -> Tensor | Projection:
         """Positions x classes. A `Projection` until someone reads the logits, and those from then on."""
         if self.input_kind == "log_probs":
             return self._log_probabilities if self.given_log_probs is None else self.given_log_probs
-        if isinstance(self.net_output, DeferredOutput) and self.net_output.logits is None:
-            return self.net_output.projection
-        return self.net_output[0]
+        logits = self.net_output[0]
+        return logits.scores() if isinstance(logits, DeferredLogits) else logits
+
+    @property
+    def masked_only(self) -> bool:
+        return self.masked is not None
 
     @property
     def logits_were_read(self) -> bool:
-        """Whether logits that were deferred have been computed after all."""
-        return isinstance(self.net_output, DeferredOutput) and self.net_output.logits is not None
+        """Whether logits that the model left deferred have been computed after all."""
+        return self.obstacle is None and self.net_output[0].first_use is not None
 
     @property
     def why_not_fused(self) -> str | None:
-        """None while the projection is fused, and for a classifier's head."""
-        if self.obstacle is None and self.logits_were_read:
-            return READ_BY_A_TERM
-        return self.obstacle
+        """None while the projection is fused."""
+        return READ_BY_A_TERM if self.logits_were_read else self.obstacle
 
     @property
     def path(self) -> str:
         """What `scores` are, in words, for the log."""
         reason = self.why_not_fused
-        if reason is None and isinstance(self.net_output, DeferredOutput):
+        if reason is None:
             return "the fused projection"
-        source = "logits" if self.input_kind == "logits" else "log-probabilities"
-        return source if reason is None else f"{source} (not fused: {reason})"
+        return f"{'logits' if self.input_kind == 'logits' else 'log-probabilities'} (not fused: {reason})"
 
     @functools.cached_property
     def _log_probabilities(self) -> Tensor:
-        decoder = getattr(self.model, "decoder", None)
-        if getattr(decoder, "adaptive_softmax", None) is None:
+        adaptive_softmax = _adaptive_softmax(self.model)
+        if adaptive_softmax is None:
             return self.model.get_normalized_probs(self.net_output, log_probs=True)
-        # Adaptive softmax overwrites tensors that its own backward pass needs, so autograd has to keep copies.
+        # Its dropout is in the method that `adaptive_loss` calls, and not in the one behind `get_normalized_probs`.
+        features, *rest = self.net_output
+        net_output = (adaptive_softmax.dropout_module(features.contiguous()), *rest)
+        # It overwrites tensors that its own backward pass needs, so autograd has to keep copies.
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
-            return self.model.get_normalized_probs(self.net_output, log_probs=True)
+            return self.model.get_normalized_probs(net_output, log_probs=True)
 
 
 def run_model(
-    model: BaseFairseqModel,
-    sample: Sample,
-    *,
-    fuse: str,
-    pad: int,
-    every_position: bool = False,
+    model: BaseFairseqModel, sample: Sample, *, fuse: str, pad: int, every_position: bool = False
 ) -> ModelOutput:
     """Call the model once, leaving its output projection to the loss where that changes nothing.
 
@@ -94,42 +89,60 @@ def run_model(
         pad: The index that marks positions without a target.
         every_position: Have RoBERTa score all positions, and not the masked ones alone.
     """
-    parameter = next(model.parameters(), None)
-    on_xla = parameter is not None and parameter.device.type == "xla"
-    net_input = sample["net_input"]
+    layers = layers_of(model)
+    bare = layers[-1]
+    device = sample["target"].device
+    net_input, masked = sample["net_input"], None
     # On XLA, each new number of masked positions would be compiled anew.
-    masked_only = not every_position and not on_xla and takes_masked_tokens(model)
-    if masked_only:
-        net_input = {**net_input, "masked_tokens": sample["target"] != pad}
+    if isinstance(bare, RobertaModel) and not every_position and device.type != "xla" and _takes_masked_tokens(bare):
+        masked = sample["target"] != pad
+        net_input = {**net_input, "masked_tokens": masked}
 
     if fuse == "off":
-        output = read_output(model, model(**net_input), "--fuse-projection is off")
-    elif fuse == "auto" and on_xla:
-        output = read_output(model, model(**net_input), "fusing is not known to be faster on a TPU")
-    elif is_being_diagnosed(model):
-        output = read_output(model, model(**net_input), "fairseq is looking for the source of a NaN")
+        obstacle = "--fuse-projection is off"
+    elif fuse == "auto" and device.type == "xla":
+        obstacle = "fusing is not known to be faster on a TPU"
+    elif not isinstance(bare, BaseFairseqModel):
+        obstacle = f"the model is inside a {type(bare).__name__}, which may free its weights after the call"
     else:
-        output = _run_fused(model, net_input)
-    return dataclasses.replace(output, masked_only=masked_only)
+        net_output, obstacle = call_deferring(layers, net_input, device)
+        return read_output(model, net_output, obstacle, masked)
+    return read_output(model, model(**net_input), obstacle, masked)
 
 
-def read_output(model: BaseFairseqModel, net_output: NetOutput, obstacle: str | None = None) -> ModelOutput:
-    """Take the logits if the model's probabilities are their softmax, or else its log-probabilities."""
-    if isinstance(net_output, DeferredOutput):
-        return ModelOutput(model=model, net_output=net_output)
-    if normalises_by_softmax(model, net_output):
-        return ModelOutput(model=model, net_output=net_output, obstacle=obstacle)
-    return ModelOutput(model=model, net_output=net_output, input_kind="log_probs", obstacle=obstacle)
+def read_output(
+    model: BaseFairseqModel, net_output: NetOutput, obstacle: str, masked: Tensor | None = None
+) -> ModelOutput:
+    """Take the logits if the model's probabilities are their softmax, or else its log-probabilities.
+
+    `obstacle` is the reason to give if the logits are not deferred.
+    """
+    if not normalises_by_softmax(model, net_output):
+        obstacle = "get_normalized_probs is not a plain softmax"
+        if _adaptive_softmax(model) is not None:
+            obstacle = "the model uses adaptive softmax"
+        return ModelOutput(model=model, net_output=net_output, input_kind="log_probs", obstacle=obstacle, masked=masked)
+    logits = net_output[0]
+    if isinstance(logits, DeferredLogits) and logits.first_use is None:
+        return ModelOutput(model=model, net_output=net_output, masked=masked)
+    return ModelOutput(model=model, net_output=net_output, obstacle=obstacle, masked=masked)
 
 
-def _run_fused(model: BaseFairseqModel, net_input: Sample) -> ModelOutput:
-    try:
-        net_output = call_without_projection(model, net_input)
-    except CannotFuse as error:
-        obstacle = str(error)
-    else:
-        deferred = DeferredOutput(net_output)
-        if normalises_by_softmax(model, net_output):
-            return ModelOutput(model=model, net_output=deferred)
-        return read_output(model, tuple(deferred), "get_normalized_probs is not a plain softmax")
-    return read_output(model, model(**net_input), obstacle)
+def with_rows(scores: Source, rows: Tensor) -> Source:
+    """`scores` with `rows` in place of `rows_of(scores)`."""
+    return dataclasses.replace(scores, hidden=rows) if isinstance(scores, Projection) else rows
+
+
+def _adaptive_softmax(model: BaseFairseqModel) -> Any:
+    return getattr(getattr(model, "decoder", None), "adaptive_softmax", None)
+
+
+def _takes_masked_tokens(model: RobertaModel) -> bool:
+    """Whether the methods that pass `masked_tokens` on, and match the targets to them, are RoBERTa's own."""
+    model_class, encoder_class = type(model), type(model.encoder)
+    return (
+        model_class.forward is RobertaModel.forward
+        and model_class.get_targets is RobertaModel.get_targets
+        and encoder_class.forward is RobertaEncoder.forward
+        and getattr(encoder_class, "output_layer", None) is RobertaEncoder.output_layer
+    )

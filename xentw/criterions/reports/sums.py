@@ -5,13 +5,18 @@ Outputs are float32 sums and int64 counts, whose keys and shapes depend on the f
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from fairseq.logging import metrics
 from torch import Tensor
 
 LoggingOutput = dict[str, Tensor | int | float]
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum of a loss that may have one value a position, without its gradient."""
+    return values.detach().sum() if values.dim() else values.detach()
 
 
 def sum_outputs(logging_outputs: Sequence[LoggingOutput]) -> dict[str, Tensor]:
@@ -41,3 +46,13 @@ def log_mean(name: str, total: Tensor | float, count: Tensor | float, factor: fl
 
 def log_bits(name: str, nats: Tensor | float, count: Tensor | float) -> None:
     log_mean(name, nats, count, 1 / math.log(2))
+
+
+def log_losses(totals: Mapping[str, Tensor], terms: Iterable[str]) -> None:
+    """Log `loss`, `nll_loss` and those of `terms` that are in `totals`, in bits."""
+    log_bits("loss", totals.get("loss", 0), totals.get("sample_size", 0))
+    if "nll_loss" in totals:  # a task that builds its own logging output may have none
+        log_bits("nll_loss", totals["nll_loss"], totals.get("ntargets", totals.get("ntokens", 0)))
+    for name in dict.fromkeys(terms):
+        if name in totals:
+            log_bits(name, totals[name], totals["sample_size"])

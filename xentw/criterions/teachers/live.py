@@ -11,8 +11,7 @@ from fairseq.file_io import PathManager
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
-from xentw.criterions.model_output.rows import with_rows
-from xentw.criterions.model_output.running import Sample, run_model
+from xentw.criterions.model_output.running import Sample, run_model, with_rows
 from xentw.criterions.teachers.checkpoint import FrozenModel, load_teacher
 from xentw.criterions.teachers.corpora import TRANSLATION_TASKS, corpora_of, within
 from xentw.criterions.teachers.teacher import Limit, Student, Teacher, limit_flags

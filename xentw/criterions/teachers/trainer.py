@@ -27,8 +27,7 @@ class _Collater:
 
 
 def _teacher(trainer: Trainer) -> Teacher | None:
-    teacher = getattr(trainer.get_criterion(), "teacher", None)
-    return teacher if isinstance(teacher, Teacher) else None
+    return getattr(trainer.get_criterion(), "xentw_teacher", None)
 
 
 def _train_batches(call: Call, self: Trainer) -> EpochBatchIterator:

@@ -1,68 +1,70 @@
-"""Guided alignment (Garg et al., 2019): `--criterion label_smoothed_xent_w_with_alignment`.
+"""Guided alignment (Garg et al., 2019): `--alignment-lambda`.
 
 Each target token that has links adds `alignment_lambda` times the mean of `-log attention` over those links.
-Attention is floored at 1e-20, so the loss stays finite. A batch without links logs an `alignment_loss` of 0.
+Attention is floored at 1e-20, so the loss stays finite. As with the stock criterion, the logged `loss` leaves the term
+out, and `alignment_loss` is without lambda. A batch without links logs 0.
 """
 
 from dataclasses import dataclass
 
 import torch
-from fairseq.criterions import register_criterion
 from fairseq.data import FairseqDataset
+from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask
 from torch import Tensor
 
-from xentw import LossOutput
 from xentw.checks import check_number
-from xentw.corpora.settings import train_subset
-from xentw.criterions import Batch, LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, Terms, flag
+from xentw.corpora.settings import Flags, train_subset
+from xentw.criterions.batch import Batch
+from xentw.criterions.flags import flag
 from xentw.criterions.model_output.running import NetOutput
 from xentw.criterions.refusing import Refusal
 from xentw.kernels.arithmetic import floored_log
+
+HELP = "guided alignment: add this times the mean of -log attention over each target token's links"
 
 _SENTENCES_TO_TRY = 1000  # of a dataset that does not say whether it has links
 _HOW_TO_GET_LINKS = "binarise the data with --align-suffix, and train with --task translation --load-alignments"
 
 
 @dataclass
-class LabelSmoothedXentWWithAlignmentConfig(LabelSmoothedXentWConfig):
-    alignment_lambda: float = flag(0.05, "add this times the mean of -log attention over each target token's links")
+class AlignmentConfig(FairseqDataclass):
+    """The flag of guided alignment."""
+
+    alignment_lambda: float = flag(0.0, HELP)
 
 
-@register_criterion("label_smoothed_xent_w_with_alignment", dataclass=LabelSmoothedXentWWithAlignmentConfig)
-class LabelSmoothedXentWWithAlignmentCriterion(LabelSmoothedXentWCriterion):
-    """As with the stock criterion, the logged `loss` leaves the term out, and `alignment_loss` is without lambda."""
+class AlignmentTerm:
+    """Scores the attention that the model returns beside its logits."""
 
-    resumes_from = ("LabelSmoothedCrossEntropyCriterionWithAlignment", "LabelSmoothedCrossEntropyCriterion")
-    terms = ("alignment_loss",)
+    config = AlignmentConfig
+    switch = "alignment_lambda"
+    logged = ("alignment_loss",)
 
-    def __init__(self, cfg: LabelSmoothedXentWWithAlignmentConfig, task: FairseqTask) -> None:
-        check_number("--alignment-lambda", cfg.alignment_lambda)
+    def __init__(self, cfg: Flags, task: FairseqTask) -> None:
+        self.weight = cfg.alignment_lambda
+        check_number("--alignment-lambda", self.weight)
         if not getattr(getattr(task, "cfg", None), "load_alignments", True):
-            raise ValueError("guided alignment needs --load-alignments, and data binarised with --align-suffix")
-        super().__init__(cfg, task)
-        self.alignment_lambda = cfg.alignment_lambda
+            raise ValueError("--alignment-lambda needs --load-alignments, and data binarised with --align-suffix")
+        self._task = task
+        self._split = train_subset(cfg, task)
 
     def check_first_batch(self, batch: Batch) -> None:
-        super().check_first_batch(batch)
-        if not self.alignment_lambda or batch.sample.get("alignments") is not None:
+        if not self.weight or batch.sample.get("alignments") is not None:
             return
         # fairseq says nothing when --load-alignments finds no file. But links may be rare, so one batch proves nothing.
-        split = train_subset(self.cfg, self.task)
-        if not _has_links(self.task.datasets.get(split)):
-            raise Refusal(f"guided alignment would do nothing, since {split} has no links: {_HOW_TO_GET_LINKS}")
+        if not _has_links(self._task.datasets.get(self._split)):
+            raise Refusal(f"--alignment-lambda would do nothing, since {self._split} has no links: {_HOW_TO_GET_LINKS}")
 
-    def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
-        outcome, terms = super().evaluate(batch)
-        term = outcome.loss.new_zeros(batch.target.shape)
+    def losses(self, batch: Batch, kept: Tensor, dtype: torch.dtype) -> Tensor:
+        """Of the `kept` targets, without lambda."""
         links = batch.sample.get("alignments")
-        if links is not None:
-            term = _alignment_loss(_attention(batch.net_output), links).to(term.dtype)
+        if links is None:
+            return torch.zeros((), dtype=dtype, device=kept.device)
+        losses = _alignment_loss(_attention(batch.net_output), links).to(dtype)
         if batch.position_weight is not None:
-            term = term * batch.position_weight.to(term.dtype)
-        term = term.masked_fill(batch.target == self.padding_idx, 0)
-        loss = outcome.loss + self.alignment_lambda * (term.sum() if batch.reduce else term)
-        return outcome._replace(loss=loss), terms | {"loss": outcome.loss, "alignment_loss": term}
+            losses = losses * batch.position_weight.to(dtype)
+        return batch.reduced(torch.where(kept, losses, 0))
 
 
 def _has_links(dataset: FairseqDataset | None) -> bool:
@@ -83,8 +85,8 @@ def _attention(net_output: NetOutput) -> Tensor:
     layers = extra.get("attn") if isinstance(extra, dict) else None
     if not isinstance(layers, list) or layers[0] is None:
         raise Refusal(
-            "the model returns no attention to guide: use --arch transformer_align, with an --alignment-layer below"
-            " --decoder-layers"
+            "--alignment-lambda needs attention to guide, and the model returns none: use --arch transformer_align,"
+            " with an --alignment-layer below --decoder-layers"
         )
     return layers[0]
 

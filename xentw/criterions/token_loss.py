@@ -1,0 +1,170 @@
+"""What the flags settle for `label_smoothed_xent_w`, once: its cross entropy, its terms, its reports and its fusing."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+from fairseq.criterions import FairseqCriterion
+from fairseq.dataclass import FairseqDataclass
+from fairseq.tasks import FairseqTask
+from torch import Tensor
+
+from xentw import LossOutput
+from xentw.corpora.settings import Flags
+from xentw.criterions.base import WeightedLoss
+from xentw.criterions.batch import Batch, Scored
+from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.flags import changed_flags, chosen, flag_name
+from xentw.criterions.model_output.fusing import is_being_diagnosed
+from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.refusing import Refusal
+from xentw.criterions.reports.tokens import TokenReports
+from xentw.criterions.terms.alignment import AlignmentConfig, AlignmentTerm
+from xentw.criterions.terms.ctc import CtcConfig, CtcTerm
+from xentw.criterions.terms.distillation import DistillationConfig, DistillationTerm
+from xentw.criterions.terms.rdrop import RDropConfig, RDropTerm
+
+TERMS = (DistillationTerm, RDropTerm, CtcTerm, AlignmentTerm)
+
+_Term = TypeVar("_Term", DistillationTerm, RDropTerm, CtcTerm, AlignmentTerm)
+
+
+@dataclasses.dataclass
+class LabelSmoothedXentWWithTermsConfig(
+    AlignmentConfig, CtcConfig, RDropConfig, DistillationConfig, LabelSmoothedXentWConfig
+):
+    """All the flags of `label_smoothed_xent_w`."""
+
+
+class TokenLoss(WeightedLoss):
+    """The state of a criterion whose targets are tokens. A term that is off is None.
+
+    Args:
+        cfg: The flags.
+        config_class: The class of the criterion's config, which offers the terms whose configs it extends.
+        task: Gives the classes, and their counts.
+        pad: The class that marks a position without a target.
+        named_term: The term that the criterion is named for, which is built even if its flag is off.
+    """
+
+    def __init__(
+        self,
+        cfg: Flags,
+        config_class: type[FairseqDataclass],
+        task: FairseqTask,
+        *,
+        pad: int,
+        named_term: type | None,
+    ) -> None:
+        def build(term: type[_Term]) -> _Term | None:
+            if not issubclass(config_class, term.config):
+                return None
+            if getattr(cfg, term.switch) or term is named_term:
+                return term(cfg, task)
+            if flags := changed_flags(term.config, cfg):
+                raise ValueError(f"{', '.join(flags)} does nothing without {flag_name(term.switch)}")
+            return None
+
+        # The terms come first, since they check their flags faster than the classes are counted.
+        self.rdrop = build(RDropTerm)
+        self.ctc = build(CtcTerm)
+        self.alignment = build(AlignmentTerm)
+        self.distillation = build(DistillationTerm)
+        super().__init__(cfg, LabelSmoothedXentWConfig, task, pad=pad)
+        self.term_flags = [
+            flag_name(term.switch)
+            for term in TERMS
+            if issubclass(config_class, term.config) and getattr(cfg, term.switch)
+        ]
+        self.reports = TokenReports(self.weighting.bands, median_ppl=cfg.report_median_ppl, pad=pad)
+        self.gradient_samples = cfg.gradient_samples
+        self.fuse = chosen(cfg.fuse_projection)
+        if cfg.recompute_logits and self.fuse == "auto":
+            self.fuse = "on"  # on a TPU too
+        self._must_fuse = self.fuse == "on" or cfg.recompute_logits or cfg.gradient_samples is not None
+        # CTC spells out a language tag too, so under fairseq's convention the tag counts, as it does there.
+        counts_tags = self.ctc is not None and cfg.smoothing_convention == "fairseq"
+        self.counts_as_stock = counts_tags or not issubclass(config_class, LabelSmoothedXentWConfig)
+        self._has_trained = False
+
+    def score(
+        self,
+        criterion: FairseqCriterion,
+        sample: Sample,
+        output: ModelOutput,
+        reduce: bool,
+        target: Tensor | None = None,
+    ) -> Scored:
+        """Make the `Batch`, and have `criterion` evaluate it. `target` replaces the model's own targets."""
+        model, prefix = output.model, criterion.ignore_prefix_size
+        if target is None:
+            target = model.get_targets(sample, output.net_output)
+            if prefix:  # masked, because slicing the scores would copy them
+                in_prefix = torch.arange(target.shape[1], device=target.device) < prefix
+                target = target.masked_fill(in_prefix, criterion.padding_idx)
+
+        predict = criterion.report_accuracy or self.weighting.bands is not None
+        self.prepare(criterion, target.device, reduce=reduce, predict=predict)
+        self.weighting.check_model(model)
+        self.cross_entropy.label_smoothing = criterion.eps
+        self.cross_entropy.input_kind = output.input_kind
+        if self.gradient_samples is not None:  # Validation, and fairseq's search for a NaN, may not be fused.
+            self.cross_entropy.gradient_samples = self.gradient_samples if output.why_not_fused is None else None
+
+        weight = self.weighting.position_weight(sample)
+        if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
+            weight = weight.reshape(target.shape[:1] + (1,) * (target.dim() - 1))
+        masked = None if output.masked is None else output.masked.nonzero(as_tuple=True)
+        if masked is not None and weight is not None:
+            weight = weight.expand_as(target)[masked]
+        scored_target = target if masked is None else target[masked]
+        batch = Batch(
+            model=model, sample=sample, output=output, target=scored_target, position_weight=weight, reduce=reduce
+        )
+        if self.training and not self._has_trained:  # A checkpoint can be validated whatever flags it has.
+            self._check_first_batch(batch)
+            self._has_trained = True
+
+        outcome, terms = criterion.evaluate(batch)
+        if masked is not None:
+            outcome = LossOutput(*(_spread(values, masked, target.shape) for values in outcome))
+        if not reduce:
+            outcome = outcome._replace(loss=as_column(outcome.loss, prefix))
+        return Scored(batch=batch, target=target, outcome=outcome, terms=terms)
+
+    def _check_first_batch(self, batch: Batch) -> None:
+        """Raise `Refusal` for a flag that this model or data cannot serve."""
+        module = self.cross_entropy
+        if batch.output.input_kind != "logits" and (module.z_loss or module.softcap):
+            name = "--z-loss" if module.z_loss else "--loss-softcap"
+            raise Refusal(f"{name} needs logits, but the loss is from {batch.output.path}. Train without the flag.")
+        if self.gradient_samples is not None and batch.target.device.type == "xla":
+            raise Refusal("--gradient-samples is not possible with --tpu, since XLA has no sparse product. Drop one.")
+        for term in (self.rdrop, self.alignment):
+            if term is not None:
+                term.check_first_batch(batch)
+
+    def check_fused(self, output: ModelOutput) -> None:
+        """Raise `Refusal` if training has a flag that needs the fused projection, and `output` is not that."""
+        if not (self.training and self._must_fuse):
+            return
+        reason = output.why_not_fused
+        if reason is None or is_being_diagnosed(output.model):
+            return
+        if self.gradient_samples is not None:
+            raise Refusal(f"--gradient-samples needs the fused projection, but {reason}. Train without the flag.")
+        if self.cross_entropy.recompute:
+            raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
+        raise Refusal(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
+
+
+def as_column(values: Tensor, prefix: int) -> Tensor:
+    """The stock criterion's layout, from sentences x time: a row for each position after the prefix."""
+    return (values[:, prefix:] if prefix else values).reshape(-1, 1)
+
+
+def _spread(values: Tensor | None, masked: tuple[Tensor, ...], shape: torch.Size) -> Any:
+    """Put the values of the masked positions back among all positions. A sum stays as it is."""
+    if values is None or not values.dim():
+        return values
+    return values.new_zeros(shape).index_put(masked, values)
