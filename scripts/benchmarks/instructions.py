@@ -129,9 +129,9 @@ def saved_teacher(scores, target, formula):
 
 
 def token_scores(scores, target, formula):
-    rows, values = shortcuts.chosen_statistics(scores, target[:, None], target, formula, entropy=True)
+    rows, _, entropy = shortcuts.chosen_statistics(scores, target[:, None], formula, entropy=True)
     shortcuts.chosen_gradient(
-        scores, target[:, None], rows, values, formula, values, ignore_index=1, first_class=0, overwrite=True
+        scores, target[:, None], rows, entropy, formula, empty(3, ROWS), ignore_index=1, first_class=0, overwrite=True
     )
 
 

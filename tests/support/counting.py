@@ -4,11 +4,11 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-_FREE = "empty empty_like new_empty new_empty_strided empty_strided view as_strided select slice reshape detach"
-_FREE += " unsqueeze t transpose permute numpy_T alias expand resolve_neg resolve_conj view_as"
-_ONLY_IF_THEY_COPY = ("to", "contiguous")
+_FREE = "empty empty_like new_empty new_empty_strided empty_strided set_ _has_compatible_shallow_copy_type _unsafe_view"
+_FREE = {*_FREE.split(), "unsafe_split_with_sizes"}
 
 
 def _multiplications_in(product):
@@ -30,6 +30,12 @@ def watch_work():
     )
 
 
+def _may_be_a_view(name):
+    """If such an operator, like `reshape` or `to`, has to copy, it calls another to do so."""
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
+
+
 def launches_of(step):
     """The outermost operators that compute, and the kernels, of a step in Triton's interpreter."""
     from triton.runtime.interpreter import GridExecutor
@@ -40,7 +46,9 @@ def launches_of(step):
 
     def work(event):
         space, _, name = event.name.partition("::")
-        if space == "aten" and name not in _FREE.split() and (name not in _ONLY_IF_THEY_COPY or event.cpu_children):
+        if space == "aten" and name in _FREE:
+            return []
+        if space == "aten" and not _may_be_a_view(name):
             return [name]
         return [item for child in event.cpu_children for item in work(child)]
 

@@ -7,6 +7,7 @@ import torch
 from xentw._compat.torch import is_recorded, is_traced, needs_plain_torch
 from xentw.engine.call import Call, Side
 from xentw.kernels import choose_backend
+from xentw.kernels.trial import Family
 
 MOST_CPU_CLASSES = 2**24 - 2  # The CPU's kernels hold a class's number in float32.
 
@@ -55,14 +56,21 @@ def choose_route(call: Call, sides: list[Side]) -> Route:
 
 def choose_kernels(call: Call, sides: list[Side]) -> None:
     """Resolve the backend of a call whose tensors are real, and say whether their values may be read."""
-    named, device, pairs = call.backend, call.target.device, len(sides) > 1
-    is_plain = call.comparison is None and call.chosen is None and call.gradient_samples is None
-    softmaxes = call.entropy or not is_plain  # These two say which kernels a GPU's trial must cover.
-    call.backend = choose_backend(named, device, call.dtype, pairs, softmaxes)
-    if pairs:
+    named, device = call.backend, call.target.device
+    families: list[Family] = []  # of the kernels that a GPU's trial must cover, beside those for rows
+    if len(sides) > 1:
+        families.append("pairs")
+    if call.entropy or call.comparison is not None:
+        families.append("softmaxes")
+    if call.chosen is not None or call.top_classes is not None:
+        families.append("entries")
+    if call.gradient_samples is not None:
+        families.append("sample")
+    call.backend = choose_backend(named, device, call.dtype, call.classes, families)
+    if len(sides) > 1:
         is_mixed = len(sides) > 2 and call.dtype != torch.float64
         second_dtype = torch.float32 if is_mixed else sides[1].dtype
-        if choose_backend(named, device, second_dtype, pairs, softmaxes) != call.backend:
+        if choose_backend(named, device, second_dtype, call.classes, families) != call.backend:
             call.backend = "lean"
     if named == "auto" and call.backend == "cpu" and call.all_classes > MOST_CPU_CLASSES:
         call.backend = "lean"

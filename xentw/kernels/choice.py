@@ -42,7 +42,6 @@ def choose_backend(
     dtype: torch.dtype,
     classes: int = _USUAL_CLASSES,
     families: Sequence[trial.Family] = (),
-    softmaxes: bool = False,
 ) -> str:
     """Resolve "auto" to the fastest backend for such scores. A named backend that cannot serve raises ValueError.
 

@@ -24,7 +24,7 @@ class Line:
     def __get__(self, table: "Table", owner: type) -> Tensor: ...
 
     def __get__(self, table: "Table | None", owner: type) -> "Line | Tensor":
-        return self if table is None else table.buffer[self.number]
+        return self if table is None else table.buffer.select(0, self.number)
 
 
 class Table:

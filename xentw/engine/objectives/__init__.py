@@ -5,8 +5,8 @@ from xentw.engine.objectives.block_divergence import BlockDivergence
 from xentw.engine.objectives.kernel_divergence import KernelDivergence
 from xentw.engine.objectives.objective import Objective
 from xentw.engine.objectives.saved_teacher import SavedTeacher
+from xentw.engine.objectives.teaching import is_a_sum_of_kls, kernel_shares
 from xentw.engine.objectives.token_scores import ChosenClasses
-from xentw.engine.terms import make_divergence
 
 
 def objective_class(call: Call) -> type[Objective]:
@@ -17,7 +17,8 @@ def objective_class(call: Call) -> type[Objective]:
         return Objective
     if call.top_classes is not None:
         return SavedTeacher
-    if comparison.symmetric:
-        return KernelDivergence
-    has_kernels = make_divergence(comparison.divergence, comparison.jsd_beta).kernel_shares is not None
-    return KernelDivergence if has_kernels and call.compared_classes == call.classes else BlockDivergence
+    if call.backend == "triton":
+        has_kernels = kernel_shares(comparison) is not None
+    else:  # For the other cases the CPU has no kernels, and the lean ones would hold more copies of the block.
+        has_kernels = is_a_sum_of_kls(comparison) and call.compared_classes == call.classes
+    return KernelDivergence if has_kernels else BlockDivergence

@@ -31,11 +31,13 @@ _LOG2_E = math.log2(math.e)
 
 
 class DivergenceTable(ComparisonTable):
+    """As high as a `PairTable`, since a tracer needs its shape before the backend decides between the two."""
+
     student_maximum = Line(2)
     student_log_sum = Line(3)
     teacher_maximum = Line(4)
     teacher_log_sum = Line(5)
-    slope_sum = Line(6)  # the gradient along the scaled scores is `slopes - s * slope_sum`
+    slope_sum = Line(7)  # the gradient along the scaled scores is `slopes - s * slope_sum`
 
 
 @dataclass(kw_only=True)

@@ -1,14 +1,13 @@
-"""The KLs between two live sources, which the kernels compute: distillation's common divergences, and R-Drop."""
+"""A divergence between two live sources that the pair kernels compute: distillation's, and R-Drop's."""
 
 from torch import Tensor
 
 from xentw.engine.call import Call
 from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics
+from xentw.engine.objectives.teaching import pair_formula
 from xentw.engine.sharded.classes import statistics_over_ranks
-from xentw.engine.terms import make_divergence
-from xentw.engine.terms.protocols import KernelShares
 from xentw.kernels import arithmetic
-from xentw.kernels.interface import GradOutput, Pair, PairFormula
+from xentw.kernels.interface import GradOutput, Pair
 from xentw.kernels.tables import PairTable
 
 
@@ -17,7 +16,8 @@ class KernelDivergence(Objective):
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
-        return Shapes(second_rows=pair_formula(call).symmetric, term=PairTable.height)
+        assert call.comparison is not None
+        return Shapes(second_rows=call.comparison.symmetric, term=PairTable.height)
 
     def measure(self, block: Block) -> Statistics:
         pair = self._pair(block)
@@ -52,25 +52,5 @@ class KernelDivergence(Objective):
 
     def _pair(self, block: Block) -> Pair:
         assert block.second is not None
-        return Pair(first=block.first, second=block.second, formula=pair_formula(self.call))
-
-
-def pair_formula(call: Call) -> PairFormula:
-    comparison = call.comparison
-    assert comparison is not None
-    shares: KernelShares | None
-    if comparison.symmetric:
-        shares, gain = KernelShares(forward=0.5, reverse=0.5), 1.0
-    else:
-        shares = make_divergence(comparison.divergence, comparison.jsd_beta).kernel_shares
-        gain = comparison.temperature**2
-    assert shares is not None
-    return PairFormula(
-        scale=1 / comparison.temperature,
-        forward=gain * shares.forward,
-        reverse=gain * shares.reverse,
-        own_share=comparison.own_share(),
-        alpha=comparison.alpha,
-        symmetric=comparison.symmetric,
-        second_softcap=comparison.teacher_softcap or 0.0,
-    )
+        assert self.call.comparison is not None
+        return Pair(first=block.first, second=block.second, formula=pair_formula(self.call.comparison))

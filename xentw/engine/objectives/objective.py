@@ -11,9 +11,9 @@ from torch import Tensor
 
 from xentw.engine.call import Call, Rows
 from xentw.engine.sharded.classes import statistics_over_ranks
-from xentw.engine.terms import row_terms
+from xentw.engine.terms import have_a_kernel, row_terms
 from xentw.engine.terms.protocols import Coefficients, Row
-from xentw.kernels import load_backend
+from xentw.kernels import load_backend, load_shortcuts
 from xentw.kernels.arithmetic import poison
 from xentw.kernels.interface import NO_INDEX, GradOutput, RowFormula, RowStatistics, arithmetic_dtype
 from xentw.kernels.tables import ComparisonTable, LossTable, RowTable
@@ -96,6 +96,7 @@ class Objective:
         self.call = call
         self.formula = formula
         self.kernels = load_backend(call.backend)
+        self.shortcuts = load_shortcuts(call.backend)
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
@@ -137,6 +138,9 @@ class Objective:
     def with_row_terms(self, table: RowTable) -> RowTable:
         terms = row_terms(self.call)
         if not terms:
+            return table
+        if self.shortcuts is not None and have_a_kernel(terms):
+            self.shortcuts.apply_row_terms(table, self.formula.scale, self.call.focal_gamma, self.call.z_loss)
             return table
         logsumexp = table.maximum / self.call.temperature + table.log_sum
         row = Row(loss=table.loss, nll=table.nll, logsumexp=logsumexp, weight=table.weight)

@@ -14,32 +14,42 @@ from torch import Tensor
 from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at, row_gradient_at
 from xentw.engine.objectives.objective import Block, Shapes, Statistics, row_factors, with_scaled_gradient
-from xentw.engine.objectives.teaching import Teaching
+from xentw.engine.objectives.teaching import Teaching, pair_formula
 from xentw.engine.sources import TopK
 from xentw.engine.terms.protocols import Distribution
 from xentw.engine.values import faults_of
 from xentw.kernels.arithmetic import cap_slope, poison
-from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput
-from xentw.kernels.tables import ComparisonTable, ExtraGradientTable, Line
-
-
-class SavedTeacherTable(ComparisonTable):
-    """The gradient of one of the others is `others_slope` times its share of them. The K have `per_entry`."""
-
-    others_maximum = Line(2)
-    others_log_sum = Line(3)
-    others_slope = Line(4)
+from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput, RowFormula
+from xentw.kernels.tables import ExtraGradientTable, TopKTable
 
 
 class SavedTeacher(Teaching):
+    """`per_entry` is the divergence's gradient along the capped scores of the K. A `TopKTable` has the others'."""
+
+    def __init__(self, call: Call, formula: RowFormula) -> None:
+        super().__init__(call, formula)
+        assert call.top_classes is not None
+        has_kernels = self.shortcuts is not None and call.top_classes.shape[1] <= self.shortcuts.MOST_ENTRIES
+        self.entry_kernels = self.shortcuts if has_kernels and self.divergence.kernel_shares is not None else None
+
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
         assert call.top_classes is not None
-        return Shapes(term=SavedTeacherTable.height, per_entry=call.top_classes.shape[1])
+        return Shapes(term=TopKTable.height, per_entry=call.top_classes.shape[1])
 
     def measure(self, block: Block) -> Statistics:
         statistics = super().measure(block)
-        rows, teacher, entries = statistics.rows, self._teacher(block), self.entries(block)
+        rows, teacher = statistics.rows, self._teacher(block)
+        if self.entry_kernels is not None:
+            scores = block.first if block.is_ours else block.first.clone()
+            saved, shares = (teacher.classes, teacher.log_probs, teacher.log_rest), pair_formula(self.comparison)
+            table, statistics.per_entry = self.entry_kernels.top_k_statistics(
+                scores, *saved, rows, self.formula, shares
+            )
+            statistics.term = table.buffer
+            return statistics
+
+        entries = self.entries(block)
         scores = entries.read(block.first)
         with self.others_only(block) as of_others:
             others = self.kernels.softmax_statistics(
@@ -56,10 +66,10 @@ class SavedTeacher(Teaching):
         parts = self.divergence.parts(s, t)
         losses = self.losses(rows, parts.values.sum(1) * poison(broken, maximum.dtype))
 
-        shares = self.divergence_factors(rows)[:, None]
-        pull = ((parts.slopes - s.probs * parts.slopes.sum(1, keepdim=True)) * shares).masked_fill(shares == 0, 0)
+        factors = self.divergence_factors(rows)[:, None]
+        pull = ((parts.slopes - s.probs * parts.slopes.sum(1, keepdim=True)) * factors).masked_fill(factors == 0, 0)
         statistics.per_entry = pull[:, :-1].T.contiguous()
-        statistics.term = SavedTeacherTable.of(
+        statistics.term = TopKTable.of(
             loss=losses.whole,
             divergence=losses.divergence,
             others_maximum=others.maximum,
@@ -71,8 +81,26 @@ class SavedTeacher(Teaching):
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         assert statistics.term is not None
         assert statistics.per_entry is not None
-        table, factors = SavedTeacherTable(statistics.term), row_factors(statistics, grad_output)
+        table = TopKTable(statistics.term)
         formula, rows = self.as_seen_by(block, statistics.rows)
+        if self.entry_kernels is not None:
+            teacher = self._teacher(block)
+            gradient = self.entry_kernels.top_k_gradient(
+                block.first,
+                teacher.classes,
+                teacher.log_probs,
+                rows,
+                table,
+                statistics.per_entry,
+                formula,
+                pair_formula(self.comparison),
+                grad_output,
+                first_class=block.first_class,
+                overwrite=block.is_ours,
+            )
+            return [gradient]
+
+        factors = row_factors(statistics, grad_output)
         rows = with_scaled_gradient(rows, factors * self.comparison.own_share())
 
         entries, count = self.entries(block), block.first.shape[-1]

@@ -7,13 +7,22 @@ from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at
 from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics, has_no_softmax, with_scaled_gradient
 from xentw.kernels.arithmetic import cap_slope, check_targets, poison
-from xentw.kernels.interface import GradOutput, RowStatistics
+from xentw.kernels.interface import GradOutput, RowFormula, RowStatistics
 from xentw.kernels.tables import ExtraGradientTable, RowTable
 
 
 class ChosenClasses(Objective):
+    """`per_entry` has the log-probabilities. In the rows' table, `loss` is the logsumexp, and `k` is 1, 0 or NaN."""
+
     most_axes = 2
     takes_planes = False
+
+    def __init__(self, call: Call, formula: RowFormula) -> None:
+        super().__init__(call, formula)
+        assert call.chosen is not None
+        self.chosen = call.chosen
+        has_kernels = self.shortcuts is not None and call.chosen.shape[1] <= self.shortcuts.MOST_ENTRIES
+        self.entry_kernels = self.shortcuts if has_kernels else None
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
@@ -22,6 +31,12 @@ class ChosenClasses(Objective):
 
     def measure(self, block: Block) -> Statistics:
         classes, formula = self.call.classes, self.formula
+        if self.entry_kernels is not None:
+            rows, log_probs, entropy = self.entry_kernels.chosen_statistics(
+                block.first, block.own(self.chosen), formula, entropy=self.call.entropy
+            )
+            return Statistics(rows=rows, per_entry=log_probs, entropy=entropy)
+
         chosen = self._checked_classes(block)
         is_ignored = (chosen == classes).all(1)
         checked_target = torch.where(is_ignored, classes, classes + 1)  # The kernels single out no class.
@@ -36,7 +51,7 @@ class ChosenClasses(Objective):
         log_probs = (log_probs * sound[:, None]).masked_fill(chosen == classes, 0)
         zeros = torch.zeros_like(sound)
         table = RowTable.of(
-            loss=zeros,
+            loss=(softmax.maximum * formula.scale + softmax.log_sum) * sound,
             weight=zeros,
             nll=zeros,
             maximum=softmax.maximum,
@@ -53,8 +68,7 @@ class ChosenClasses(Objective):
 
     def position_values(self, statistics: Statistics) -> Tensor:
         assert statistics.per_entry is not None
-        table = statistics.rows.table
-        lines = [statistics.per_entry, ((table.maximum * self.formula.scale + table.log_sum) * table.k)[None]]
+        lines = [statistics.per_entry, statistics.rows.table.loss[None]]
         return torch.cat(lines if statistics.entropy is None else [*lines, statistics.entropy[None]])
 
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
@@ -64,6 +78,21 @@ class ChosenClasses(Objective):
         """
         assert grad_output.values is not None
         upstream = grad_output.values if grad_output.factor is None else grad_output.values * grad_output.factor
+        formula, rows = self.as_seen_by(block, statistics.rows)
+        if self.entry_kernels is not None:
+            gradient = self.entry_kernels.chosen_gradient(
+                block.first,
+                block.own(self.chosen),
+                rows,
+                statistics.entropy,
+                formula,
+                upstream,
+                ignore_index=self.formula.ignore_index,
+                first_class=block.first_class,
+                overwrite=block.is_ours,
+            )
+            return [gradient]
+
         chosen = self._checked_classes(block)
         is_present = chosen < self.call.classes
         of_log_probs = upstream[: chosen.shape[1]].T.masked_fill(~is_present, 0)
@@ -71,7 +100,6 @@ class ChosenClasses(Objective):
         if statistics.entropy is not None:
             tilt = -upstream[-1]
             k = k + tilt * statistics.entropy
-        formula, rows = self.as_seen_by(block, statistics.rows)
         rows = with_scaled_gradient(rows, k)
         table = rows.table
 
@@ -99,8 +127,7 @@ class ChosenClasses(Objective):
         return [gradient]
 
     def _checked_classes(self, block: Block) -> Tensor:
-        assert self.call.chosen is not None
-        return check_targets(block.own(self.call.chosen), self.call.classes, self.formula.ignore_index)
+        return check_targets(block.own(self.chosen), self.call.classes, self.formula.ignore_index)
 
 
 def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The matmuls of a fused call, each written straight into its result, and the tensors that they read and write."""
 
-import functools
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,9 +7,11 @@ from torch import Tensor
 
 from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, Rows, Side
+from xentw.kernels import trial
 from xentw.kernels.lean import is_compiled
 from xentw.kernels.memory import allocate
 
+_HAS_OUT_DTYPE = not torch.version.hip and "dtype_out" in torch.ops.aten.addmm.overloads()
 _MULTIPLE = 8  # A GPU's fast matmuls need every extent that lies along memory to be a multiple of this.
 _FEWEST_TO_SPLIT = 1024  # classes
 _ALIGNMENT = 64  # classes: the rows of a buffer start on 128 bytes or more
@@ -106,12 +107,12 @@ def wants_alignment(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@functools.cache
 def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the matmuls have `out_dtype` there: from torch 2.8, and for bfloat16 from compute capability 8.0."""
-    if device.type != "cuda" or torch.version.hip or "dtype_out" not in torch.ops.aten.addmm.overloads():
+    if device.type != "cuda" or not _HAS_OUT_DTYPE:
         return False
-    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    is_offered = dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_offered and trial.can_widen(device, dtype)
 
 
 def _aligned_body(weight: Tensor) -> int | None:

@@ -19,11 +19,11 @@ from torch import Tensor
 from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives.entries import log_probs_at
 from xentw.engine.objectives.objective import Block, Objective, Statistics, row_factors
-from xentw.engine.objectives.saved_teacher import SavedTeacher, SavedTeacherTable
+from xentw.engine.objectives.saved_teacher import SavedTeacher
 from xentw.engine.projection.products import hidden_states, in_callers_rows
 from xentw.kernels.arithmetic import cap_slope, class_mass
 from xentw.kernels.interface import GradOutput, arithmetic_dtype
-from xentw.kernels.tables import SoftmaxTable
+from xentw.kernels.tables import SoftmaxTable, TopKTable
 
 _MASS_STEPS = 2**40  # The smoothing mass is drawn in whole numbers, whose running sum is exact on every device.
 _BAG = 256  # rows that are summed in one bag
@@ -178,7 +178,7 @@ def _from_mass(objective: Objective, uniform: Tensor) -> _Part:
 def _of_the_teacher(objective: SavedTeacher, block: Block, statistics: Statistics, uniform: Tensor) -> list[_Part]:
     assert statistics.term is not None
     assert statistics.per_entry is not None
-    table, entries, classes = SavedTeacherTable(statistics.term), objective.entries(block), objective.call.classes
+    table, entries, classes = TopKTable(statistics.term), objective.entries(block), objective.call.classes
     softmax = SoftmaxTable.of(maximum=table.others_maximum, log_sum=table.others_log_sum, entropy=table.others_log_sum)
     none_left_out = torch.where(statistics.rows.checked_target == classes, classes, classes + 1)
     with objective.others_only(block) as scores:

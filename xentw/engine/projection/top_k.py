@@ -68,7 +68,7 @@ def _checked_heads(input: Source | Ensemble) -> tuple[torch.Size, list[Side]]:
 def _with_kernels(scores: Tensor, k: int, temperature: float, softcap: float) -> tuple[Tensor, Tensor, Tensor]:
     """The classes, their log-probabilities, and that of the rest. The scores are overwritten."""
     name = "lean" if scores.is_cpu and scores.shape[1] > MOST_CPU_CLASSES else "auto"
-    kernels = load_backend(choose_backend(name, scores.device, scores.dtype, softmaxes=True))
+    kernels = load_backend(choose_backend(name, scores.device, scores.dtype, scores.shape[1], ["softmaxes"]))
     scores = scores if scores.stride(1) == 1 else scores.contiguous()
     best, classes = scores.topk(k, dim=1)
     best = capped(best.to(arithmetic_dtype(scores.dtype)), softcap)

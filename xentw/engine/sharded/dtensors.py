@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 from xentw._compat.torch import is_recorded, needs_plain_torch
 from xentw.engine.arranging import arrange, check_fit, check_options, extent_of, tensors_of
 from xentw.engine.call import Call, Side
+from xentw.engine.objectives.teaching import is_a_sum_of_kls
 from xentw.engine.outcome import LossOutput, with_details
 from xentw.engine.route import has_values_at_hand
 from xentw.engine.sharded.agreement import check_same_rows, raise_together
 from xentw.engine.sharded.collectives import Groups, Summed, summed
 from xentw.engine.sharded.layouts import Layout
 from xentw.engine.sources import Ensemble, Second, Source, TopK, rows_of
-from xentw.engine.terms import make_divergence
 from xentw.engine.values import check_values
 from xentw.kernels import arithmetic
 
@@ -135,7 +135,7 @@ def _refuse_what_cannot_be_spread(call: Call, layout: Layout) -> None:
     if not call.is_spread:
         return
     comparison = call.comparison
-    if comparison is not None and make_divergence(comparison.divergence, comparison.jsd_beta).kernel_shares is None:
+    if comparison is not None and not is_a_sum_of_kls(comparison):
         raise ValueError(
             f"the divergence {comparison.divergence!r} cannot run over shards of the classes: gather the logits, "
             "or use 'forward_kl' or 'reverse_kl'"

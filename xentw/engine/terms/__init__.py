@@ -30,3 +30,8 @@ def row_terms(options: Options) -> list[RowTerm]:
     if options.z_loss:
         terms.append(ZLoss(options.z_loss))
     return terms
+
+
+def have_a_kernel(terms: list[RowTerm]) -> bool:
+    """Whether Triton's kernel for row terms knows them all."""
+    return {type(term) for term in terms} <= {Focal, ZLoss}

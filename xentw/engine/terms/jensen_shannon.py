@@ -8,13 +8,12 @@ from xentw.engine.terms.protocols import Distribution, KernelShares, Parts
 
 
 class JensenShannon:
-    kernel_shares: KernelShares | None = None
-
     def __init__(self, beta: float) -> None:
         check_number("jsd_beta", beta, most=1)
         if beta in (0, 1):
             raise ValueError(f"jsd_beta must be between 0 and 1, since at {beta} the divergence is always 0")
         self.beta = beta
+        self.kernel_shares: KernelShares | None = KernelShares(forward=beta, reverse=1 - beta, mixture=beta)
 
     def parts(self, s: Distribution, t: Distribution) -> Parts:
         mixture = torch.lerp(s.probs, t.probs, self.beta)

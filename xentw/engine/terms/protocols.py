@@ -55,10 +55,11 @@ class Distribution:
 
 @dataclass(kw_only=True)
 class KernelShares:
-    """`forward * KL(t, s) + reverse * KL(s, t)`, which the kernels compute in one pass."""
+    """`forward * KL(t, s) + reverse * KL(s, t)`, which the kernels compute."""
 
     forward: float
     reverse: float
+    mixture: float = 0.0  # unless 0, both KLs are against `(1 - mixture) * s + mixture * t`
 
 
 @dataclass(kw_only=True)

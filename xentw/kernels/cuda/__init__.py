@@ -104,10 +104,10 @@ def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float
 
 
 def softmax_of_kept_rows(
-    scores: Tensor, target: Tensor, ignore_index: int, softcap: float, scale: float
+    scores: Tensor, target: Tensor | None, ignore_index: int, softcap: float, scale: float
 ) -> SoftmaxTable:
-    """`softmax_statistics`, for a target that is not checked."""
-    buffer = target.new_empty(SoftmaxTable.height, target.numel(), dtype=torch.float32)
+    """`softmax_statistics`, for a target that is not checked. Without one, every row is kept."""
+    buffer = scores.new_empty(SoftmaxTable.height, scores.shape[0], dtype=torch.float32)
     arguments: Arguments = {
         "table": buffer,
         "target": target,

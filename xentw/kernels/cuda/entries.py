@@ -42,7 +42,7 @@ from xentw.kernels.cuda.pieces import (
 
 # Slices of a call's tensors start anywhere, so not even their alignment is specialised on.
 _VARYING = ["scores", "stride", "count", "entries"]
-_OF_A_BLOCK = ["classes", "first_class", "table", "checked_target", "per_entry", "grad_values"]
+_OF_A_BLOCK = ["classes", "first_class", "table", "grad_values"]
 
 
 @triton.jit
@@ -119,14 +119,14 @@ def _parts(log_s: tl.tensor, log_t: tl.tensor, forward: tl.tensor, reverse: tl.t
         return of_student + times(t * forward, log_t - log_m), of_student
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "log_probs", "rest"])
+@triton.jit(do_not_specialize=[*_VARYING, "log_probs", "log_rest"])
 def compare_with_top_k(
     scores: tl.tensor,
     stride: tl.tensor,
     count: tl.tensor,
     entries: tl.tensor,
     log_probs: tl.tensor,
-    rest: tl.tensor,
+    log_rest: tl.tensor,
     hidden: tl.tensor,
     others: tl.tensor,
     table: tl.tensor,
@@ -143,6 +143,7 @@ def compare_with_top_k(
     CLASSES: tl.constexpr,
     PADDING: tl.constexpr,
     ROUNDING: tl.constexpr,
+    EXCESS: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -172,12 +173,13 @@ def compare_with_top_k(
 
     log_t = tl.where(present, log_t, -float("inf"))
     total = tl.sum(tl.exp(log_t), 1)
-    if rest is None:
-        is_nothing = (last_log_s == -float("inf")) & (1 - total <= ROUNDING)
-        last_log_t = tl.where(is_nothing, -float("inf"), tl.log(tl.maximum(1 - total, 2.0**-24)))
-    else:
-        last_log_t = tl.load(rest + position, mask=inside, other=0.0)
-    is_broken = _any(present & is_wrong) | ~(total <= 1 + ROUNDING) | ~_is_finite(log_sum)
+    log_t -= tl.log(tl.maximum(total, 1.0))[:, None]
+    last_log_t = tl.log(tl.maximum(1 - total, 2.0**-24))
+    if log_rest is not None:
+        known = tl.load(log_rest + position, mask=inside, other=0.0)
+        last_log_t = tl.where(known <= PADDING, last_log_t, known)
+    last_log_t = tl.where((last_log_s == -float("inf")) & (1 - total <= ROUNDING), -float("inf"), last_log_t)
+    is_broken = _any(present & is_wrong) | ~(total <= 1 + EXCESS) | ~_is_finite(log_sum)
 
     values, slopes = _parts(log_s, log_t, forward_share, reverse_share, mixture)
     last_value, last_slope = _parts(last_log_s, last_log_t, forward_share, reverse_share, mixture)
@@ -225,7 +227,7 @@ def _store_extra(
     tl.store(line(entry, EXTRA_TILT, count), tilt, mask=inside)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, *_OF_A_BLOCK, "log_probs", "top_k_table", "grad_values_stride", "pad"])
+@triton.jit(do_not_specialize=[*_VARYING, *_OF_A_BLOCK, "log_probs", "grad_values_stride", "pad"])
 def top_k_gradient(
     scores: tl.tensor,
     stride: tl.tensor,
@@ -291,16 +293,16 @@ def score_chosen(
     table: tl.tensor,
     checked_target: tl.tensor,
     per_entry: tl.tensor,
+    entropy: tl.tensor,
     ignore_index: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
-    HAS_ENTROPY: tl.constexpr,
     CLASSES: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the lines of `per_entry`: the entries' log-probabilities, the logsumexp, and perhaps the entropy."""
+    """Write the entries' log-probabilities, the entropy unless that is None, and the rows' table."""
     position, place, inside, exists, at = _tile(count, ENTRIES, ROWS, BLOCK)
     c = tl.load(entries + at, mask=exists, other=0)
     wanted, is_class = exists & (c != ignore_index), (c >= 0) & (c < CLASSES)
@@ -311,17 +313,17 @@ def score_chosen(
 
     x = tl.load(scores + position[:, None] * stride + c, mask=wanted & is_class, other=0.0).to(tl.float32)
     log_probs = ((capped(x, softcap) - maximum[:, None]) * scale - log_sum[:, None]) * sound[:, None]
-    entry = per_entry + position
-    tl.store(entry[:, None] + place * count.to(tl.int64), tl.where(wanted, log_probs, 0.0), mask=exists)
-    tl.store(line(entry, ENTRIES, count), (maximum * scale + log_sum) * sound, mask=inside)
-    if HAS_ENTROPY:
-        entropy = tl.load(line(softmax + position, ENTROPY, count), mask=kept, other=0.0)
-        tl.store(line(entry, ENTRIES + 1, count), entropy * sound, mask=inside)
+    tl.store(per_entry + place * count.to(tl.int64) + position[:, None], tl.where(wanted, log_probs, 0.0), mask=exists)
+    if entropy is not None:
+        of_softmax = tl.load(line(softmax + position, ENTROPY, count), mask=kept, other=0.0)
+        tl.store(entropy + position, of_softmax * sound, mask=inside)
 
     tl.store(checked_target + position, CLASSES + kept.to(tl.int64), mask=inside)  # No class is singled out.
     for number in tl.static_range(ROW_LINES):
-        value = tl.where(number == K, sound, tl.where(number == LOG_SUM, log_sum, 0.0))
-        tl.store(line(table + position, number, count), maximum if number == MAXIMUM else value, mask=inside)
+        value = tl.where(number == LOSS, (maximum * scale + log_sum) * sound, 0.0)
+        value = tl.where(number == MAXIMUM, maximum, value)
+        value = tl.where(number == LOG_SUM, log_sum, value)
+        tl.store(line(table + position, number, count), tl.where(number == K, sound, value), mask=inside)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, *_OF_A_BLOCK, "ignore_index"])
@@ -333,7 +335,7 @@ def chosen_gradient(
     first_class: tl.tensor,
     entries: tl.tensor,
     table: tl.tensor,
-    per_entry: tl.tensor,
+    entropy: tl.tensor,
     ignore_index: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -346,7 +348,7 @@ def chosen_gradient(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`grad_values` has the lines of `per_entry`. Without an entropy, `extra` is None."""
+    """`grad_values` has a line for each entry, one for the logsumexp, and one for the entropy unless that is None."""
     position, place, inside, exists, at = _tile(count, ENTRIES, ROWS, BLOCK)
     c = tl.load(entries + at, mask=exists, other=0)
     wanted, of_row = exists & (c != ignore_index), grad_values + position
@@ -355,9 +357,9 @@ def chosen_gradient(
     maximum = tl.load(line(table + position, MAXIMUM, count), mask=inside)
     log_sum = tl.load(line(table + position, LOG_SUM, count), mask=inside)
     tilt = tl.zeros((ROWS,), tl.float32)
-    if extra is not None:
+    if entropy is not None:
         tilt = -tl.load(line(of_row, ENTRIES + 1, count), mask=inside)
-        k += tilt * tl.load(line(per_entry + position, ENTRIES + 1, count), mask=inside)
+        k += tilt * tl.load(entropy + position, mask=inside)
         _store_extra(extra + position, count, inside, maximum, log_sum, 0.0, tilt * scale)
     _scale_gradient(table + position, scaled_table + position, count, inside, k)
     k *= tl.load(line(table + position, K, count), mask=inside)  # NaN in a row that is not sound

@@ -11,14 +11,22 @@ from triton.runtime import KernelInterface
 from xentw.kernels import cuda
 from xentw.kernels.cuda import entries, launching, tiles
 from xentw.kernels.cuda.launching import Arguments, launch_entries
-from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput, PairFormula, RowFormula, RowStatistics
+from xentw.kernels.interface import (
+    SAVED_EXCESS,
+    SAVED_PADDING,
+    SAVED_ROUNDING,
+    GradOutput,
+    PairFormula,
+    RowFormula,
+    RowStatistics,
+)
 from xentw.kernels.tables import ExtraGradientTable, RowTable, TopKTable
 
 MOST_ENTRIES = 1024  # Each is compared with all the others of its row.
 _TERM_BLOCK = 128
 
 
-def apply_row_terms(table: RowTable, scale: float, *, focal_gamma: float = 0, z_loss: float = 0) -> None:
+def apply_row_terms(table: RowTable, scale: float, focal_gamma: float, z_loss: float) -> None:
     """Apply the focal term and then the z-loss, in place."""
     count = table.buffer.shape[1]
     arguments: Arguments = {
@@ -36,7 +44,7 @@ def top_k_statistics(
     scores: Tensor,
     classes: Tensor,
     log_probs: Tensor,
-    rest: Tensor | None,
+    log_rest: Tensor | None,
     rows: RowStatistics,
     formula: RowFormula,
     pair: PairFormula,
@@ -58,7 +66,7 @@ def top_k_statistics(
     others = cuda.softmax_statistics(scores, rows.checked_target, softcap=formula.softcap, scale=pair.scale)
     table, per_entry = hidden.new_empty(TopKTable.height, count), hidden.new_empty(width, count)
     arguments: Arguments = {
-        "rest": rest,
+        "log_rest": log_rest,
         "others": others.buffer,
         "table": rows.table.buffer,
         "checked_target": rows.checked_target,
@@ -66,6 +74,7 @@ def top_k_statistics(
         "per_entry": per_entry,
         "softcap": formula.softcap or None,
         "ROUNDING": SAVED_ROUNDING,
+        "EXCESS": SAVED_EXCESS,
         **teacher,
         **cuda.divergence_arguments(pair),
     }
@@ -102,37 +111,35 @@ def top_k_gradient(
 
 
 def chosen_statistics(
-    scores: Tensor, chosen: Tensor, target: Tensor, formula: RowFormula, *, entropy: bool
-) -> tuple[RowStatistics, Tensor]:
-    """The rows' softmaxes, and lines of values: K log-probabilities, the logsumexp, and perhaps the entropy.
-
-    `target` is `ignore_index` where all of a row's chosen classes are.
-    """
+    scores: Tensor, chosen: Tensor, formula: RowFormula, *, entropy: bool
+) -> tuple[RowStatistics, Tensor, Tensor | None]:
+    """The rows, whose `loss` is their logsumexp; the log-probabilities, as K x positions; and the entropy if asked."""
     count, width = chosen.shape
+    target = chosen if width == 1 else None  # Of several classes a row, a launch would have to find the ignored rows.
     softmax = cuda.softmax_of_kept_rows(scores, target, formula.ignore_index, formula.softcap, formula.scale).buffer
-    table, values = softmax.new_empty(RowTable.height, count), softmax.new_empty(width + 1 + entropy, count)
-    checked_target = chosen.new_empty(count)
+    table, log_probs = softmax.new_empty(RowTable.height, count), softmax.new_empty(width, count)
+    checked_target, entropies = chosen.new_empty(count), softmax.new_empty(count) if entropy else None
     arguments: Arguments = {
         "entries": chosen,
         "softmax": softmax,
         "table": table,
         "checked_target": checked_target,
-        "per_entry": values,
+        "per_entry": log_probs,
+        "entropy": entropies,
         "ignore_index": formula.ignore_index,
         "scale": formula.scale,
         "softcap": formula.softcap or None,
-        "HAS_ENTROPY": entropy,
         "CLASSES": scores.shape[1],
     }
     launch_entries(entries.score_chosen, scores, width, arguments)
-    return RowStatistics(table=RowTable(table), checked_target=checked_target), values
+    return RowStatistics(table=RowTable(table), checked_target=checked_target), log_probs, entropies
 
 
 def chosen_gradient(
     scores: Tensor,
     chosen: Tensor,
     rows: RowStatistics,
-    values: Tensor,
+    entropy: Tensor | None,
     formula: RowFormula,
     upstream: Tensor,
     *,
@@ -140,16 +147,16 @@ def chosen_gradient(
     first_class: int,
     overwrite: bool,
 ) -> Tensor:
-    """The gradient of `(upstream * values).sum()`, at the classes from `first_class` on."""
+    """At the classes from `first_class` on. `upstream` has K lines, then the logsumexp's, and perhaps the entropy's."""
     arguments: Arguments = {
         "first_class": first_class,
-        "per_entry": values,
+        "entropy": entropy,
         "ignore_index": ignore_index,
         "scale": formula.scale,
         "softcap": formula.softcap or None,
         "grad_values": upstream,
     }
-    extra_scale = formula.scale if len(values) > chosen.shape[1] + 1 else None  # Only the entropy has an extra part.
+    extra_scale = None if entropy is None else formula.scale
     return _gradient(entries.chosen_gradient, arguments, scores, chosen, rows, formula, extra_scale, overwrite)
 
 

@@ -50,7 +50,9 @@ def statistics(
 ) -> None:
     group, position = locate(tl.program_id(0), positions, ROWS)
     inside = position < positions
-    kept = inside & (tl.load(target + position, mask=inside, other=0) != ignore_index)
+    kept = inside
+    if target is not None:
+        kept &= tl.load(target + position, mask=inside, other=0) != ignore_index
 
     # An online softmax in each thread: its sums are relative to its own maximum so far.
     tops = tl.full((ROWS, THREADS), LOWEST, tl.float32)
