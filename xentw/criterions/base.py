@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from xentw import CrossEntropyLoss, LossOutput, TopK
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import check_choices, loss_options
-from xentw.criterions.pairing import Comparison, describe, evaluate_terms
 from xentw.criterions.reports.sums import LoggingOutput
 from xentw.criterions.weighting import Weighting
+from xentw.engine.call import Comparison
 from xentw.engine.sources import Ensemble, Source
+from xentw.losses.modules import describe, evaluate_terms
 
 logger = logging.getLogger("xentw")
 

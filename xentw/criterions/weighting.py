@@ -14,7 +14,7 @@ from omegaconf import open_dict
 from torch import Tensor
 
 from xentw import weights
-from xentw._compat.torch_tensors import ExactBuffers
+from xentw._compat.torch import ExactBuffers
 from xentw.checkpoints.format import uses_counts
 from xentw.checks import check_choice
 from xentw.corpora.naming import corpus_names, mark_corpora

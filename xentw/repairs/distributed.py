@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from xentw._compat.replicas import ignore_in_ddp
+from xentw._compat.torch import ignore_in_ddp
 from xentw.repairs.patching import Call, Patch, Patches, around, repair, swapped
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xentw import Projection
-from xentw._compat.torch_tensors import version_of
+from xentw._compat.torch import version_of
 from xentw.transformers.labels import calls_the_loss, map_arguments, untracked
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xentw._compat.replicas import xla_has_started
+from xentw._compat.torch import xla_has_started
 
 Log = Mapping[str, object]
 Group: TypeAlias = "dist.ProcessGroup | list[list[int]] | None"

@@ -13,7 +13,7 @@ from fairseq.logging.meters import MetersDict
 from torch import Tensor
 
 from xentw import LossOutput
-from xentw._compat.torch_tensors import ExactBuffers
+from xentw._compat.torch import ExactBuffers
 from xentw.criterions.reports.sums import log_bits, log_mean
 from xentw.utils import perplexity
 from xentw.weights import BANDS

@@ -19,8 +19,8 @@ from xentw.corpora.settings import Flags
 from xentw.criterions.batch import Batch
 from xentw.criterions.flags import flag
 from xentw.criterions.model_output.running import Sample
-from xentw.criterions.pairing import Comparison
 from xentw.criterions.teachers import open_teacher
+from xentw.engine.call import Comparison
 from xentw.engine.sources import Ensemble, Source
 from xentw.engine.terms import DIVERGENCES
 

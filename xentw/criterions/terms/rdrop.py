@@ -21,9 +21,9 @@ from xentw.criterions.base import WeightedLoss
 from xentw.criterions.batch import Batch, Scored, Terms
 from xentw.criterions.flags import chosen, flag
 from xentw.criterions.model_output.running import Sample, with_rows
-from xentw.criterions.pairing import Comparison
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.terms.distillation import DistillationTerm
+from xentw.engine.call import Comparison
 from xentw.engine.sources import rows_of
 
 HELP = "R-Drop: add this times the divergence between two passes under dropout; 0 makes one pass"
