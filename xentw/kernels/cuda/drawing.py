@@ -58,6 +58,7 @@ def draw_entries(
         "LOG2_SAMPLES": math.log2(samples),
         "CLASSES": class_count,
         "BLOCK": block,
+        "VECTOR": 16 // scores.itemsize,
         "HALVINGS": blocks.bit_length(),
     }
     launching.run(draw, arguments, beside=scores, programs=positions, warps=block // 16)
@@ -72,10 +73,14 @@ def _chances(x: tl.tensor, softcap: tl.tensor, top: tl.tensor, slope: tl.tensor,
 
 @triton.jit
 def _load_blocks(
-    row: tl.tensor, blocks: tl.tensor, wanted: tl.tensor, CLASSES: tl.constexpr, BLOCK: tl.constexpr
+    row: tl.tensor,
+    blocks: tl.tensor,
+    wanted: tl.tensor,
+    CLASSES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """The scores of some blocks, and -inf past the last class. The row's padding is read, to keep the loads wide."""
-    VECTOR: tl.constexpr = 128 // row.dtype.element_ty.primitive_bitwidth
     c = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = tl.load(row + c, mask=wanted[:, None] & (c < (CLASSES + VECTOR - 1) // VECTOR * VECTOR), other=0.0)
     return tl.where(wanted[:, None] & (c < CLASSES), x.to(tl.float32), -float("inf"))
@@ -129,12 +134,13 @@ def draw(
     LOG2_SAMPLES: tl.constexpr,
     CLASSES: tl.constexpr,
     BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
     HALVINGS: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     WHOLE: tl.constexpr = (BLOCKS - 1) // TILE * TILE  # the blocks before the last tile
     position = tl.program_id(0).to(tl.int64)
-    row = scores + position * stride
+    row = scores + position * (stride // VECTOR * VECTOR)  # a multiple already, which this proves to the compiler
     ends += position * BLOCKS
     classes += position * ENTRIES
     values += position * ENTRIES
@@ -149,8 +155,8 @@ def draw(
             block = first + tl.arange(0, TILE)
             x = tl.load(row + block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :])
             tl.store(ends + block, (tl.sum(_chances(x, softcap, top, slope, shift), 1) * ROOM).to(tl.int64))
-        last = WHOLE + tl.arange(0, TILE)
-        rest = _chances(_load_blocks(row, last, last < BLOCKS, CLASSES, BLOCK), softcap, top, slope, shift)
+        last = tl.arange(0, TILE) + WHOLE
+        rest = _chances(_load_blocks(row, last, last < BLOCKS, CLASSES, BLOCK, VECTOR), softcap, top, slope, shift)
         tl.store(ends + last, (tl.sum(rest, 1) * ROOM).to(tl.int64), mask=last < BLOCKS)
         _accumulate(ends, BLOCKS)
 
@@ -168,7 +174,7 @@ def draw(
         place = first_place + tl.arange(0, TILE)
         held_by, distance = _search(ends, offset + (place * CERTAIN).to(tl.int64), BLOCKS, HALVINGS)
         is_held = (y != CLASSES) & (place < SAMPLES) & (held_by < BLOCKS)
-        chances = _chances(_load_blocks(row, held_by, is_held, CLASSES, BLOCK), softcap, top, slope, shift)
+        chances = _chances(_load_blocks(row, held_by, is_held, CLASSES, BLOCK, VECTOR), softcap, top, slope, shift)
         passed = tl.sum((tl.cumsum((chances * CERTAIN).to(tl.int64), 1) <= distance[:, None]).to(tl.int32), 1)
         drawn = held_by * BLOCK + passed
         is_drawn = is_held & (passed < BLOCK) & (drawn < CLASSES)
