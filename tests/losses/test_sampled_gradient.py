@@ -2,6 +2,8 @@
 
 import math
 import random
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -9,10 +11,9 @@ import torch.nn.functional as F
 
 import xentw
 from tests.support.backends import Backend, gradient_of
-from tests.support.counting import watch_work
+from tests.support.counting import launches_of, watch_work
 from tests.support.oracle import TOLERANCE, assert_near, expected_loss, expected_pair_loss, random_problem
-from tests.support.plans import always_waiting
-from xentw.engine.projection import sample
+from tests.support.plans import always_waiting, forced
 from xentw.engine.terms import DIVERGENCES
 
 CLASSES, WIDTH, ROWS = 24, 3, 4
@@ -75,15 +76,12 @@ class Problem:
         return math.sqrt(total / (3 * repeats))
 
 
-def assert_converges(problem):
-    """Sixteen times the draws leave a quarter of the error. A bias would leave all of it."""
-    few, many = problem.error(4, 4), problem.error(64, 3)
-    assert 1.8 < few / many < 9
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_mean_of_many_draws_approaches_float64(backend, seed):
-    assert_converges(Problem(backend, seed))
+PRECISIONS = [
+    {"dtype": torch.bfloat16},
+    {"dtype": torch.float16, "loss_scale": 128.0},
+    {"autocast": torch.bfloat16},
+    {"autocast": torch.float16, "loss_scale": 128.0},
+]
 
 
 @pytest.mark.parametrize("seed", range(12, 30))
@@ -93,29 +91,93 @@ def test_thousands_of_draws_leave_no_bias(seed, teacher):
     assert problem.error(4096, 2) < 3 * problem.error(1, 8) / math.sqrt(4096)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_saved_teacher_is_sampled_too(backend, seed):
-    assert_converges(Problem(backend, seed, teacher=True))
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("name", ["lean", "cpu"])
+def test_in_16_bits_sixteen_times_the_draws_leave_a_quarter_of_the_error(name, precision):
+    problem = Problem(Backend(name, "cpu"), 1, **precision)
+    assert 1.8 < problem.error(4, 4) / problem.error(64, 3) < 9
 
 
-@pytest.mark.parametrize(
-    "precision",
-    [
-        {"dtype": torch.bfloat16},
-        {"dtype": torch.float16, "loss_scale": 128.0},
-        {"autocast": torch.bfloat16},
-        {"autocast": torch.float16, "loss_scale": 128.0},
-    ],
-    ids=str,
-)
-def test_16_bits_converge_too(compiled_backend, precision):
-    assert_converges(Problem(compiled_backend, 1, **precision))
+def assert_draws_as_plain_torch_does(backend, seed, tolerance, **variant):
+    """So the tests of bias speak for the backends that are too slow here to draw thousands of times."""
+    problem, results = Problem(backend, seed, **variant), []
+    for name in (backend.name, "lean"):
+        problem.backend = backend._replace(name=name)
+        torch.manual_seed(seed)
+        results.append(problem.mean_of(1))
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected, tolerance)
 
 
-def test_without_the_correction_for_a_draws_chance_it_would_not_converge(backend, monkeypatch):
-    monkeypatch.setattr(sample, "probs_over_chances", lambda probs, count: probs)
-    with pytest.raises(AssertionError, match=r"assert 1\.8 <"):
-        assert_converges(Problem(backend, 0))
+@pytest.mark.parametrize("seed", range(12, 20))
+def test_every_backend_draws_the_same_sample(backend, seed):
+    assert_draws_as_plain_torch_does(backend, seed, 1e-5, teacher=seed % 4 < 2)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+def test_every_backend_draws_the_same_sample_in_16_bits(compiled_backend, precision):
+    tolerance = 4 * TOLERANCE[precision.get("dtype", torch.float32)]  # Plain torch rounds four times.
+    assert_draws_as_plain_torch_does(compiled_backend, 1, max(tolerance, 1e-5), **precision)
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_a_teachers_padding_and_ignored_rows_change_nothing(compiled_backend, softcap):
+    hidden, weight, _ = head()
+    saved = xentw.top_k(torch.randn(ROWS, CLASSES), 3)
+    target = torch.tensor([0, -100, 2, 3])
+
+    def gradients(hidden, classes, log_probs):
+        torch.manual_seed(0)
+        options = {"label_smoothing": 0.1, "softcap": softcap, "gradient_samples": 8}
+        student, teacher = xentw.Projection(hidden, weight), xentw.TopK(classes, log_probs)
+        return gradient_of(compiled_backend.distillation_loss(student, teacher, target, **options), hidden, weight)
+
+    expected = gradients(hidden, saved.classes, saved.log_probs)
+    classes = torch.cat([saved.classes, saved.classes[:, :1], torch.full((ROWS, 1), 5)], 1)
+    log_probs = F.pad(saved.log_probs, (0, 2), value=-math.inf)
+    hidden.data[1], classes[1], log_probs[1] = math.nan, -7, math.nan
+    for found, exact in zip(gradients(hidden, classes, log_probs), expected, strict=True):
+        assert_near(found, exact)
+
+
+def test_a_faulty_teacher_spoils_the_gradient_as_it_does_the_loss():
+    hidden, weight, _ = head()
+    twice = xentw.TopK(torch.zeros(ROWS, 2, dtype=torch.int64), torch.full((ROWS, 2), -1.0))
+    options = {"gradient_samples": 2, "backend": "lean"}
+    loss = xentw.distillation_loss(xentw.Projection(hidden, weight), twice, torch.arange(ROWS), **options)
+    assert loss.isnan()
+    assert gradient_of(loss, hidden).isnan().all()
+
+
+@pytest.mark.parametrize("plan", ["chunks", "kept rows", "strides"])
+def test_chunks_kept_rows_and_strides_do_not_change_the_sample(compiled_backend, plan):
+    hidden, weight, bias = head()
+    saved, target = xentw.top_k(torch.randn(ROWS, CLASSES), 3), torch.tensor([0, -100, 2, 3])
+
+    def gradients(*tensors):
+        torch.manual_seed(0)
+        options = {"label_smoothing": 0.1, "gradient_samples": 4, "reduction": "none"}
+        losses = compiled_backend.distillation_loss(xentw.Projection(*tensors), saved, target, **options)
+        return gradient_of(losses, hidden, weight, bias, upstream=torch.tensor([1, math.nan, 2, 3]))
+
+    expected = gradients(hidden, weight, bias)
+    tensors = (hidden.T.contiguous().T, weight.T.contiguous().T) if plan == "strides" else (hidden, weight)
+    with {"chunks": forced("sample", rows=2), "kept rows": always_waiting(), "strides": nullcontext()}[plan]:
+        for found, exact in zip(gradients(*tensors, bias), expected, strict=True):
+            assert_near(found, exact)
+
+
+@pytest.mark.parametrize(("has_teacher", "most"), [(False, 32), (True, 44)])
+def test_a_triton_step_takes_few_launches_and_never_waits(has_teacher, most):
+    hidden, weight, _ = head(torch.bfloat16)
+    student, saved = xentw.Projection(hidden, weight), xentw.top_k(torch.randn(ROWS, CLASSES), 3)
+    target = torch.arange(ROWS)
+    options = {"weight": torch.rand(CLASSES), "ignore_index": 1, "label_smoothing": 0.1, "reduction": "sum"}
+    options |= {"gradient_samples": 4, "backend": "triton"}
+    loss = partial(xentw.distillation_loss, student, saved) if has_teacher else partial(xentw.cross_entropy, student)
+    work = launches_of(lambda: gradient_of(loss(target, **options), hidden, weight))
+    assert not {"item", "_local_scalar_dense", "nonzero", "is_nonzero"} & {*work}
+    assert len(work) <= most, work
 
 
 def test_as_many_samples_as_classes_give_the_exact_gradient(backend):

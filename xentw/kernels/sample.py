@@ -77,14 +77,14 @@ def draw_entries(
 
 
 def sample_product(sample: SampledGradient, weight: Tensor) -> Tensor:
-    """`sample @ weight`, in the weight's dtype. The weight's rows are contiguous."""
+    """`sample @ weight`, in the weight's dtype. The weight is contiguous."""
     classes = sample.classes.clamp(max=len(weight) - 1)
     product = F.embedding_bag(classes, weight, per_sample_weights=sample.values.to(weight.dtype), mode="sum")
     return _with_outer_product(product, sample.by_position, sample.by_class, weight)
 
 
 def transposed_sample_products(sample: SampledGradient, class_count: int, tables: Sequence[Tensor]) -> list[Tensor]:
-    """`sample.T @ table` for each table of one contiguous row a position, in that table's dtype."""
+    """`sample.T @ table` for each contiguous table of one row a position, in that table's dtype."""
     classes = sample.classes.flatten()
     # Empty places are spread over the classes: gathered in one, they would be a long sum for a single thread.
     spread = torch.arange(len(classes), dtype=classes.dtype, device=classes.device) % class_count

@@ -27,7 +27,6 @@ from xentw.kernels.interface import (
     RowStatistics,
     ShardStatistics,
 )
-from xentw.kernels.lean import draw as draw
 from xentw.kernels.memory import empty_gradient, empty_statistics
 from xentw.kernels.sample import sample_product as sample_product
 from xentw.kernels.sample import transposed_sample_products as transposed_sample_products

@@ -72,7 +72,7 @@ def _launch(kernel: triton.JITFunction, table: Tensor, arguments: launching.Argu
     width = table.shape[1]
     programs = sums * math.ceil(width / BLOCK.value)
     if programs:
-        arguments |= {"table": table, "stride": table.stride(0), "WIDTH": width}
+        arguments |= {"table": table, "WIDTH": width}
         launching.run(kernel, arguments, beside=table, programs=programs, warps=1)
 
 
@@ -84,10 +84,8 @@ def _locate(WIDTH: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _rows(
-    table: tl.tensor, stride: tl.tensor, rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    at = table + rows.to(tl.int64)[:, None] * stride + columns[None, :]
+def _rows(table: tl.tensor, rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    at = table + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
     return tl.load(at, mask=wanted[:, None] & (columns < WIDTH)[None, :], other=0.0).to(tl.float32)
 
 
@@ -108,23 +106,20 @@ def _store(
 
 
 @triton.jit(do_not_specialize=["weights", "count"])
-def dense_sums(
-    table: tl.tensor, stride: tl.tensor, weights: tl.tensor, count: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr
-) -> None:
+def dense_sums(table: tl.tensor, weights: tl.tensor, count: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr) -> None:
     """The weighted sum of each piece of the table's own rows."""
     piece, columns = _locate(WIDTH)
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, PIECE, STEP):
         rows = piece * PIECE + first + tl.arange(0, STEP)
         shares = tl.load(weights + rows, mask=rows < count, other=0.0)
-        total += tl.sum(shares[:, None] * _rows(table, stride, rows, rows < count, columns, WIDTH), 0)
+        total += tl.sum(shares[:, None] * _rows(table, rows, rows < count, columns, WIDTH), 0)
     _store(pieces, piece, columns, total, None, None, WIDTH)
 
 
 @triton.jit
 def position_sums(
     table: tl.tensor,
-    stride: tl.tensor,
     classes: tl.tensor,
     values: tl.tensor,
     left: tl.tensor,
@@ -141,14 +136,13 @@ def position_sums(
         place = first + tl.arange(0, STEP)
         rows = tl.load(classes + position * ENTRIES + place, mask=place < ENTRIES, other=CLASSES)
         shares = tl.load(values + position * ENTRIES + place, mask=place < ENTRIES, other=0.0)
-        total += tl.sum(shares[:, None] * _rows(table, stride, rows, rows < CLASSES, columns, WIDTH), 0)
+        total += tl.sum(shares[:, None] * _rows(table, rows, rows < CLASSES, columns, WIDTH), 0)
     _store(out, position, columns, total, left, right, WIDTH)
 
 
 @triton.jit
 def _sorted_sum(
     table: tl.tensor,
-    stride: tl.tensor,
     order: tl.tensor,
     values: tl.tensor,
     wanted: tl.tensor,
@@ -159,13 +153,12 @@ def _sorted_sum(
     """Of the entries whose numbers `order` points to."""
     entry = tl.load(order, mask=wanted, other=0)
     shares = tl.load(values + entry, mask=wanted, other=0.0)
-    return tl.sum(shares[:, None] * _rows(table, stride, entry // ENTRIES, wanted, columns, WIDTH), 0)
+    return tl.sum(shares[:, None] * _rows(table, entry // ENTRIES, wanted, columns, WIDTH), 0)
 
 
 @triton.jit
 def piece_sums(
     table: tl.tensor,
-    stride: tl.tensor,
     ordered: tl.tensor,
     order: tl.tensor,
     values: tl.tensor,
@@ -182,14 +175,13 @@ def piece_sums(
         for first in range(0, PIECE, STEP):
             place = first + tl.arange(0, STEP)
             at = order + piece * PIECE + place
-            total += _sorted_sum(table, stride, at, values, place < PIECE, columns, ENTRIES, WIDTH)
+            total += _sorted_sum(table, at, values, place < PIECE, columns, ENTRIES, WIDTH)
         _store(pieces, piece, columns, total, None, None, WIDTH)
 
 
 @triton.jit
 def class_sums(
     table: tl.tensor,
-    stride: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
     values: tl.tensor,
@@ -212,8 +204,8 @@ def class_sums(
     for first in range(0, loose, STEP):
         place = first + tl.arange(0, STEP)
         at = order + start + tl.where(place < leading, place, place + piece_count * PIECE)
-        total += _sorted_sum(table, stride, at, values, place < loose, columns, ENTRIES, WIDTH)
+        total += _sorted_sum(table, at, values, place < loose, columns, ENTRIES, WIDTH)
     for done in range(0, piece_count, STEP):
         piece = done + tl.arange(0, STEP)
-        total += tl.sum(_rows(pieces, WIDTH, first_piece + piece, piece < piece_count, columns, WIDTH), 0)
+        total += tl.sum(_rows(pieces, first_piece + piece, piece < piece_count, columns, WIDTH), 0)
     _store(out, c, columns, total, left, right, WIDTH)
