@@ -32,7 +32,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 def shell_examples():
     """The commands of teachers.md, and torchrun's, have tests of their own. Those for a TPU need one."""
-    for page in ("README.md", "fairseq.md", "weights.md"):
+    for page in ("README.md", "fairseq.md", "checkpoints.md", "weights.md"):
         for index, block in enumerate(blocks(page, "sh")):
             if block.startswith(("fairseq-", "xentw ", "cp ")):
                 yield pytest.param(block, id=f"{page}-{index}")
@@ -98,7 +98,7 @@ def test_a_classifiers_data_is_made_as_the_page_says(tmp_path):
 @pytest.mark.slow
 def test_the_command_that_skips_repairs(data, tmp_path):
     shutil.copytree(data, tmp_path / "data-bin")
-    (line,) = (line for line in commands("fairseq.md") if line.startswith("XENTW_SKIP_REPAIRS="))
+    (line,) = (line for line in commands("repairs.md") if line.startswith("XENTW_SKIP_REPAIRS="))
     setting, command, *arguments = shlex.split(line.replace("...", shlex.join(tiny_run())))
     name, value = setting.split("=")
     in_eights = ["--required-batch-size-multiple", 8]
@@ -155,7 +155,7 @@ def test_the_table_of_flags_is_up_to_date():
 def test_the_table_of_repairs_has_those_that_change_numbers():
     sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("xentw/**/*.py"))
     announced = set(re.findall(r"(\w+)\.announce\(", sources)) & set(REPAIRS)
-    _, _, section = read("fairseq.md").partition("\n## Repairs\n")
+    section = read("repairs.md")
     first_column = "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_column)) == announced != set()
 
