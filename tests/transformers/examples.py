@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 PAGE = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8")
-CHAT, CLASSIFIER, TRANSLATOR, LIVE_TEACHER, SAVED_TEACHER, CONVERTERS, DPO = re.findall(
+CHAT, CLASSIFIER, LIVE_TEACHER, SAVED_TEACHER, SAVED_CHAT_TEACHER, CONVERTERS, DPO = re.findall(
     r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE
 )
 

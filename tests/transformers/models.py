@@ -52,6 +52,13 @@ FAMILIES = {
     "lora-saving-head": Family(
         "LlamaForCausalLM", LLAMA, "causal", True, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
     ),
+    "lora-saving-tied-head": Family(
+        "LlamaForCausalLM",
+        LLAMA | {"tie_word_embeddings": True},
+        "causal",
+        True,
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
     "mobilebert": Family(
         "MobileBertForMaskedLM", {**BERT, "embedding_size": 4, "intra_bottleneck_size": 4}, "tokens", False
     ),
@@ -85,9 +92,9 @@ def build(name, seed=0, **changes):
     return model.train()
 
 
-def tokenizer(side="right", ids=range(CLASSES)):
+def tokenizer(side="right", ids=range(CLASSES), **special):
     words = models.WordLevel({f"w{word}": index for word, index in enumerate(ids)}, unk_token="w3")
-    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    special |= {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
     splitting = Tokenizer(words)
     splitting.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=splitting, padding_side=side, **special)

@@ -48,7 +48,7 @@ def test_weights_and_smoothing_are_plain_torchs(name):
         assert_same(outcome(model, model_loss(model, batch, loss)), outcome(model, expected))
 
 
-def test_case_32_smoothing_keeps_the_causal_shift():
+def test_smoothing_keeps_the_causal_shift():
     model = build("gpt2", vocab_size=3, n_embd=4, tie_word_embeddings=False)
     model.lm_head.weight.data = torch.eye(3, 4)
     rows = F.pad(torch.tensor([[[2.0, 0, 0], [0, 1, 0], [0, 0, 3]]]), (0, 1))
@@ -57,7 +57,7 @@ def test_case_32_smoothing_keeps_the_causal_shift():
     assert model_loss(model, batch, xentw.CrossEntropyLoss(label_smoothing=0.1)).item() == pytest.approx(1.845495)
 
 
-def test_case_33_an_adapter_on_the_head_gets_its_gradients():
+def test_an_adapter_on_the_head_gets_its_gradients():
     model, batch = build("lora-on-head"), batch_for("lora-on-head")
     found = outcome(model, model_loss(model, batch))
     for matrix in "AB":
@@ -125,7 +125,7 @@ def test_labels_that_come_shifted():
 
 
 @pytest.mark.parametrize("logits_to_keep", [3, torch.tensor([0, 3, 4])])
-def test_case_92_logits_to_keep_with_shorter_shift_labels(logits_to_keep):
+def test_logits_to_keep_with_shorter_shift_labels(logits_to_keep):
     model, batch = build("llama"), batch_for("llama")
     kept = slice(-3, None) if isinstance(logits_to_keep, int) else logits_to_keep
     batch["shift_labels"] = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)[:, kept].contiguous()
@@ -139,7 +139,7 @@ def test_case_92_logits_to_keep_with_shorter_shift_labels(logits_to_keep):
     assert_same(outcome(model, model_loss(model, {**batch, "position_weight": weight})), expected)
 
 
-def test_case_88_a_count_in_the_batch_does_not_scale_the_loss_again():
+def test_a_count_in_the_batch_does_not_scale_the_loss_again():
     model, batch = build("llama"), batch_for("llama")
     batch["num_items_in_batch"] = 40
     expected = outcome(model, model(**batch).loss)

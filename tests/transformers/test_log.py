@@ -1,6 +1,5 @@
 """What the trainers log, and which checkpoint they take for the best."""
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -96,7 +95,8 @@ def test_a_fault_of_a_later_batch_stops_the_run(tmp_path):
     model, batch = Unseen(score=lambda logits, labels: flat_loss(logits, labels, ignore_index=1)), batch_for("gpt2", 8)
     batch["labels"] = batch["labels"].clamp(min=2)
     batch["labels"][-1, 0] = 1
-    trainer = trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2, max_steps=2, logging_steps=10)
+    options = {"loss": xentw.CrossEntropyLoss()}
+    trainer = trainer_for(model, batch, tmp_path, options, gradient_accumulation_steps=2, max_steps=2, logging_steps=10)
     trainer._get_train_sampler = torch.utils.data.SequentialSampler
     with pytest.raises(ValueError, match="the mean over batches would be wrong"):
         trainer.train()
@@ -124,23 +124,39 @@ def best_of(folder, scales, resume=None, **arguments):
     return trainer
 
 
-@pytest.mark.parametrize(("metric", "best"), [(None, "checkpoint-2"), ("eval_loss", "checkpoint-1")])
-def test_a_language_models_best_checkpoint_has_the_least_nll(metric, best, tmp_path):
-    trainer = best_of(tmp_path, [1, 5, 2], metric_for_best_model=metric)
+@pytest.mark.parametrize(("metric", "best"), [("loss", "checkpoint-1"), ("nll_loss", "checkpoint-2")])
+def test_the_best_checkpoint_is_chosen_by_the_metric_that_was_named(metric, best, tmp_path):
+    trainer = best_of(tmp_path, [1, 5], metric_for_best_model=metric)
     assert Path(trainer.state.best_model_checkpoint).name == best
-    assert trainer.args.metric_for_best_model == (metric or "loss")
-
-
-@pytest.mark.parametrize(("metric", "best"), [(None, "checkpoint-2"), ("eval_loss", "checkpoint-1")])
-def test_a_resumed_run_keeps_the_metric_that_it_chose_by(metric, best, tmp_path):
-    """Release 0.2.0 chose by eval_loss, which every later eval_nll_loss would beat."""
-    best_of(tmp_path, [1], metric_for_best_model=metric)
-    assert json.loads((tmp_path / "checkpoint-1/trainer_state.json").read_text())["best_metric"] > 0
-    trainer = best_of(tmp_path, [1, 5], resume=True)
+    trainer = best_of(tmp_path, [1, 5, 2], resume=True, metric_for_best_model=metric)
     assert Path(trainer.state.best_model_checkpoint).name == best
 
 
-def test_case_87_no_labels_are_no_best_loss(tmp_path, said):
+def test_a_run_that_chose_by_nll_is_not_resumed_by_the_loss(tmp_path):
+    best_of(tmp_path, [1], metric_for_best_model="nll_loss")
+    with pytest.raises(ValueError, match='set metric_for_best_model="nll_loss"'):
+        best_of(tmp_path, [1, 5], resume=True)
+
+
+def by_row(logits, labels):
+    return sum(flat_loss(logits[row], labels[row]) for row in range(len(labels))) / len(labels)
+
+
+def with_a_second_head(logits, labels):
+    return flat_loss(logits, labels) + flat_loss(logits[:, :-1], labels[:, 1:])
+
+
+@pytest.mark.parametrize("score", [by_row, with_a_second_head])
+def test_each_label_is_logged_once_by_the_first_cross_entropy_that_scores_it(score, tmp_path):
+    model, batch = Unseen(score=score), batch_for("gpt2")
+    expected = Unseen()(**batch)["loss"].item()
+    trainer = trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2)
+    trainer.train()
+    assert trainer.state.log_history[0]["nll_loss"] == pytest.approx(expected, rel=1e-5)
+    assert trainer.evaluate()["eval_nll_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_no_labels_are_no_best_loss(tmp_path, said):
     batch = batch_for("gpt2")
     saving = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
     trainer = trainer_for(build("gpt2"), batch, tmp_path, **saving)

@@ -5,6 +5,7 @@ import tempfile
 from functools import partial
 from unittest import mock
 
+import datasets
 import pytest
 import torch.nn.functional as F
 import transformers
@@ -26,8 +27,10 @@ from tests.transformers.models import (
     rows_of,
     scored,
     token_weight,
+    tokenizer,
 )
 from tests.transformers.test_log import plain_log, taught
+from tests.transformers.test_trainer import TwoAhead
 from tests.transformers.training import become_rank, examples_of, one_step, trainer_for
 from xentw.transformers import head, model_loss, model_scores
 
@@ -35,6 +38,13 @@ pytestmark = pytest.mark.slow
 TRAINED = ["gpt2", "t5", "bert-sequence", "lora-on-head"]
 # The batch size and even_batches. Without it, 3 gives one rank fewer batches, and 8 gives it none.
 EVALUATIONS = [(2, False), (3, False), (8, False), (2, True), (8, True)]
+COLLATORS = {
+    "padded": transformers.DataCollatorForSeq2Seq(tokenizer()),
+    "joined": transformers.DataCollatorWithFlattening(),
+}
+# A stream's files, the batch size and the collator. With two files each rank reads one, and 3 gives one fewer batches.
+STREAMS = [(1, 2, "padded"), (1, 3, "joined"), (1, 8, "padded"), (2, 3, "padded")]
+TWO_AHEAD = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
 # The modules that are sharded apart from the root, and whether the head is then fused.
 LAYOUTS = {
     "root": ("llama", lambda model: [], True),
@@ -95,6 +105,18 @@ def evaluate_joined(folder):
     return trainer.evaluate()["eval_loss"]
 
 
+def evaluate_stream(folder, files, batch_size, collator):
+    examples = datasets.Dataset.from_list(ragged_examples(7)).to_iterable_dataset(num_shards=files)
+    arguments = {"per_device_eval_batch_size": batch_size, "accelerator_config": {"dispatch_batches": False}}
+    options = {"data_collator": COLLATORS[collator]}
+    trainer = trainer_for(build("llama", use_cache=False), examples, folder, options, ddp_backend="gloo", **arguments)
+    return [trainer.evaluate()["eval_loss"] for _ in range(2)]
+
+
+def train_two_ahead(folder, cls):
+    return one_step(trainer_for(TwoAhead(), batch_for("gpt2"), folder, cls=cls, **TWO_AHEAD))
+
+
 def score(wrapping, rank):
     model = build("llama")
     if wrapping == "ddp":
@@ -117,6 +139,8 @@ def on_a_rank(teacher_folder, rank):
     with tempfile.TemporaryDirectory() as folder:
         results["log"] = log_under_a_teacher(folder, teacher_folder)
         results["joined"] = evaluate_joined(folder)
+        results["two ahead"] = [train_two_ahead(folder, cls) for cls in (None, transformers.Trainer)]
+        results |= {stream: evaluate_stream(folder, *stream) for stream in STREAMS}
         results |= {sizes: evaluate_seven(folder, *sizes) for sizes in EVALUATIONS}
     return results
 
@@ -128,7 +152,7 @@ def ranks(tmp_path_factory):
     return call_on_ranks(partial(on_a_rank, teacher_folder))
 
 
-def test_case_90_the_log_is_that_of_all_ranks_under_one_teacher(ranks):
+def test_the_log_is_that_of_all_ranks_under_one_teacher(ranks):
     model, batch, options = taught("gpt2", 8)
     expected = plain_log("gpt2", model, options["teacher"], batch)
     for results in ranks:
@@ -136,7 +160,7 @@ def test_case_90_the_log_is_that_of_all_ranks_under_one_teacher(ranks):
 
 
 @pytest.mark.parametrize("sizes", EVALUATIONS)
-def test_case_91_evaluation_gives_the_data_sets_mean(sizes, ranks):
+def test_evaluation_gives_the_data_sets_mean(sizes, ranks):
     model, batch, options = taught("gpt2", 7)
     expected = plain_log("gpt2", model, options["teacher"], batch)
     for results in ranks:
@@ -146,6 +170,18 @@ def test_case_91_evaluation_gives_the_data_sets_mean(sizes, ranks):
 def test_examples_that_fill_up_a_joined_row_do_not_count(ranks):
     expected = plain_loss("llama", build("llama"), padded(ragged_examples(7))).item()
     assert [results["joined"] for results in ranks] == pytest.approx([expected, expected], rel=1e-5)
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+def test_examples_that_fill_up_a_stream_do_not_count(stream, ranks):
+    expected = plain_loss("llama", build("llama"), padded(ragged_examples(7))).item()
+    for results in ranks:
+        assert results[stream] == pytest.approx([expected, expected], rel=1e-5)
+
+
+def test_a_model_with_another_loss_trains_as_under_stock(ranks):
+    for results in ranks:
+        assert_same(*results["two ahead"], 0)
 
 
 @pytest.mark.parametrize("wrapping", ["ddp", "fsdp"])

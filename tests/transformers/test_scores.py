@@ -1,8 +1,11 @@
+from unittest import mock
+
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 
+import xentw
 from tests.transformers.models import FAMILIES, assert_same, batch_for, build, outcome, token_weight
 from xentw.transformers import model_scores
 
@@ -50,3 +53,15 @@ def test_no_labels_give_zeros():
     found = model_scores(model, batch).log_probs
     assert torch.equal(found, torch.zeros(4, 6))
     assert not any(value.any() for value in outcome(model, found.sum()).values())
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_temperature_follows_the_models_cap(recompute, monkeypatch):
+    model, batch = build("gemma2"), batch_for("gemma2")
+    logits, labels = model(**batch).logits[:, :-1] / 2, batch["labels"][:, 1:]
+    expected = plain_scores(logits, labels)[0] + 0.3 * logits.logsumexp(-1) * (labels != -100)
+    spy = mock.Mock(wraps=xentw.token_scores)
+    monkeypatch.setattr("xentw.transformers.scores.token_scores", spy)
+    found = model_scores(model, batch, temperature=2.0, recompute=recompute)
+    assert_same(outcome(model, (found.log_probs + 0.3 * found.logsumexp).mean()), outcome(model, expected.sum() / 24))
+    assert spy.call_args.kwargs["recompute"] is recompute

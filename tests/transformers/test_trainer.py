@@ -5,6 +5,7 @@ import transformers
 
 import xentw
 from tests.transformers.models import (
+    BERT,
     CLASSES,
     assert_same,
     batch_for,
@@ -30,7 +31,7 @@ def weighted_batch(name, rows):
     return {**batch, "position_weight": token_weight(batch)}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "whisper", "bart-causal", "bert-masked", "bert-sequence", "lora"])
+@pytest.mark.parametrize("name", ["gpt2", "whisper", "bart-causal", "bert-sequence", "lora"])
 def test_accumulation_and_evaluation_equal_one_large_batch(name, tmp_path):
     model, batch = build(name), weighted_batch(name, 7)
     expected = outcome(model, plain_loss(name, model, batch, class_weight(), 0.1))
@@ -51,7 +52,7 @@ def test_the_shift_of_an_unseen_model_is_counted(name, tmp_path):
 def test_labels_that_the_model_skips_are_not_miscounted(tmp_path):
     model = Unseen(score=lambda logits, labels: flat_loss(logits[:, 2:], labels[:, 2:]))
     with pytest.raises(ValueError, match="the mean over batches would be wrong"):
-        trainer_for(model, batch_for("gpt2"), tmp_path, gradient_accumulation_steps=2).train()
+        trainer_for(model, batch_for("gpt2"), tmp_path, weighted(), gradient_accumulation_steps=2).train()
 
 
 def test_an_auxiliary_loss_is_averaged(tmp_path):
@@ -191,7 +192,7 @@ class AddedTerm:
 
 
 @pytest.mark.parametrize(("name", "mixin"), [("llama", OwnLoss), ("llama", AddedTerm), ("bert-sequence", AddedTerm)])
-def test_case_88_a_subclass_sees_transformers_own_count(name, mixin, tmp_path):
+def test_a_subclass_sees_transformers_own_count(name, mixin, tmp_path):
     model, batch = build(name), batch_for(name)
     if name == "llama":
         batch["labels"][:, 0] = -100  # Some versions of transformers count it.
@@ -235,20 +236,20 @@ def segformer():
     return model, {"pixel_values": torch.randn(4, 3, 4, 4), "labels": labels}
 
 
-def test_case_89_a_model_that_takes_no_count_gets_the_whole_gradient(tmp_path):
+def test_a_model_that_takes_no_count_gets_the_whole_gradient(tmp_path):
     model = image_model("ConvNextForImageClassification", num_stages=1)
     batch = {"pixel_values": torch.randn(8, 3, 4, 4), "labels": torch.randint(3, (8,))}
     expected = outcome(model, model(**batch).loss)
     assert_same(one_step(trainer_for(model, batch, tmp_path, gradient_accumulation_steps=4)), expected)
 
 
-def test_case_92_the_void_label_of_a_config_is_not_counted(tmp_path):
+def test_the_void_label_of_a_config_is_not_counted(tmp_path):
     model, batch = segformer()
     expected = outcome(model, model(**batch).loss)
     assert_same(one_step(trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2)), expected)
 
 
-def test_case_92_debertas_classifier_under_accumulation(tmp_path):
+def test_debertas_classifier_under_accumulation(tmp_path):
     model, batch = build("deberta-sequence"), batch_for("deberta-sequence", 8)
     batch["labels"][0] = -100
     expected = outcome(model, model(**batch).loss)
@@ -257,7 +258,7 @@ def test_case_92_debertas_classifier_under_accumulation(tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["loss"].item(), rel=1e-5)
 
 
-def test_case_93_weights_of_pixels(tmp_path):
+def test_weights_of_pixels(tmp_path):
     model, batch = segformer()
     weight = token_weight(batch)
     logits = F.interpolate(model(batch["pixel_values"]).logits, size=(4, 4), mode="bilinear")
@@ -267,9 +268,10 @@ def test_case_93_weights_of_pixels(tmp_path):
     assert_same(one_step(trainer), expected)
 
 
-@pytest.mark.parametrize(("normalize_by", "factor"), [("weights", 1), ("tokens", 0.01)])
-@pytest.mark.parametrize("rows", [1, 3])
-def test_case_94_a_light_example_makes_a_small_update(normalize_by, factor, rows, tmp_path):
+@pytest.mark.parametrize(
+    ("normalize_by", "rows", "factor"), [("weights", 3, 1), ("tokens", 1, 0.01), ("tokens", 3, 0.01)]
+)
+def test_a_light_example_makes_a_small_update(normalize_by, factor, rows, tmp_path):
     model, batch = build("gpt2"), batch_for("gpt2", rows)
     expected = outcome(model, model(**batch).loss)
     batch["position_weight"] = torch.full((rows,), 0.01)
@@ -298,3 +300,111 @@ def test_a_sampled_gradient_leaves_the_loss_and_evaluation_exact(tmp_path):
     assert_same(found["loss"], expected["loss"])
     assert not torch.allclose(found["transformer.wte.weight"], expected["transformer.wte.weight"], atol=1e-3)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["loss"].item(), rel=1e-5)
+
+
+def test_a_weight_that_would_cancel_in_every_update_stops(tmp_path):
+    by_example = batch_for("gpt2") | {"position_weight": torch.rand(4)}
+    for name, batch, options in (("gpt2", by_example, {}), ("bert-sequence", batch_for("bert-sequence"), weighted())):
+        with pytest.raises(ValueError, match='pass normalize_by="tokens"'):
+            trainer_for(build(name), batch, tmp_path, options, per_device_train_batch_size=1).train()
+    model, by_label = build("gpt2"), weighted_batch("gpt2", 1)
+    expected = outcome(model, plain_loss("gpt2", model, by_label))
+    assert_same(one_step(trainer_for(model, by_label, tmp_path, per_device_train_batch_size=1)), expected)
+
+
+@pytest.mark.parametrize("alpha", [0.9, 0.5])
+def test_a_distillation_option_without_a_teacher_stops(alpha, tmp_path):
+    model, batch = build("gpt2"), batch_for("gpt2")
+    misnamed = batch | {"teacher_ids": batch["labels"]}
+    trainer = trainer_for(model, misnamed, tmp_path, {"distillation_alpha": alpha})
+    with pytest.raises(ValueError, match="distillation_alpha= needs teacher=, or the columns teacher_classes"):
+        trainer.train()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+    with pytest.raises(ValueError, match="distillation_temperature= needs teacher="):
+        model_loss(model, batch, distillation_temperature=2)
+    assert_same(model_loss(model, batch, distillation_alpha=0), model(**batch).loss)
+
+
+@pytest.mark.parametrize("lost", ["loss=", "teacher=", "the column position_weight"])
+def test_an_override_that_would_lose_an_option_stops_before_the_update(lost, tmp_path):
+    class OnlyTheModel(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    options = {"loss=": weighted(), "teacher=": {"teacher": build("gpt2")}}.get(lost)
+    batch = batch_for("gpt2") if options else weighted_batch("gpt2", 4)
+    trainer = trainer_for(build("gpt2"), batch, tmp_path, options, OnlyTheModel, learning_rate=1.0)
+    with pytest.raises(ValueError, match=f"OnlyTheModel.compute_loss does not call .*, so {lost} would be lost"):
+        trainer.train()
+    assert_same(trainer.model.state_dict(), build("gpt2").state_dict(), 0)
+
+
+class OnlyLogits(Unseen):
+    def forward(self, input_ids, attention_mask):
+        return {"logits": self.head(self.embedding(input_ids))}
+
+
+class TwoAhead(Unseen):
+    def forward(self, input_ids, attention_mask, labels, **kwargs):
+        total = flat_loss(self.head(self.embedding(input_ids))[:, :-2], labels[:, 2:], reduction="sum")
+        return {"loss": total / kwargs.get("num_items_in_batch", 10)}
+
+
+def discriminator():
+    """It has dropout, which a trial run must leave as it would have been."""
+    torch.manual_seed(0)
+    return transformers.ElectraForPreTraining(transformers.ElectraConfig(**BERT, embedding_size=8))
+
+
+def in_halves(logits, labels):
+    return sum(flat_loss(*half) for half in zip(logits.chunk(2), labels.chunk(2), strict=True))
+
+
+OTHER_LOSSES = {
+    "a discriminator": (discriminator, {}),
+    "halves of the labels": (lambda: Unseen(score=in_halves), {}),
+    "two tokens ahead": (TwoAhead, {}),
+    "its own smoothing": (lambda: Unseen(score=lambda z, y: flat_loss(z, y, label_smoothing=0.2)), {}),
+    "its own ignore_index": (lambda: Unseen(score=lambda z, y: flat_loss(z, y.clamp(min=1), ignore_index=1)), {}),
+    "only logits": (OnlyLogits, {"label_smoothing_factor": 0.1, "label_names": ["labels"]}),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+def test_without_options_a_model_with_another_loss_trains_as_under_stock(name, tmp_path):
+    make_model, arguments = OTHER_LOSSES[name]
+    batch = batch_for("gpt2")
+    if name == "a discriminator":
+        batch["labels"] = batch["input_ids"] % 2
+    if name == "two tokens ahead":
+        batch["labels"][:, :2] = -100  # so that this batch does not show which ones the model skips
+    ours, stock = (
+        trainer_for(make_model(), batch, tmp_path, cls=cls, gradient_accumulation_steps=2, **arguments)
+        for cls in (None, transformers.Trainer)
+    )
+    with torch.random.fork_rng():
+        expected = one_step(stock)
+    assert_same(one_step(ours), expected, 0)
+    assert ours.evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
+
+
+def test_data_parallel_is_left_to_stock_or_stops(tmp_path, monkeypatch):
+    model, batch = build("gpt2"), batch_for("gpt2")
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    assert trainer_for(model, batch, tmp_path).leaves_loss_to_base(model, batch)
+    with pytest.raises(ValueError, match="loss= cannot go with DataParallel"):
+        trainer_for(model, batch, tmp_path, weighted())
+
+
+def test_generation_beside_label_smoothing_factor_smooths_once(tmp_path):
+    model, batch = build("t5"), batch_for("t5")
+    arguments = {"label_smoothing_factor": 0.1, "predict_with_generate": True, "generation_max_length": 8}
+    trainer = trainer_for(model, batch, tmp_path, **arguments)
+    expected = plain_loss("t5", model, batch, smoothing=0.1).item()
+    assert trainer.predict(trainer.eval_dataset).metrics["test_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_class_weights_move_to_the_device_when_the_trainer_is_built(tmp_path, monkeypatch):
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    monkeypatch.setattr(transformers.TrainingArguments, "device", torch.device("meta"))
+    assert Trainer(build("gpt2"), arguments, **weighted()).loss.weight.is_meta

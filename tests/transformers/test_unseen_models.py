@@ -110,17 +110,48 @@ def test_logits_that_are_used_after_the_loss(said):
     assert "needed by logsumexp" in said()[0]
 
 
-def test_hooks_and_other_heads_see_real_logits(said):
+def test_a_subclass_of_linear_is_not_fused(said):
     class Doubling(nn.Linear):
         def forward(self, input):
             return super().forward(input) * 2
 
-    hooked, subclassed, batch = Unseen(), Unseen(), batch_for("gpt2")
-    hooked.head.register_forward_hook(lambda module, inputs, z: z * 2 if isinstance(z, torch.Tensor) else z)
-    subclassed.head = Doubling(8, CLASSES)
-    for model in (hooked, subclassed):
+    model, batch = Unseen(), batch_for("gpt2")
+    model.head = Doubling(8, CLASSES)
+    assert_same(outcome(model, model_loss(model, batch)), outcome(model, model(**batch)["loss"]))
+    assert "no plain Linear head is called" in said()[0]
+
+
+def swap_weight(module, *_):
+    module.weight.data = module.weight.data.flip(0)
+
+
+# The hook before the head, the one after it, and whether the head stays fused.
+HOOKS = {
+    "watching": (lambda *_: None, lambda module, inputs, z: setattr(module, "seen", z.shape), True),
+    "changing the input": (lambda module, inputs: inputs[0] * 2, lambda *_: None, True),
+    "reading the values": (lambda *_: None, lambda module, inputs, z: setattr(module, "seen", z.max()), False),
+    "changing tensors": (lambda *_: None, lambda _, inputs, z: z * 2 if isinstance(z, torch.Tensor) else z, False),
+    "lending a weight": (swap_weight, swap_weight, False),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_hooks_on_the_head_act_as_they_do_on_logits(name, said):
+    model, batch = Unseen(), batch_for("gpt2")
+    before, after, is_fused = HOOKS[name]
+    with model.head.register_forward_pre_hook(before), model.head.register_forward_hook(after):
         assert_same(outcome(model, model_loss(model, batch)), outcome(model, model(**batch)["loss"]))
-    assert ["takes its logits" in message for message in said()] == [True, True]
+    (message,) = said()
+    assert ("is fused" in message) == is_fused
+    model_loss(model, batch)
+    assert "is fused" in said()[-1]
+
+
+def test_a_backward_hook_on_the_head_gets_the_gradient_of_real_logits():
+    model, batch, shapes = Unseen(), batch_for("gpt2"), []
+    model.head.register_full_backward_hook(lambda module, inputs, outputs: shapes.append(outputs[0].shape))
+    model_loss(model, batch).backward()
+    assert shapes == [(4, 6, CLASSES)]
 
 
 def written_shift(logits, labels):
@@ -172,6 +203,7 @@ def test_weights_follow_their_labels(name):
     [
         (lambda z, y: flat_loss(z, y, label_smoothing=0.1), "own loss has class weights or smoothing"),
         (lambda z, y: sum(flat_loss(z[row], y[row], reduction="sum") for row in range(4)) / 16, "from pieces"),
+        (lambda z, y: sum(flat_loss(z[row], y[row]) for row in range(4)) / 4, "from pieces"),
         (lambda z, y: flat_loss(z, F.pad(y[:, 1:], (0, 1), value=2)), "labels that are not in the batch"),
         (lambda z, y: flat_loss(z, y.clamp(min=0) // 2), "no loss to replace"),
     ],

@@ -8,7 +8,6 @@ import transformers
 from tests.transformers.models import gradients, padded, rows_of
 from xentw.transformers import Seq2SeqTrainer, Trainer, model_top_k
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 ONE_STEP = {
     "max_steps": 1,
     "logging_steps": 1,  # The ranks' losses are gathered only when they are logged.
@@ -56,7 +55,7 @@ def one_step(trainer):
 
 
 def taught_by(teacher, examples, k):
-    """The examples with a saved teacher's columns, as lists."""
+    """The examples with only the two columns that a saved teacher needs, made an example at a time."""
     taught = []
     for example in examples:
         top = model_top_k(teacher, padded([example]), k)

@@ -1,3 +1,3 @@
-from tests.transformers.conftest import quick_collections, said
+from tests.transformers.conftest import own_datasets_cache, quick_collections, said
 
-__all__ = ["quick_collections", "said"]
+__all__ = ["own_datasets_cache", "quick_collections", "said"]

@@ -1,10 +1,12 @@
 import copy
 import math
 import warnings
+from unittest import mock
 
 import datasets
 import peft
 import pytest
+import torch
 import torch.nn.functional as F
 import transformers
 import trl
@@ -23,10 +25,12 @@ from tests.transformers.models import (
     plain_loss,
     ragged_examples,
     scored,
+    tokenizer,
 )
-from tests.transformers.training import one_step, taught_by
+from tests.transformers.teachers.test_matching import OTHER_IDS
+from tests.transformers.training import one_step
 from tests.trl.training import chat_tokenizer, chats, log_of, sft_trainer
-from xentw.transformers import model_loss
+from xentw.transformers import model_loss, teach
 
 LAYOUTS = {
     "padded": {},
@@ -78,7 +82,7 @@ def test_weights_and_a_saved_teacher_follow_their_labels(layout, tmp_path):
     student, teacher, rows = build("llama"), build("llama", seed=1), weighted_examples()
     loss = xentw.CrossEntropyLoss(class_weight(), label_smoothing=0.1)
     expected = outcome(student, model_loss(student, padded(rows), loss, teacher=teacher))
-    for data, options in ((taught_by(teacher, rows, CLASSES), {}), (rows, {"teacher": teacher})):
+    for data, options in ((teach(rows, teacher, CLASSES), {}), (rows, {"teacher": teacher})):
         trainer = sft_trainer(
             copy.deepcopy(student), data, tmp_path, {"loss": loss, **options}, **ONE_UPDATE, **LAYOUTS[layout]
         )
@@ -191,7 +195,7 @@ def test_metrics_get_the_logits(tmp_path):
     assert sft_trainer(build("llama"), ragged_examples(), tmp_path, options).evaluate()["eval_classes"] == CLASSES
 
 
-def test_case_87_no_labels_give_nan(tmp_path):
+def test_no_labels_give_nan(tmp_path):
     rows = [{**row, "labels": [-100 for _ in row["labels"]]} for row in ragged_examples()]
     assert math.isnan(sft_trainer(build("llama"), rows, tmp_path, max_length=None).evaluate()["eval_loss"])
 
@@ -214,10 +218,120 @@ def test_mixing_the_plain_trainer_with_trls_stops(bases):
         type("Mixed", bases, {})
 
 
-def test_the_manuals_example(tmp_path, monkeypatch):
+def prompts_and_completions():
+    return [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in chats(4)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments"),
+    [
+        (chats(4), {"assistant_only_loss": True, "packing": True, "max_length": 24}),
+        (chats(4), {"max_length": 6}),
+        (prompts_and_completions(), {}),
+        ([{"prompt": "w5 w6 ", "completion": "w7 "}, {"prompt": "w8 ", "completion": "w9 w10 w2"}], {}),
+        ([{"text": "w5 w6 w7 "}, {"text": "w8 w9 w2"}], {}),
+    ],
+)
+def test_a_teacher_saved_from_text_teaches_as_the_live_one(rows, arguments, tmp_path):
+    teacher, options = build("gemma2", seed=1), {"distillation_temperature": 2.0}
+    data = teach(rows, teacher, CLASSES, temperature=2.0, tokenizer=chat_tokenizer())
+    saved = sft_trainer(build("llama"), data, tmp_path, options, **ONE_UPDATE, **arguments)
+    live = sft_trainer(build("llama"), rows, tmp_path, options | {"teacher": teacher}, **ONE_UPDATE, **arguments)
+    assert_same(one_step(saved), one_step(live))
+
+
+def test_teach_takes_rows_that_trl_has_packed(tmp_path):
+    teacher, packing = build("llama", seed=1), {"packing": True, "max_length": 24}
+    live = sft_trainer(build("llama"), chats(4), tmp_path, {"teacher": teacher}, **packing)
+    data = teach(live.train_dataset, teacher, CLASSES)
+    saved = sft_trainer(build("llama"), data, tmp_path, dataset_kwargs={"skip_prepare_dataset": True})
+    assert saved.evaluate()["eval_loss"] == pytest.approx(live.evaluate()["eval_loss"], rel=1e-5)
+
+
+def test_what_a_teacher_was_saved_with_is_checked_after_packing(tmp_path):
+    teacher, packing = build("llama"), {"packing": True, "max_length": 24}
+    hot = teach(ragged_examples(), teacher, 2, temperature=2.0)
+    for data, arguments in ((hot, packing), (trl.pack_dataset(hot, 24), {})):
+        with pytest.raises(ValueError, match="saved at the temperature 2"):
+            sft_trainer(build("llama"), data, tmp_path, **arguments).train()
+    foreign = teach(ragged_examples(), teacher, 2, tokenizer=tokenizer(ids=OTHER_IDS))
+    with pytest.raises(ValueError, match="saved with another tokenizer"):
+        sft_trainer(build("llama"), foreign, tmp_path, **packing).train()
+    words = chat_tokenizer()
+    words.chat_template = words.chat_template.replace("w5", "w6")
+    with pytest.raises(ValueError, match="the teacher read other tokens than the trainer makes"):
+        sft_trainer(build("llama"), teach(chats(2), teacher, 2, tokenizer=words), tmp_path, **packing)
+
+
+def test_an_adapter_on_the_head_is_trained(tmp_path):
+    model, rows = build("lora-on-head"), ragged_examples()
+    expected = outcome(model, plain_loss("llama", model, padded(rows)))
+    model.zero_grad()
+    assert_same(one_step(sft_trainer(model, rows, tmp_path, **ONE_UPDATE)), expected)
+    with pytest.raises(ValueError, match="lm_head"):
+        sft_trainer(build("lora-on-head"), rows, tmp_path, cls=trl.SFTTrainer)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"packing": True, "max_length": 12}])
+@pytest.mark.parametrize("by_label", [False, True])
+def test_the_unweighted_part_of_a_joined_data_set_weighs_one(arguments, by_label, tmp_path):
+    model, rows = build("llama"), weighted_examples()
+    for index, row in enumerate(rows):
+        if index < 3 or not by_label:
+            row["position_weight"] = [1.0 if index < 3 else 2.0 * index] * len(row["labels"])
+    expected = outcome(model, plain_loss("llama", model, padded(rows)))
+    weighted = rows[3:] if by_label else [{**row, "position_weight": row["position_weight"][0]} for row in rows[3:]]
+    data = datasets.concatenate_datasets([datasets.Dataset.from_list(part) for part in (ragged_examples(3), weighted)])
+    model.zero_grad()
+    assert_same(one_step(sft_trainer(model, data, tmp_path, **ONE_UPDATE, **arguments)), expected)
+
+
+def test_a_weight_that_would_cancel_in_every_update_stops(tmp_path):
+    rows = [{**row, "position_weight": 0.5} for row in chats(2)]
+    with pytest.raises(ValueError, match='pass normalize_by="tokens"'):
+        sft_trainer(build("llama"), rows, tmp_path, per_device_train_batch_size=1).train()
+
+
+class OffloadingOnTheCpu(torch.autograd.graph.save_on_cpu):
+    """TRL's own needs an accelerator. Its hooks on the head are still the real ones."""
+
+    def __init__(self, **options):
+        super().__init__()
+
+    def update_model_params(self, model):
+        pass
+
+
+def test_activation_offloading_stays_fused(tmp_path, said, monkeypatch):
+    monkeypatch.setattr("trl.models.activation_offloading.OffloadActivations", OffloadingOnTheCpu)
+    model, rows = build("llama"), ragged_examples()
+    expected = outcome(model, plain_loss("llama", model, padded(rows)))
+    model.zero_grad()
+    assert_same(one_step(sft_trainer(model, rows, tmp_path, activation_offloading=True, **ONE_UPDATE)), expected)
+    assert model.lm_head._forward_hooks
+    assert "is fused" in said()[0]
+
+
+def test_building_a_trainer_reports_nothing_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    send = mock.Mock()
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", send)
+    for cls, reports in ((xentw.trl.SFTTrainer, 0), (trl.SFTTrainer, 1)):
+        sft_trainer(build("llama"), ragged_examples(), tmp_path, cls=cls)
+        assert send.call_count == reports
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples.save("HuggingFaceTB/SmolLM2-135M-Instruct", build("llama"), chat_tokenizer())
-    namespace = {}
+    examples.save(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        build("llama", vocab_size=70, num_hidden_layers=4),
+        chat_tokenizer(range(70)),
+    )
+    namespace = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "teach": teach}
     exec(examples.CHAT, namespace)
     assert isinstance(namespace["trainer"], transformers.Trainer)
     assert namespace["trainer"].state.global_step == 3
+    exec(examples.SAVED_CHAT_TEACHER, namespace)
+    assert namespace["trainer"].state.global_step == 3
+    assert math.isfinite(namespace["trainer"].evaluate(namespace["taught"])["eval_distillation_loss"])

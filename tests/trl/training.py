@@ -1,17 +1,14 @@
 """TRL's trainer and ours, on tiny models."""
 
-import os
-
 import datasets
 import huggingface_hub.constants
 import trl
 
-from tests.transformers.models import tokenizer
+from tests.transformers.models import CLASSES, tokenizer
 from tests.transformers.training import ONE_STEP
 from xentw.trl import SFTTrainer
 
 # The hub's client may have read its environment before a test could set it.
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 datasets.disable_progress_bars()
 
@@ -23,8 +20,8 @@ CHAT_TEMPLATE = (
 )
 
 
-def chat_tokenizer():
-    words = tokenizer()
+def chat_tokenizer(ids=range(CLASSES)):
+    words = tokenizer(ids=ids)
     words.chat_template = CHAT_TEMPLATE
     return words
 

@@ -1,20 +1,49 @@
-"""A batch: the model's arguments, and xentw's columns beside them."""
+"""A batch: the model's arguments, xentw's columns beside them, and what its labels add to the divisor of a mean."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xentw import TopK
-from xentw.transformers.labels import NOWHERE, Answer, are_classes, track
+from xentw import CrossEntropyLoss, TopK
+from xentw.transformers.labels import IGNORED, NOWHERE, Answer, are_classes, track
 
 Batch = Mapping[str, Any]  # whatever the model takes
+Normalizer = Literal["weights", "tokens"]
+
 POSITION_WEIGHT = "position_weight"
 TEACHER_CLASSES = "teacher_classes"
 TEACHER_LOG_PROBS = "teacher_log_probs"
-COLUMNS = (POSITION_WEIGHT, TEACHER_CLASSES, TEACHER_LOG_PROBS)
+TEACHER_LOG_REST = "teacher_log_rest"
+# What a saved teacher was made with. Each has an entry for each label, so that it can be packed as the labels are.
+TEACHER_TEMPERATURE = "teacher_temperature"
+TEACHER_VOCABULARY = "teacher_vocabulary"
+TEACHER_LABEL_NAMES = "teacher_label_names"
+MADE_WITH = (TEACHER_TEMPERATURE, TEACHER_VOCABULARY, TEACHER_LABEL_NAMES)
+COLUMNS = (POSITION_WEIGHT, TEACHER_CLASSES, TEACHER_LOG_PROBS, TEACHER_LOG_REST, *MADE_WITH)
+TEACHER_INPUT_IDS = "teacher_input_ids"  # in a data set that `teach` has tokenised
+IS_CHECKED = "teacher_is_checked"  # in a batch whose collator has checked what its examples were made with
+
+
+class Faults:
+    """Checks of a batch whose outcome is read later, since reading it makes the host wait for the device."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Tensor] = {}
+
+    def note(self, is_found: Tensor, message: str) -> None:
+        """`is_found` is one boolean."""
+        earlier = self._found.get(message)
+        self._found[message] = is_found if earlier is None else earlier | is_found
+
+    def raise_if_any(self) -> None:
+        found, self._found = self._found, {}
+        for message, is_found in found.items():
+            if is_found:
+                raise ValueError(message)
 
 
 def columns_of(batch: Batch) -> list[str]:
@@ -22,19 +51,14 @@ def columns_of(batch: Batch) -> list[str]:
 
 
 def without_columns(batch: Batch) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name not in COLUMNS}
+    return {name: value for name, value in batch.items() if name not in (*COLUMNS, TEACHER_INPUT_IDS, IS_CHECKED)}
 
 
 def labels_of(batch: Batch) -> Tensor:
     labels = batch.get("labels")
     if are_classes(labels):
         return labels
-    if labels is None:
-        found = "none"
-    elif isinstance(labels, Tensor):
-        found = str(labels.dtype)
-    else:
-        found = type(labels).__name__
+    found = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
     raise ValueError(
         f"the batch needs 'labels' that are a tensor of integers, but has {found}; "
         "regression, multi-label and span tasks need the model's own loss"
@@ -61,10 +85,10 @@ def position_weights(batch: Batch) -> Tensor | None:
 
 def saved_teacher(batch: Batch) -> TopK | None:
     """The batch's saved teacher, with a row for each of its flattened labels."""
-    present = [name for name in (TEACHER_CLASSES, TEACHER_LOG_PROBS) if batch.get(name) is not None]
+    present = [name for name in columns_of(batch) if name != POSITION_WEIGHT]
     if not present:
         return None
-    if len(present) == 1:
+    if TEACHER_CLASSES not in present or TEACHER_LOG_PROBS not in present:
         raise ValueError(f"a saved teacher needs both {TEACHER_CLASSES} and {TEACHER_LOG_PROBS}, not only {present}")
     labels = labels_of(batch)
     classes = torch.as_tensor(batch[TEACHER_CLASSES], device=labels.device)
@@ -74,7 +98,10 @@ def saved_teacher(batch: Batch) -> TopK | None:
             f"{TEACHER_CLASSES} and {TEACHER_LOG_PROBS} must have the labels' shape {tuple(labels.shape)} and one "
             f"more axis, but they have shapes {tuple(classes.shape)} and {tuple(log_probs.shape)}"
         )
-    return TopK(classes.flatten(0, -2), log_probs.flatten(0, -2))
+    log_rest = None
+    if TEACHER_LOG_REST in present:
+        log_rest = torch.as_tensor(batch[TEACHER_LOG_REST], device=labels.device).reshape(labels.numel())
+    return TopK(classes.flatten(0, -2), log_probs.flatten(0, -2), log_rest)
 
 
 def tracked_inputs(batch: Batch, answer: Answer) -> dict[str, Any]:
@@ -83,11 +110,15 @@ def tracked_inputs(batch: Batch, answer: Answer) -> dict[str, Any]:
     labels = labels_of(batch)
     inputs["labels"] = track(labels, _origin(labels), answer)
     if batch.get("shift_labels") is not None:  # A causal model scores these as they are.
-        inputs["shift_labels"] = track(batch["shift_labels"], shifted_origin(batch), answer)
+        inputs["shift_labels"] = track(batch["shift_labels"], _shifted_origin(batch), answer)
     return inputs
 
 
-def shifted_origin(batch: Batch) -> Tensor:
+def _origin(labels: Tensor) -> Tensor:
+    return torch.arange(labels.numel(), device=labels.device).view(labels.shape)
+
+
+def _shifted_origin(batch: Batch) -> Tensor:
     """Where each of the batch's `shift_labels` stands in its flattened labels."""
     shifted = batch["shift_labels"]
     origin = F.pad(_origin(labels_of(batch))[..., 1:], (0, 1), value=NOWHERE)
@@ -98,10 +129,6 @@ def shifted_origin(batch: Batch) -> Tensor:
     return origin.reshape(shifted.shape)
 
 
-def _origin(labels: Tensor) -> Tensor:
-    return torch.arange(labels.numel(), device=labels.device).view(labels.shape)
-
-
 def _kept_positions(rows: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     if isinstance(logits_to_keep, int):
         return rows[:, -logits_to_keep:]
@@ -110,3 +137,56 @@ def _kept_positions(rows: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     if logits_to_keep.dtype == torch.bool:
         return rows[logits_to_keep]
     return rows.take_along_dim(logits_to_keep, dim=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divisor:
+    """The divisor of a mean over batches that have not been run. Only the model's forward shows which one applies."""
+
+    with_first: Tensor  # if the model scores each row's first label
+    without_first: Tensor  # if it does not, as a causal model
+
+    @classmethod
+    def fixed(cls, number: float | Tensor) -> "Divisor":
+        value = torch.as_tensor(number)
+        if value.numel() != 1:
+            raise ValueError(f"denominator must be one number, not shape {tuple(value.shape)}")
+        return cls(with_first=value.reshape(()), without_first=value.reshape(()))
+
+    def chosen(self, holds_first: Tensor) -> Tensor:
+        device = holds_first.device
+        return torch.where(holds_first, self.with_first.to(device), self.without_first.to(device))
+
+
+def ignore_index_of(loss: CrossEntropyLoss) -> int:
+    return IGNORED if loss.ignore_index is None else loss.ignore_index
+
+
+def label_weights(
+    loss: CrossEntropyLoss,
+    normalize_by: Normalizer,
+    labels: Tensor,
+    position_weight: Tensor | None,
+    void_labels: Sequence[int] = (),
+) -> Tensor:
+    """Each label's part of the divisor. A label out of range is left for the loss to report."""
+    weights = torch.ones_like(labels, dtype=torch.float32)
+    if normalize_by == "weights" and position_weight is not None:
+        weights = position_weight
+    if normalize_by == "weights" and loss.weight is not None:
+        weights = weights * loss.weight.to(labels.device)[labels.long().clamp(0, len(loss.weight) - 1)]
+    for skipped in {IGNORED, ignore_index_of(loss), *void_labels}:
+        weights = weights.masked_fill(labels.long() == skipped, 0)
+    return weights
+
+
+def batch_divisor(
+    loss: CrossEntropyLoss, normalize_by: Normalizer, batch: Batch, void_labels: Sequence[int]
+) -> Divisor:
+    position_weight = position_weights(batch)
+    weights = label_weights(loss, normalize_by, labels_of(batch), position_weight, void_labels)
+    later = weights[..., 1:]
+    if batch.get("shift_labels") is not None:
+        shifted_weight = None if position_weight is None else position_weight.flatten()[_shifted_origin(batch)]
+        later = label_weights(loss, normalize_by, batch["shift_labels"], shifted_weight, void_labels)
+    return Divisor(with_first=weights.sum(), without_first=later.sum())

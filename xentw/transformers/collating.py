@@ -1,60 +1,74 @@
 """Padding and packing xentw's columns as the user's data collator does the labels."""
 
 import inspect
-from collections.abc import Mapping, Sequence, Sized
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xentw import TopK
-from xentw._compat.transformers_trainer import Collator
+from xentw._compat.transformers import Collator
 from xentw.transformers.batches import (
     COLUMNS,
+    IS_CHECKED,
     POSITION_WEIGHT,
     TEACHER_CLASSES,
     TEACHER_LOG_PROBS,
+    TEACHER_LOG_REST,
+    Batch,
     without_columns,
 )
+from xentw.transformers.labels import IGNORED
 
 Example = Mapping[str, Any]  # a row of the user's data set
-LABEL_COUNTS = "labels_in_each_example"  # of a batch whose examples are joined into one row
+LABEL_COLUMNS = ("labels", "label", "label_ids")  # transformers' collators take each for the labels
 _MOST_PROBABILITY = 1.05  # of a label's saved classes together: 1, and what rounding to bfloat16 can add
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnCollator:
+    """The user's collator, with xentw's columns added to its batches."""
+
     collate: Collator
-    counts_labels: bool = False  # whether to add LABEL_COUNTS where the examples are joined
+    check_saved: Callable[[Example], None]  # raises if the example's saved teacher was made for another student
 
     def __call__(self, examples: list[Any]) -> Any:
         present = {name for row in examples if isinstance(row, Mapping) for name in COLUMNS if name in row}
-        if not present and not self.counts_labels:
+        if not present:
             return self.collate(examples)
-        batch = self._collated(examples) if present else self.collate(examples)
+        batch = self._collated(examples)
         if not isinstance(batch, Mapping) or not isinstance(batch.get("labels"), Tensor):
             return batch
         shape = batch["labels"].shape
+        is_taught = bool(present - {POSITION_WEIGHT})
         added = {}
         if POSITION_WEIGHT in present and POSITION_WEIGHT not in batch:
             added[POSITION_WEIGHT] = self._weights(examples, shape)
-        if present - {POSITION_WEIGHT} and TEACHER_CLASSES not in batch:
-            top = self._teacher(examples, shape)
-            added[TEACHER_CLASSES] = top.classes
-            added[TEACHER_LOG_PROBS] = top.log_probs
-        if self.counts_labels and _are_joined(examples, shape):
-            added[LABEL_COUNTS] = torch.tensor([_label_shape(example).numel() for example in examples])
+        if is_taught and TEACHER_CLASSES not in batch:
+            added |= self._teacher(examples, shape)
+        if added and not _runs_library_code(self.collate) and not _keeps_order(examples, batch):
+            raise ValueError(
+                "the data collator's batch does not show the examples in their order, so their columns might go to "
+                f"other examples: let it return {' and '.join(added)} too"
+            )
+        if is_taught:
+            for example in examples:
+                self.check_saved(example)
+            added[IS_CHECKED] = torch.ones(shape[0], dtype=torch.bool)
         return {**batch, **added}
 
     def _collated(self, examples: list[Example]) -> Any:
-        """The user's own collator is shown the columns. Those of transformers and TRL cannot pad them."""
+        """Call the collator. The user's own is shown the columns, which those of transformers and TRL cannot pad."""
         stripped = [without_columns(example) for example in examples]
         if _runs_library_code(self.collate):
             return self.collate(stripped)
         try:
             return self.collate([dict(example) for example in examples])
-        except ValueError:  # A subclass has handed them on to its base class.
+        except (ValueError, TypeError, RuntimeError):  # A subclass has handed them on to its base class.
             if not any(_is_from_library(cls) for cls in type(self.collate).__mro__):
                 raise
             return self.collate(stripped)
@@ -63,18 +77,21 @@ class ColumnCollator:
         weights = [checked_weight(example) for example in examples]
         if len(weights) == shape[0] and all(weight.dim() == 0 for weight in weights):
             return torch.stack(weights)
-        rows = [label_weights_of(example) for example in examples]
-        return self._laid_out(POSITION_WEIGHT, rows, shape, blank=0)
+        return self._laid_out(POSITION_WEIGHT, [label_weights_of(example) for example in examples], shape, blank=0)
 
-    def _teacher(self, examples: list[Example], shape: torch.Size) -> TopK:
+    def _teacher(self, examples: list[Example], shape: torch.Size) -> dict[str, Tensor]:
         tops = [_checked_teacher(example) for example in examples]
-        k = max(top.classes.shape[-1] for top in tops)
-        classes = [_widened(top.classes, k, blank=0) for top in tops]
-        log_probs = [_widened(top.log_probs, k, blank=-torch.inf) for top in tops]
-        return TopK(
-            self._laid_out(TEACHER_CLASSES, classes, shape, blank=0),
-            self._laid_out(TEACHER_LOG_PROBS, log_probs, shape, blank=-torch.inf),
-        )
+        k = max(top.classes.shape[1] for top in tops)
+        classes = [F.pad(top.classes, (0, k - top.classes.shape[1])) for top in tops]
+        log_probs = [F.pad(top.log_probs, (0, k - top.classes.shape[1]), value=-math.inf) for top in tops]
+        columns = {
+            TEACHER_CLASSES: self._laid_out(TEACHER_CLASSES, classes, shape, blank=0),
+            TEACHER_LOG_PROBS: self._laid_out(TEACHER_LOG_PROBS, log_probs, shape, blank=-math.inf),
+        }
+        rests = [top.log_rest for top in tops if top.log_rest is not None]
+        if len(rests) == len(tops):
+            columns[TEACHER_LOG_REST] = self._laid_out(TEACHER_LOG_REST, rests, shape, blank=0)
+        return columns
 
     def _laid_out(self, name: str, rows: list[Tensor], shape: torch.Size, *, blank: float) -> Tensor:
         """`rows` has a tensor for each example, with its labels on the first axis. `shape` is the batch's labels'."""
@@ -82,7 +99,7 @@ class ColumnCollator:
         other_axes = joined.shape[1:]
         if len(joined) == shape.numel():  # of one length, or joined into one row
             return joined.view(*shape, *other_axes)
-        if _are_joined(rows, shape):
+        if are_joined(rows, shape):
             rows = [joined]
         side = _padding_side(self.collate)
         if side is None or len(shape) != 2 or len(rows) != shape[0] or any(len(row) > shape[1] for row in rows):
@@ -95,18 +112,20 @@ class ColumnCollator:
 
 
 def checked_weight(example: Example) -> Tensor:
+    """The example's weight or weights. One that has none, as after joining two data sets, weighs 1."""
     value = example.get(POSITION_WEIGHT)
-    weight = None if value is None or isinstance(value, str) else torch.as_tensor(value, dtype=torch.float32)
-    if weight is None or not (weight.isfinite() & (weight >= 0)).all():
-        raise ValueError(
-            f"every example's {POSITION_WEIGHT} must be numbers that are finite and at least 0, not {value!r}"
-        )
+    entries = [1.0] if value is None else as_list(value)
+    if not all(isinstance(entry, (int, float, list)) for entry in entries):
+        raise ValueError(f"every example's {POSITION_WEIGHT} must be numbers, not {value!r}")
+    weight = torch.as_tensor(1.0 if value is None else value, dtype=torch.float32)
+    if not (weight.isfinite() & (weight >= 0)).all():
+        raise ValueError(f"every example's {POSITION_WEIGHT} must be finite and at least 0, not {value!r}")
     return weight
 
 
 def label_weights_of(example: Example) -> Tensor:
     """A weight for each of the example's flattened labels."""
-    weight, shape = checked_weight(example), _label_shape(example)
+    weight, shape = checked_weight(example), label_shape(example)
     if weight.dim() and weight.shape not in (shape, (shape.numel(),)):
         raise ValueError(
             f"an example has {shape.numel()} labels, but a {POSITION_WEIGHT} of shape {tuple(weight.shape)}"
@@ -118,58 +137,92 @@ def _checked_teacher(example: Example) -> TopK:
     """The example's saved teacher, with a row for each of its flattened labels."""
     if example.get(TEACHER_CLASSES) is None or example.get(TEACHER_LOG_PROBS) is None:
         raise ValueError(f"a saved teacher needs both {TEACHER_CLASSES} and {TEACHER_LOG_PROBS} in every example")
-    if _list_lengths(example[TEACHER_CLASSES]) != _list_lengths(example[TEACHER_LOG_PROBS]):
+    class_lists, log_prob_lists = _lists(example[TEACHER_CLASSES]), _lists(example[TEACHER_LOG_PROBS])
+    if list(map(len, class_lists)) != list(map(len, log_prob_lists)):
         raise ValueError(f"{TEACHER_CLASSES} and {TEACHER_LOG_PROBS} must have lists of the same lengths")
-    classes = _table(example[TEACHER_CLASSES], blank=0)
-    log_probs = _table(example[TEACHER_LOG_PROBS], blank=-torch.inf).float()
-    shape = _label_shape(example)
-    if classes.shape != log_probs.shape or classes.shape[:-1].numel() != shape.numel():
+    classes = _table(class_lists, blank=0)
+    log_probs = _table([_without_nulls(entries) for entries in log_prob_lists], blank=-math.inf).float()
+    count = label_shape(example).numel()
+    if classes.shape != log_probs.shape or classes.shape[:-1].numel() != count:
         raise ValueError(
-            f"an example has {shape.numel()} labels, so {TEACHER_CLASSES} and {TEACHER_LOG_PROBS} need as many lists, "
+            f"an example has {count} labels, so {TEACHER_CLASSES} and {TEACHER_LOG_PROBS} need as many lists, "
             f"but they have shapes {tuple(classes.shape)} and {tuple(log_probs.shape)}"
         )
     if classes.is_floating_point():
         raise ValueError(f"{TEACHER_CLASSES} must be integers, not {classes.dtype}")
-    total = log_probs.exp().sum(-1)
+    total = log_probs.exp().sum(-1).flatten()
     if not (total <= _MOST_PROBABILITY).all():
         raise ValueError(
             f"a label's {TEACHER_LOG_PROBS} add up to a probability of {total.max():g}: "
             "they must be natural logarithms of probabilities, not logits or probabilities"
         )
-    return TopK(classes.long().reshape(shape.numel(), -1), log_probs.reshape(shape.numel(), -1))
+    # The rest only adds precision. It is left out where it does not complete the classes, as when those were cut.
+    log_rest = torch.tensor(_without_nulls(as_list(example.get(TEACHER_LOG_REST))))
+    completes = len(log_rest) == count and bool(((total + log_rest.exp() - 1).abs() < 1e-5).all())
+    return TopK(classes.reshape(count, -1), log_probs.reshape(count, -1), log_rest if completes else None)
 
 
-def _list_lengths(value: Any) -> list[int] | None:
-    """The length of each label's list, which may be None. An array, or a classifier's one list, has no such lists."""
-    if isinstance(value, Sequence) and all(row is None or isinstance(row, Sized) for row in value):
-        return [0 if row is None else len(row) for row in value]
-    return None
+def as_list(value: Any) -> list[Any]:
+    """A column's entries as Python values. None has no entries, and a number is one."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _table(value: Any, *, blank: float) -> Tensor:
-    """The short lists are filled up with `blank`."""
-    lengths = _list_lengths(value)
-    if not lengths:
-        return torch.as_tensor(value)
-    rows = [[] if row is None else list(row) for row in value]
-    width = max(1, *lengths)
-    for row in rows:
-        row.extend(blank for _ in range(width - len(row)))
-    return torch.tensor(rows)
+def _lists(value: Any) -> list[list[Any]]:
+    """A list for each label. A classifier's one list need not be wrapped in another."""
+    entries = as_list(value)
+    if any(isinstance(entry, (int, float)) for entry in entries):
+        return [entries]
+    return [as_list(entry) for entry in entries]
 
 
-def _widened(table: Tensor, width: int, *, blank: float) -> Tensor:
-    return torch.cat([table, table.new_full((len(table), width - table.shape[-1]), blank)], dim=1)
+def _without_nulls(log_probs: list[Any]) -> list[Any]:
+    """Restore -inf, which JSON writes as null."""
+    return [-math.inf if entry is None else entry for entry in log_probs] if None in log_probs else log_probs
 
 
-def _label_shape(example: Example) -> torch.Size:
-    """A language model's collator makes the labels from the input."""
-    labels = next((example[key] for key in ("labels", "label", "label_ids", "input_ids") if key in example), ())
+def _table(lists: list[list[Any]], *, blank: float) -> Tensor:
+    """Stack the lists, and fill the short ones up with `blank`."""
+    width = max([1, *map(len, lists)])
+    return torch.tensor([entries + [blank] * (width - len(entries)) for entries in lists])
+
+
+def label_shape(example: Example) -> torch.Size:
+    """The shape of the example's labels, or of its input, from which a language model's collator makes them."""
+    labels = next((example[name] for name in (*LABEL_COLUMNS, "input_ids") if name in example), ())
     return torch.as_tensor(labels).shape
 
 
-def _are_joined(examples: Sequence[object], shape: torch.Size) -> bool:
+def are_joined(examples: Sequence[object], shape: torch.Size) -> bool:
+    """Whether labels of this shape hold all the examples in one row."""
     return len(shape) == 2 and shape[0] == 1 and len(examples) > 1
+
+
+def _keeps_order(examples: list[Example], batch: Batch) -> bool:
+    """Whether each row of the batch starts or ends as its example does, in the input or else in the labels."""
+    if len(examples) == 1:
+        return True
+    inputs = [name for name in ("input_ids", "input_features", "pixel_values") if name in batch]
+    name = next((name for name in (*inputs, *LABEL_COLUMNS) if name in examples[0]), None)
+    if name is None or isinstance(examples[0][name], str):
+        return False
+    rows = torch.as_tensor(batch[name if name in inputs else "labels"])
+    expected = [torch.as_tensor(example[name], dtype=rows.dtype).flatten() for example in examples]
+    if are_joined(examples, rows.shape):
+        expected = [torch.cat(expected)]
+    versions = [rows]
+    if name == "input_ids" and batch["labels"].shape == rows.shape:  # A masked model's labels have the hidden tokens.
+        versions.append(torch.where(batch["labels"] == IGNORED, rows, batch["labels"]))
+    return len(rows) == len(expected) and any(all(map(_starts_or_ends_with, rows, expected)) for rows in versions)
+
+
+def _starts_or_ends_with(row: Tensor, values: Tensor) -> bool:
+    row = row.flatten()
+    length = min(len(row), len(values))
+    return torch.equal(row[:length], values[:length]) or torch.equal(row[-length:], values[-length:])
 
 
 def _is_from_library(code: object) -> bool:

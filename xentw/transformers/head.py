@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from xentw._compat.transformers_torch import HookCounts, hooks_of, hooks_of_every_module
-from xentw.transformers.logits import PLAIN_TENSORS, DeferredLogits, HeadCall
-from xentw.transformers.models import head_of, is_sharded, unwrapped
+from xentw._compat.torch import hooks_of
+from xentw.transformers.logits import DeferredLogits, HeadCall
+from xentw.transformers.models import PLAIN_TENSORS, head_of, is_sharded, unwrapped
 
 Result = TypeVar("Result")
 HeadTensors = tuple[Tensor, Tensor, Tensor | None]  # hidden, weight and bias, in a container that FSDP looks into
 logger = logging.getLogger("xentw.transformers")
-_HOOKS_OF_FSDP = HookCounts(before_forward=1, after_forward=1)
-_unsound_heads: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+# Why a head's stand-in failed, by the number of forward hooks that saw it: removing a hook earns another try.
+_failures: WeakKeyDictionary[nn.Module, dict[int, str]] = WeakKeyDictionary()
 _logged: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
@@ -25,60 +25,66 @@ class NotFusedError(Exception):
     """The loss was handed real logits, from which it cannot sample a gradient. The caller knows why."""
 
 
-def run_deferred(model: nn.Module, run: Callable[[], Result]) -> Result:
-    """Return `run()`, which calls the model. If the stand-in may have changed the result, run it again without."""
+def run_fused(model: nn.Module, run: Callable[[], Result]) -> Result:
+    """Return `run()`, which calls the model, and log once whether its head was fused."""
     owner = unwrapped(model)
-    head = head_of(owner)
-    if head is None:
-        result = run_with_logits(run, "it has no vocabulary head")
-        _log_once(owner, logging.INFO, "the loss takes its logits, since it has no vocabulary head")
-        return result
-
-    obstacle = _unsound_heads.get(head) or _obstacle(owner, head)
-    if obstacle is None:
-        result, obstacle = _try_deferring(head, run)
-    else:
-        result = run_with_logits(run, obstacle)
-    if obstacle is None:
-        _log_once(owner, logging.INFO, "its head is fused with the loss")
-    else:
-        _log_once(owner, logging.WARNING, f"the loss takes its logits, which costs memory, since {obstacle}")
+    result, obstacle = try_fusing(owner, run)
+    message = "its head is fused with the loss" if obstacle is None else f"the loss takes its logits, since {obstacle}"
+    said = _logged.setdefault(owner, set())
+    if message not in said:
+        said.add(message)
+        costs_memory = obstacle is not None and head_of(owner) is not None
+        logger.log(logging.WARNING if costs_memory else logging.INFO, "%s: %s", type(owner).__name__, message)
     return result
 
 
-def run_with_logits(run: Callable[[], Result], reason: str) -> Result:
-    """Return `run()`, which calls a model whose head is not fused, for that reason."""
+def try_fusing(owner: nn.Module, run: Callable[[], Result]) -> tuple[Result, str | None]:
+    """`run()`, and why the logits were computed, if they were. It is run again if the stand-in may have misled it."""
+    head = head_of(owner)
+    if head is None:
+        return run_with_logits(run, "it has no vocabulary head")
+    modules = _modules_around(owner, head)
+    hook_count = sum(len(hooks_of(module, "forward_hooks")) for module in modules)
+    obstacle = _failures.get(head, {}).get(hook_count) or _obstacle(head, modules)
+    if obstacle is not None:
+        return run_with_logits(run, obstacle)
+
+    calls: list[HeadCall] = []
     try:
-        return run()
+        with _deferring(head, modules, calls):
+            result = run()
+        failure = _why_unsound(calls)
+    except Exception as error:
+        failure = _why_unsound(calls)
+        if failure is None and isinstance(error, NotFusedError):
+            raise _cannot_sample(_why_computed(calls) or "they do not come from its head") from None
+        if failure is None and not (calls and isinstance(error, (TypeError, AttributeError))):
+            raise
+        failure = failure or f"the model needs them as a tensor ({type(error).__name__})"
+    if failure is None:
+        return result, _why_computed(calls)
+    rerun = run_with_logits(run, failure)  # An error that the stand-in did not cause is raised here.
+    _failures.setdefault(head, {})[hook_count] = failure
+    return rerun
+
+
+def run_with_logits(run: Callable[[], Result], reason: str) -> tuple[Result, str]:
+    """`run()`, which calls a model whose head is not fused, and the reason for that."""
+    try:
+        return run(), reason
     except NotFusedError:
         raise _cannot_sample(reason) from None
 
 
-def _cannot_sample(reason: str | None) -> ValueError:
+def _cannot_sample(reason: str) -> ValueError:
     return ValueError(
         f"gradient_samples needs the model's head to be fused with the loss, but the loss takes its logits, since "
         f"{reason}: leave gradient_samples out"
     )
 
 
-def _try_deferring(head: nn.Module, run: Callable[[], Result]) -> tuple[Result, str | None]:
-    """The result, and why the logits were computed after all, if they were."""
-    calls: list[HeadCall] = []
-    try:
-        with _deferring(head, calls):
-            result = run()
-        unsound = next((call.unsound for call in calls if call.unsound), None)
-    except NotFusedError:
-        raise _cannot_sample(_why_computed(calls) or "they do not come from its head") from None
-    except (TypeError, AttributeError) as error:
-        if not calls:
-            raise
-        unsound = f"the model needs them as a tensor ({type(error).__name__})"
-    if unsound is None:
-        return result, _why_computed(calls)
-    result = run_with_logits(run, unsound)  # An error that the stand-in did not cause is raised here.
-    _unsound_heads[head] = unsound
-    return result, unsound
+def _why_unsound(calls: list[HeadCall]) -> str | None:
+    return next((call.unsound for call in calls if call.unsound), None)
 
 
 def _why_computed(calls: list[HeadCall]) -> str | None:
@@ -87,19 +93,27 @@ def _why_computed(calls: list[HeadCall]) -> str | None:
     return next((f"they are needed by {call.needed_by}" for call in calls if call.values), None)
 
 
-def _obstacle(owner: nn.Module, head: nn.Module) -> str | None:
-    """Hooks and wrappers between the head and the loss may treat the stand-in differently, or free the weight."""
-    if hooks_of_every_module() != HookCounts():
-        return "every module has a hook"
+def _modules_around(owner: nn.Module, head: nn.Module) -> list[nn.Module]:
+    """The modules that may return the stand-in: those between the model and the head, the head, and those inside it."""
     path = next((name for name, module in owner.named_modules() if module is head), "").split(".")
     above = [owner.get_submodule(".".join(path[:depth])) for depth in range(1, len(path))]
-    for module in [*above, *head.modules()]:
-        is_sharded_head = module is head and _is_linear(head) and is_sharded(head)
-        expected = _HOOKS_OF_FSDP if is_sharded_head else HookCounts()
-        if hooks_of(module) != expected or "forward" in vars(module):
-            return f"{type(module).__name__} has a hook or a replaced forward"
-        if is_sharded(module) and not is_sharded_head:
-            return f"{type(module).__name__} is sharded apart from the model"
+    return [*above, *head.modules()]
+
+
+def _obstacle(head: nn.Module, modules: list[nn.Module]) -> str | None:
+    """What would free the head's weight before the loss, or cannot be given a stand-in."""
+    if any(hasattr(parameter, "ds_id") for parameter in head.parameters()):
+        return "DeepSpeed frees the head's weight"
+    for module in modules:
+        name = type(module).__name__
+        if "forward" in vars(module):
+            return f"{name} has a replaced forward"
+        if hooks_of(module, "backward_hooks") or hooks_of(module, "backward_pre_hooks"):
+            return f"{name} has a backward hook"
+        if is_sharded(module) and not (module is head and _is_linear(head)):
+            return f"{name} is sharded apart from the model"
+        if is_sharded(module) and len(hooks_of(module, "forward_hooks")) > 1:
+            return f"{name} has a hook beside FSDP's"
     return None
 
 
@@ -108,13 +122,20 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _deferring(head: nn.Module, calls: list[HeadCall]) -> Iterator[None]:
-    # An adapter's wrapper holds the real head, and the stand-in sees whatever the wrapper adds to it.
-    linears = [module for module in head.modules() if isinstance(module, nn.Linear) and _is_linear(module)]
-    classes = max((linear.out_features for linear in linears), default=0)
+def _deferring(head: nn.Module, modules: list[nn.Module], calls: list[HeadCall]) -> Iterator[None]:
+    @torch.compiler.disable
+    def after_hooks(*_arguments: object) -> None:
+        for call in calls:
+            if call.type_was_tested:  # The hook may have skipped what it does to a tensor.
+                call.unsound = "a hook on the head needs them as a tensor"
+
     with ExitStack() as undo:
-        for linear in linears:
-            if linear.out_features == classes:
+        for module in modules:
+            if hooks_of(module, "forward_hooks") and not is_sharded(module):
+                undo.enter_context(module.register_forward_hook(after_hooks))
+        # An adapter's wrapper holds the real head, and the stand-in sees whatever the wrapper adds to it.
+        for linear in head.modules():
+            if isinstance(linear, nn.Linear) and _is_linear(linear):
                 deferral = _Deferral(linear, calls)
                 vars(linear)["forward"] = deferral.forward
                 undo.callback(delattr, linear, "forward")
@@ -124,6 +145,8 @@ def _deferring(head: nn.Module, calls: list[HeadCall]) -> Iterator[None]:
 
 
 class _Deferral:
+    """The forward of a linear layer that returns a stand-in."""
+
     def __init__(self, linear: nn.Linear, calls: list[HeadCall]) -> None:
         self.linear = linear
         self.calls = calls
@@ -150,10 +173,3 @@ class _Deferral:
         call = HeadCall(hidden, weight, bias)
         self.calls.append(call)
         return DeferredLogits(call)
-
-
-def _log_once(owner: nn.Module, level: int, message: str) -> None:
-    said = _logged.setdefault(owner, set())
-    if message not in said:
-        said.add(message)
-        logger.log(level, "%s: %s", type(owner).__name__, message)

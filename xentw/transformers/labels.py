@@ -5,21 +5,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xentw._compat.transformers_torch import as_subclass
+from xentw._compat.torch import as_subclass
 from xentw.engine.options import InputKind
-
-if TYPE_CHECKING:
-    from xentw.transformers.logits import DeferredLogits
+from xentw.transformers.logits import LOSSES, DeferredLogits, map_arguments
 
 IGNORED = -100  # transformers' label for a position with no loss
 NOWHERE = -1  # the origin of a label that the model made up, such as the padding after a shift
-LOSSES: dict[Callable[..., Tensor], InputKind] = {F.cross_entropy: "logits", F.nll_loss: "log_probs"}
 
 _SELECTIONS = frozenset("gather index_select masked_select take take_along_dim".split())
 _MOVES = _SELECTIONS | frozenset(
@@ -36,7 +33,7 @@ _WRITES = frozenset("__setitem__ copy_".split())
 class LossCall:
     """A model's call of `F.cross_entropy` or `F.nll_loss`."""
 
-    scores: "Tensor | DeferredLogits"
+    scores: Tensor | DeferredLogits
     labels: "TrackedLabels"
     input_kind: InputKind
     reduction: str
@@ -47,6 +44,10 @@ class LossCall:
         """One class a position, with `ignore_index` at those that the model skips."""
         target = self.labels.plain.flatten().long()
         return target.masked_fill(target == self.ignore_index, ignore_index)
+
+    def origin(self) -> Tensor:
+        """For each position, the index of its label in the batch's flattened labels."""
+        return self.labels.origin.flatten()
 
     def blank_result(self) -> Tensor:
         """Zeros in the shape of what the model expects back."""
@@ -72,7 +73,7 @@ class TrackedLabels(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if calls_the_loss(func, args):
+        if func in LOSSES and isinstance(args[1], TrackedLabels):
             return _answer(func, *args, **(kwargs or {}))
         return _follow(func, args, kwargs or {})
 
@@ -91,28 +92,11 @@ def are_classes(labels: object) -> TypeGuard[Tensor]:
     return isinstance(labels, Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool
 
 
-def calls_the_loss(func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    if func not in LOSSES:
-        return False
-    _scores, labels, *_rest = args
-    return isinstance(labels, TrackedLabels)
-
-
-def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map_arguments(function, item) for item in value)
-    if type(value) is dict:
-        return {key: map_arguments(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def untracked(value: Any) -> Any:
+def _untracked(value: Any) -> Any:
     return map_arguments(lambda item: item.plain if isinstance(item, TrackedLabels) else item, value)
 
 
-def _answer(
-    func: Callable[..., Tensor], scores: "Tensor | DeferredLogits", labels: TrackedLabels, **options: Any
-) -> Tensor:
+def _answer(func: Callable[..., Tensor], scores: Any, labels: TrackedLabels, **options: Any) -> Tensor:
     call = LossCall(
         scores=scores,
         labels=labels,
@@ -126,7 +110,7 @@ def _answer(
 
 def _follow(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the function on the plain labels, and do the same to their origins if it only rearranges them."""
-    result = func(*untracked(args), **untracked(kwargs))
+    result = func(*_untracked(args), **_untracked(kwargs))
     if not args:
         return result
     name = getattr(func, "__name__", "")
@@ -144,12 +128,12 @@ def _follow(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     first = source.holds_first() if _selects_by_value(name, rest) else source.first_before_selection
     if name in _WRITES:
         *index, written = rest
-        func(source.origin, *untracked(index), written.origin if isinstance(written, TrackedLabels) else NOWHERE)
+        func(source.origin, *_untracked(index), written.origin if isinstance(written, TrackedLabels) else NOWHERE)
         source.first_before_selection = first
         return None if result is None else source
     if name in _MOVES:
         move = Tensor.reshape if name == "view" else func
-        origin = move(source.origin, *untracked(rest), **untracked(kwargs))
+        origin = move(source.origin, *_untracked(rest), **_untracked(kwargs))
     elif name in _JOINS:
         pieces = [item.origin if isinstance(item, TrackedLabels) else _nowhere(item) for item in subject]
         origin = func(pieces, *rest, **kwargs)

@@ -6,73 +6,61 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from xentw.transformers.scoring import Term
+from xentw.transformers.scoring import ScoredLabels
 
-_SUMS = ("batches", "labels", "nll", "correct", "weight", "loss", "taught_weight", "xent", "distillation")
+# The sum that each logged sum is divided by.
+_DIVISORS = {
+    "loss": "weight",
+    "nll_loss": "labels",
+    "token_accuracy": "labels",
+    "xent_loss": "taught_weight",
+    "distillation_loss": "taught_weight",
+}
+_SUMS = ("batches", "labels", "weight", "taught_weight", *_DIVISORS)
 
 
-class Totals:
+class LogSums:
     """Sums over the batches of one rank."""
 
     def __init__(self, device: torch.device) -> None:
         self._sums = torch.zeros(len(_SUMS), dtype=widest_float(device), device=device)
 
-    def add_update_part(self, term: Term) -> None:
+    def add_update_part(self, scored: ScoredLabels, share: Tensor | None) -> None:
         """Add a batch of training. Each update counts alike, as it does in the `loss` that transformers logs."""
-        weight = term.weight.sum()
-        share = 1.0 if term.share is None else term.share
-        scale = torch.where(weight > 0, share / weight, 0)
-        self._add(term, term.kept, scale=scale, loss=weight.new_zeros(()))
+        weight = scored.weight.sum()
+        scale = torch.where(weight > 0, (1.0 if share is None else share) / weight, 0)
+        self._add(scored.values | {"weight": scored.weight}, scored.kept, scale)
 
-    def add_evaluated(self, term: Term, loss: Tensor, counts: Tensor) -> None:
-        """Add the positions of a batch that `counts` marks. What `loss` has beyond the term is spread by weight."""
-        assert term.losses is not None
-        mean = term.mean.detach()
+    def add_evaluated(self, scored: ScoredLabels, loss: Tensor, counts: Tensor) -> None:
+        """Add the positions that `counts` marks. What `loss` has beyond the cross entropy is spread by weight."""
+        mean = scored.mean.detach()
         loss = loss.to(mean.device)
         added = torch.where(loss == mean, 0, loss - mean)  # not inf - inf
-        total = _sum_where(counts, term.losses + added * term.weight)
-        self._add(term, term.kept & counts, scale=1.0, loss=total)
+        losses = scored.values["loss"] + added * scored.weight
+        self._add(scored.values | {"weight": scored.weight, "loss": losses}, scored.kept & counts, 1.0)
 
-    def _add(self, term: Term, counts: Tensor, *, scale: Tensor | float, loss: Tensor) -> None:
-        outcome = term.outcome
-        weight = _sum_where(counts, term.weight)
-        sums = dict.fromkeys(_SUMS, weight.new_zeros(()))
-        sums["batches"] = weight.new_ones(())
+    def _add(self, values: dict[str, Tensor], counts: Tensor, teachers_scale: Tensor | float) -> None:
+        sums = {name: torch.where(counts, values[name], 0).sum() for name in _SUMS if name in values}
         sums["labels"] = counts.sum()
-        sums["nll"] = _sum_where(counts, outcome.nll)
-        sums["correct"] = (counts & (outcome.prediction == term.target)).sum()
-        sums["weight"] = weight
-        sums["loss"] = loss
-        if outcome.cross_entropy is not None and outcome.divergence is not None:
-            sums["taught_weight"] = weight * scale
-            sums["xent"] = _sum_where(counts, outcome.cross_entropy) * scale
-            sums["distillation"] = _sum_where(counts, outcome.divergence) * scale
-        self._sums += torch.stack([value.to(self._sums) for value in sums.values()])
+        sums["batches"] = counts.new_ones(())
+        if "distillation_loss" in sums:
+            sums["taught_weight"] = sums["weight"]
+            for name in ("taught_weight", "xent_loss", "distillation_loss"):
+                sums[name] = sums[name] * teachers_scale
+        zero = self._sums.new_zeros(())
+        self._sums += torch.stack([sums.get(name, zero).to(self._sums) for name in _SUMS])
 
     def means(self, accelerator: Accelerator) -> dict[str, float]:
-        """Over all ranks, each of which must call this. It is empty if none has added a batch."""
+        """The means over all ranks, each of which must call this. It is empty if none has added a batch."""
         sums = dict(zip(_SUMS, accelerator.reduce(self._sums, "sum").tolist(), strict=True))
-        if not sums["batches"]:
-            return {}
-        means = {
-            "loss": _mean(sums["loss"], sums["weight"]),
-            "nll_loss": _mean(sums["nll"], sums["labels"]),
-            "token_accuracy": _mean(sums["correct"], sums["labels"]),
-        }
-        if sums["taught_weight"]:
-            means["xent_loss"] = sums["xent"] / sums["taught_weight"]
-            means["distillation_loss"] = sums["distillation"] / sums["taught_weight"]
+        means = {}
+        for name, divisor in _DIVISORS.items():
+            if sums[divisor]:
+                means[name] = sums[name] / sums[divisor]
+            elif sums["batches"] and divisor != "taught_weight":
+                means[name] = math.nan  # 0 would be the best loss there is.
         return means
 
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
-
-
-def _sum_where(condition: Tensor, values: Tensor) -> Tensor:
-    return torch.where(condition, values, 0).sum()
-
-
-def _mean(total: float, count: float) -> float:
-    """NaN for a mean of nothing: 0 would be the best loss there is."""
-    return total / count if count else math.nan

@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from xentw import Projection
 from xentw._compat.torch import version_of
-from xentw.transformers.labels import calls_the_loss, map_arguments, untracked
+from xentw.engine.options import InputKind
+from xentw.transformers.models import PLAIN_TENSORS
 
-PLAIN_TENSORS = (Tensor, nn.Parameter)
+LOSSES: dict[Callable[..., Tensor], InputKind] = {F.cross_entropy: "logits", F.nll_loss: "log_probs"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class _Operation:
     others: tuple[Any, ...]
     kwargs: dict[str, Any]
     logits_come_last: bool
+    parent: int  # the index of the logits among the head call's values
 
     def __call__(self, logits: Tensor) -> Any:
         if self.logits_come_last:
@@ -40,12 +42,6 @@ class _Operation:
     def operand(self) -> object:
         """The other argument, if there is exactly one."""
         return self.others[0] if len(self.others) == 1 and not self.kwargs else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Step:
-    parent: int  # the index of the value that the operation takes
-    operation: _Operation
 
 
 class HeadCall:
@@ -59,27 +55,32 @@ class HeadCall:
         is_lowered = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
         self.dtype = torch.get_autocast_dtype(kind) if is_lowered else weight.dtype
         self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), is_lowered)
-        self.steps: list[_Step] = []
+        self.steps: list[_Operation] = []
         self.values: list[Tensor] = []  # the head's logits, and then the result of each step
         self.needed_by: str | None = None
         self.unsound: str | None = None  # why the stand-in may have changed the model's result
-        self._with_gradients = torch.is_grad_enabled()
-        self._hidden_version = version_of(hidden)
+        self.type_was_tested = False  # by `isinstance`, on a stand-in
+        self._state_at_call = self._state()
+
+    def _state(self) -> tuple[object, ...]:
+        # Gradients are off inside an autograd.Function, which would take the stand-in for a constant.
+        return torch.is_grad_enabled(), version_of(self.hidden), version_of(self.weight), self.weight.data_ptr()
 
     def is_pending(self) -> bool:
-        # Gradients are off inside an autograd.Function, which would take the stand-in for a constant.
-        if torch.is_grad_enabled() != self._with_gradients or version_of(self.hidden) != self._hidden_version:
-            self.unsound = "the model uses the logits outside autograd, or changes the head's input in place"
+        """Whether the logits have not been computed, and would still be those of the call."""
+        if self._state() != self._state_at_call:
+            self.unsound = "the model uses the logits outside autograd, or changes the head's input or weight"
         return not self.values and self.unsound is None
 
     def value(self, index: int, needed_by: str) -> Tensor:
+        """The real tensor that the stand-in with this index stands for."""
         self.is_pending()
         if not self.values:  # All at once, so that a later change in place reaches only what it would have reached.
             self.needed_by = needed_by
             with self.autocast():
                 self.values.append(F.linear(self.hidden, self.weight, self.bias))
             for step in self.steps:
-                self.values.append(step.operation(self.values[step.parent]))
+                self.values.append(step(self.values[step.parent]))
         return self.values[index]
 
 
@@ -95,6 +96,8 @@ class _Form:
 
 
 class DeferredLogits:
+    """One of a head call's values, not yet computed."""
+
     def __init__(self, call: HeadCall, form: _Form | None = None, position: int = 0) -> None:
         self._call = call
         self._form = form or _Form(call.hidden, call.bias, call.dtype)
@@ -103,9 +106,15 @@ class DeferredLogits:
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if calls_the_loss(func, args):
-            return NotImplemented  # The labels answer.
+        if func in LOSSES and type(args[1]) not in (*PLAIN_TENSORS, cls):
+            return NotImplemented  # The tracked labels answer.
         return _dispatch(getattr(func, "__name__", "").replace("__", ""), func, *args, **(kwargs or {}))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this before it says no."""
+        self._call.type_was_tested = True
+        return type(self)
 
     @torch.compiler.disable
     def __getattr__(self, name: str) -> Any:
@@ -123,7 +132,7 @@ class ClassScores:
     autocast: Callable[[], AbstractContextManager[object]] = nullcontext  # the one under which the head was called
 
 
-def class_scores(scores: Tensor | DeferredLogits, *, may_cap: bool) -> ClassScores:
+def class_scores(scores: Tensor | DeferredLogits, *, may_cap: bool = True) -> ClassScores:
     """A projection and the cap that follows it; or, where those would not be the same, the logits and no cap."""
     if isinstance(scores, Tensor):
         return ClassScores(source=_classes_last(scores))
@@ -141,8 +150,17 @@ def class_scores(scores: Tensor | DeferredLogits, *, may_cap: bool) -> ClassScor
     return ClassScores(source=Projection(hidden, call.weight, bias), cap=form.cap, autocast=call.autocast)
 
 
+def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply the function to each item of nested tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)(map_arguments(function, item) for item in value)
+    if type(value) is dict:
+        return {key: map_arguments(function, item) for key, item in value.items()}
+    return function(value)
+
+
 def _classes_last(logits: Tensor) -> Tensor:
-    """torch's loss has the classes on axis 1, unless there is only one axis."""
+    """Flatten to positions x classes. torch's loss has the classes on axis 1, unless there is only one axis."""
     if logits.dim() == 1:
         return logits.unsqueeze(0)
     return logits.movedim(1, -1).flatten(0, -2)
@@ -169,16 +187,17 @@ def _attribute(logits: DeferredLogits, name: str) -> Any:
 
 @torch.compiler.disable
 def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = untracked(args), untracked(kwargs)
     if name in _RULES and args:
         is_swapped = name in _COMMUTING and not isinstance(args[0], DeferredLogits)
         logits, *others = reversed(args) if is_swapped else args
         if isinstance(logits, DeferredLogits) and logits._call.is_pending():
-            operation = _Operation(func=func, others=tuple(others), kwargs=kwargs, logits_come_last=is_swapped)
+            operation = _Operation(
+                func=func, others=tuple(others), kwargs=kwargs, logits_come_last=is_swapped, parent=logits._position
+            )
             form = _RULES[name](logits, operation)
             if form is not None:
                 call = logits._call
-                call.steps.append(_Step(parent=logits._position, operation=operation))
+                call.steps.append(operation)
                 return DeferredLogits(call, form, len(call.steps))
     real = partial(_computed, needed_by=name)
     return func(*map_arguments(real, args), **map_arguments(real, kwargs))

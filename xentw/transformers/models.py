@@ -1,14 +1,17 @@
-"""What can be told about a model without calling it, whatever has wrapped it."""
+"""What can be told about a model without calling it, whatever has wrapped it, and how to read its output."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 ModelOutput = Mapping[str, Any] | tuple[Any, ...] | Tensor
+PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -19,6 +22,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def pretrained_of(model: nn.Module) -> PreTrainedModel | None:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def config_of(model: nn.Module) -> PretrainedConfig | None:
+    pretrained = pretrained_of(model)
+    return None if pretrained is None else pretrained.config
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
@@ -53,9 +61,22 @@ def without_arguments_of(other: nn.Module, batch: Mapping[str, Any], model: nn.M
 
 def void_labels(model: nn.Module) -> list[int]:
     """The labels that the model's config tells its loss to skip, such as 255 in segmentation."""
-    pretrained = pretrained_of(model)
-    settings = {} if pretrained is None else vars(pretrained.config)
+    settings = getattr(config_of(model), "__dict__", {})
     return [value for name, value in settings.items() if name.endswith("loss_ignore_index") and isinstance(value, int)]
+
+
+@contextmanager
+def inferring(model: nn.Module) -> Iterator[None]:
+    """Switch dropout and gradients off for a while."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()  # It may hold copies of the weights that have no gradient.
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def loss_of(output: ModelOutput) -> Tensor:

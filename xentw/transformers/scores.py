@@ -1,39 +1,34 @@
 """A whole model's scores of a batch's labels, without its logits in memory."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
-from xentw import TokenScores, TopK, token_scores, top_k
+from xentw import Projection, TokenScores, TopK, token_scores, top_k
 from xentw.checks import check_count
-from xentw.engine.sources import some_classes
 from xentw.transformers.batches import Batch, labels_of, tracked_inputs
-from xentw.transformers.head import run_deferred
+from xentw.transformers.head import run_fused
 from xentw.transformers.labels import IGNORED, NOWHERE, LossCall
 from xentw.transformers.logits import class_scores
 from xentw.transformers.models import ModelOutput, loss_of, zero_that_depends_on
-from xentw.transformers.teachers.live import lesson_of
+from xentw.transformers.teachers.live import Lesson, lesson_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Scored:
-    scores: TokenScores
-    target: Tensor
-    origin: Tensor
-
-
-def model_scores(model: nn.Module, batch: Batch, *, entropy: bool = False) -> TokenScores:
+def model_scores(
+    model: nn.Module, batch: Batch, *, entropy: bool = False, temperature: float = 1.0, recompute: bool = False
+) -> TokenScores:
     """`xentw.token_scores` for a whole model, with the model's own shift, scale and cap.
 
     Args:
         model: a transformers model, which may be wrapped by peft, DDP, FSDP or `torch.compile`.
         batch: the model's arguments, with integer `labels`.
         entropy: whether to compute the entropy of each label's distribution too.
+        temperature: divides the logits, after the model's own scale and cap.
+        recompute: keep no logits for the backward pass, and compute them again there.
 
     Returns:
-        `log_probs` and `entropy`, differentiable and in the labels' shape: `log_probs[i]` belongs to `labels[i]`. Both
-        are 0 where the label is -100, and where the model does not score it, as a causal model does not a row's first.
+        `log_probs`, `entropy` and `logsumexp`, differentiable and in the labels' shape: `log_probs[i]` belongs to
+        `labels[i]`. All are 0 where the label is -100, and where the model does not score it, as a causal model does
+        not a row's first.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=4))
@@ -43,36 +38,41 @@ def model_scores(model: nn.Module, batch: Batch, *, entropy: bool = False) -> To
     """
     labels = labels_of(batch)
 
-    def run() -> tuple[ModelOutput, list[_Scored]]:
-        found = []
+    def run() -> tuple[ModelOutput, dict[str, Tensor]]:
+        found: dict[str, Tensor] = {}
 
         def score(call: LossCall) -> Tensor:
-            target = call.target()
-            scores = class_scores(call.scores, may_cap=True)
+            if found:
+                raise ValueError("model_scores needs a model that passes its labels to one cross entropy, not several")
+            target, scores = call.target(), class_scores(call.scores)
             with scores.autocast():
-                result = token_scores(scores.source, target, entropy=entropy, softcap=scores.cap)
-            found.append(_Scored(scores=result, target=target, origin=call.labels.origin.flatten()))
+                result = token_scores(
+                    scores.source,
+                    target,
+                    entropy=entropy,
+                    temperature=temperature,
+                    softcap=scores.cap,
+                    recompute=recompute,
+                )
+            for name in ("log_probs", "entropy", "logsumexp"):
+                if getattr(result, name) is not None:
+                    found[name] = _by_label(getattr(result, name), target, call.origin(), labels, blank=0)
             return call.blank_result() + zero_that_depends_on(result.log_probs)
 
         return model(**tracked_inputs(batch, score)), found
 
-    output, found = run_deferred(model, run)
-    if len(found) != 1:
-        raise ValueError(f"model_scores needs a model that passes its labels to one cross entropy, not {len(found)}")
-    (scored,) = found
+    output, found = run_fused(model, run)
+    if not found:
+        raise ValueError("model_scores needs a model that passes its labels to torch's cross entropy")
     link = zero_that_depends_on(loss_of(output)).to(labels.device)
-
-    def laid_out(values: Tensor) -> Tensor:
-        return _by_label(values, scored.target, scored.origin, labels, blank=0) + link
-
-    entropies = None if scored.scores.entropy is None else laid_out(scored.scores.entropy)
-    return TokenScores(log_probs=laid_out(scored.scores.log_probs), entropy=entropies)
+    found = {name: values + link for name, values in found.items()}
+    return TokenScores(log_probs=found["log_probs"], entropy=found.get("entropy"), logsumexp=found["logsumexp"])
 
 
 def model_top_k(
     model: nn.Module, batch: Batch, k: int, *, temperature: float = 1.0, vocabulary_size: int | None = None
 ) -> TopK:
-    """`xentw.top_k` for a whole model, to save it as a teacher. It runs without dropout or gradients.
+    """`xentw.top_k` for a whole model and one batch, without dropout or gradients. `teach` does a whole data set.
 
     Args:
         model: a transformers model.
@@ -91,17 +91,27 @@ def model_top_k(
     >>> model_top_k(model, {"input_ids": tokens, "labels": tokens}, 8).classes.shape
     torch.Size([1, 3, 8])
     """
-    labels = labels_of(batch)
+    if vocabulary_size is not None:
+        check_count("vocabulary_size", vocabulary_size)
     lesson = lesson_of(model, batch)
-    scores = lesson.scores
-    with torch.no_grad():
-        if vocabulary_size is not None:
-            check_count("vocabulary_size", vocabulary_size)
-            scores = some_classes(scores, slice(0, vocabulary_size))
-        top = top_k(scores, k, temperature=temperature)
+    return top_k_of_lesson(lesson, labels_of(batch), k=k, temperature=temperature, vocabulary_size=vocabulary_size)
+
+
+@torch.no_grad()
+def top_k_of_lesson(lesson: Lesson, labels: Tensor, *, k: int, temperature: float, vocabulary_size: int | None) -> TopK:
+    """The likeliest of the first `vocabulary_size` classes, for each label."""
+    scores, tokens = lesson.scores, slice(vocabulary_size)
+    if isinstance(scores, Projection):
+        scores = Projection(scores.hidden, scores.weight[tokens], None if scores.bias is None else scores.bias[tokens])
+    else:
+        scores = scores[:, tokens]
+    top = top_k(scores, k, temperature=temperature, softcap=lesson.cap)
+    assert top.log_rest is not None
     return TopK(
         _by_label(top.classes, lesson.target, lesson.origin, labels, blank=0),
         _by_label(top.log_probs, lesson.target, lesson.origin, labels, blank=-torch.inf),
+        _by_label(top.log_rest, lesson.target, lesson.origin, labels, blank=0),
+        temperature,
     )
 
 
@@ -111,4 +121,4 @@ def _by_label(values: Tensor, target: Tensor, origin: Tensor, labels: Tensor, *,
     places = origin.masked_fill((origin == NOWHERE) | (target == IGNORED), spare)
     other_axes = values.shape[1:]
     placed = values.new_full((spare + 1, *other_axes), blank).index_put((places,), values)
-    return placed[:spare].view(*labels.shape, *other_axes).to(labels.device)
+    return placed[:spare].view((*labels.shape, *other_axes)).to(labels.device)

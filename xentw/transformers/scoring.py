@@ -1,49 +1,48 @@
 """Our loss, in the place of a model's own call of cross entropy."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from xentw import CrossEntropyLoss, Projection, TopK
 from xentw.checks import check_choice, check_number
-from xentw.engine.outcome import Outcome
-from xentw.engine.sources import Distillation
+from xentw.engine.call import Comparison
 from xentw.engine.terms import DIVERGENCES
 from xentw.losses.modules import describe, evaluate_terms
-from xentw.transformers.batches import POSITION_WEIGHT
-from xentw.transformers.faults import Faults
+from xentw.transformers.batches import POSITION_WEIGHT, Divisor, Faults, Normalizer, ignore_index_of, label_weights
 from xentw.transformers.head import NotFusedError
-from xentw.transformers.labels import NOWHERE, LossCall, TrackedLabels
+from xentw.transformers.labels import NOWHERE, LossCall
 from xentw.transformers.logits import class_scores
-from xentw.transformers.weighting import NORMALIZERS, Divisor, Normalizer, ignore_index_of, label_weights
+from xentw.transformers.teachers.live import Lesson
 
 # A batch that weighs nothing can still have a loss: smoothing over weighted classes, or the z term.
 _LEAST_SHARE = 2.0**-24
 
 
-@dataclass(frozen=True, kw_only=True)
-class Objective:
-    """What to minimise, apart from the batch and the teacher."""
+class LossSettings:
+    """What to minimise, apart from the batch and the teacher. `distillation` has None for an option not given."""
 
-    loss: CrossEntropyLoss
-    normalize_by: Normalizer
-    alpha: float
-    divergence: str
-    temperature: float
-    jsd_beta: float
-    is_dynamic: bool = False  # DFT: a position's loss is multiplied by its label's probability, taken as a constant
+    def __init__(self, loss: CrossEntropyLoss | None, normalize_by: Normalizer, **distillation: Any) -> None:
+        stated = {name: value for name, value in distillation.items() if value is not None}
+        self.loss = CrossEntropyLoss() if loss is None else loss
+        self.normalize_by = normalize_by
+        self.alpha = stated.get("alpha", 0.5)
+        self.divergence = stated.get("divergence", "forward_kl")
+        self.temperature = stated.get("temperature", 1.0)
+        self.jsd_beta = stated.get("jsd_beta", 0.5)
+        self.options_for_a_teacher = [f"distillation_{name}=" for name in stated if self.alpha != 0]
+        self.is_dynamic = False  # DFT: a position's loss is multiplied by its label's probability, taken as a constant
 
-    def __post_init__(self) -> None:
         if not isinstance(self.loss, CrossEntropyLoss):
-            found = f"{type(self.loss).__module__}.{type(self.loss).__name__}"
-            raise TypeError(f"loss must be a xentw.CrossEntropyLoss, not {found}")
+            raise TypeError(f"loss must be a xentw.CrossEntropyLoss, not {type(loss).__module__}.{type(loss).__name__}")
         for name, expected in (("reduction", "mean"), ("input_kind", "logits")):
             if getattr(self.loss, name) != expected:
                 raise ValueError(f"a model's loss needs the {name} {expected!r}, not {getattr(self.loss, name)!r}")
-        check_choice("normalize_by", self.normalize_by, NORMALIZERS)
+        check_choice("normalize_by", normalize_by, get_args(Normalizer))
         check_number("distillation_alpha", self.alpha, most=1)
         check_choice("distillation_divergence", self.divergence, DIVERGENCES)
         check_number("distillation_temperature", self.temperature, positive=True)
@@ -53,109 +52,85 @@ class Objective:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wanted:
-    """What to find out beside the loss."""
+class ScoredLabels:
+    """What a model's cross entropy found. The vectors have one number a position, and no gradient."""
 
-    prediction: bool = False
-    entropy: bool = False
-    plan: bool = False
-    position_losses: bool = False
-
-
-class Lesson(Protocol):
-    """A teacher's scores for one batch."""
-
-    @property
-    def shares_classes(self) -> bool:
-        """Whether the teacher's head may be padded to another size than the student's."""
-
-    def rows_for(self, labels: TrackedLabels, kept: Tensor, faults: Faults) -> Tensor | Projection | TopK:
-        """A row for each label that the student scores, in the student's order."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Term:
-    """One cross entropy that the model asked for. The vectors have one number a position, and no gradient."""
-
-    mean: Tensor  # over this batch
-    share: Tensor | None  # the batch's part of the divisor of all batches, if that was given
-    outcome: Outcome
-    target: Tensor
+    mean: Tensor
+    holds_first: Tensor
+    origin: Tensor
     kept: Tensor
     weight: Tensor  # each label's part of the divisor
-    origin: Tensor
-    holds_first: Tensor
-    losses: Tensor | None
-    plan: str | None
+    values: dict[str, Tensor]  # by the name under which their mean is logged
 
 
 @dataclass(kw_only=True)
 class Scorer:
     """Gives the model this batch's weighted mean, so that what the model adds to it keeps its proportion."""
 
-    objective: Objective
+    settings: LossSettings
     position_weight: Tensor | None  # in the shape of the batch's labels
-    divisor: Divisor | None
-    lesson: Lesson | None
-    wanted: Wanted
+    divisor: Divisor | None  # of all the batches of an update
+    teacher: Lesson | TopK | None  # a `TopK` has a row for each of the batch's flattened labels
+    wanted: Collection[str]  # of the values "loss", "token_accuracy" and "entropy"; and "plan"
     faults: Faults
-    terms: list[Term] = field(default_factory=list)
+    is_training: bool
+    calls: list[ScoredLabels] = field(default_factory=list)
+    plan: str | None = None
 
     def __call__(self, call: LossCall) -> Tensor:
         if call.has_weights_or_smoothing:
             raise ValueError("the model's own loss has class weights or smoothing: give them to xentw's loss instead")
-        is_weighted = self.objective.loss.weight is not None or self.position_weight is not None
-        if is_weighted and self.terms and call.reduction != "mean":
-            raise ValueError("the model adds its loss up from pieces, so their weighted mean would be wrong")
-
-        ignore_index = ignore_index_of(self.objective.loss)
+        settings, origin = self.settings, call.origin()
+        ignore_index = ignore_index_of(settings.loss)
         target = call.target(ignore_index)
-        origin = call.labels.origin.flatten()
         kept = target != ignore_index
-        position_weight = self._position_weight(origin, kept)
-        weight = label_weights(self.objective.loss, self.objective.normalize_by, target, position_weight)
-        divisor = weight.sum()
-        share = None
-        if self.divisor is not None:
-            whole = self.divisor.chosen(call.labels.holds_first()).to(divisor)
-            divisor = torch.maximum(divisor.detach(), whole * _LEAST_SHARE) * whole.sign()
-            share = _ratio(divisor, whole)
+        position_weight = None
+        if self.position_weight is not None:
+            self._check_are_in_batch(origin, kept, f"{POSITION_WEIGHT} cannot weigh them")
+            position_weight = self.position_weight.flatten().to(origin.device)[origin]
+        weight = label_weights(settings.loss, settings.normalize_by, target, position_weight)
+        divisor = self._at_least_a_share(weight.sum())
 
-        by_position = self.wanted.position_losses or self.objective.is_dynamic or call.reduction == "none"
-        scores = class_scores(call.scores, may_cap=self.objective.loss.softcap is None)
+        by_position = "loss" in self.wanted or settings.is_dynamic or call.reduction == "none"
+        scores = class_scores(call.scores, may_cap=settings.loss.softcap is None)
         loss = self._variant(call, scores.cap, by_position)
         if loss.gradient_samples is not None and torch.is_grad_enabled() and isinstance(scores.source, Tensor):
             raise NotFusedError
-        pairing = self._pairing(call.labels, kept)
+        teaching: dict[str, Any] = {}
+        if self.teacher is not None:
+            teaching = {"second": self._teachers_rows(self.teacher, origin, kept), "comparison": self._comparison()}
         with scores.autocast():
-            plan = describe(loss, scores.source, target, pairing) if self.wanted.plan else None
-            outcome = evaluate_terms(
+            if "plan" in self.wanted:
+                self.plan = describe(loss, scores.source, target, **teaching)
+            output = evaluate_terms(
                 loss,
                 scores.source,
                 target,
                 position_weight=position_weight,
                 denominator=None if by_position else divisor,
-                predict=self.wanted.prediction,
-                entropy=self.wanted.entropy,
-                pairing=pairing,
+                predict="token_accuracy" in self.wanted,
+                entropy="entropy" in self.wanted,
+                **teaching,
             )
-        result = outcome.loss
-        if self.objective.is_dynamic:
-            result = result * outcome.nll.neg().exp()
+        result = output.loss * output.nll.neg().exp() if settings.is_dynamic else output.loss
         mean = _ratio(result.sum(), divisor) if by_position else result
-        term = Term(
+        values = {
+            "loss": result.detach() if by_position else None,
+            "nll_loss": output.nll,
+            "token_accuracy": None if output.prediction is None else output.prediction == target,
+            "entropy": output.entropy,
+            "xent_loss": output.cross_entropy,
+            "distillation_loss": output.divergence,
+        }
+        scored = ScoredLabels(
             mean=mean,
-            share=share,
-            outcome=outcome._replace(loss=outcome.loss.detach()),
-            target=target,
+            holds_first=call.labels.holds_first(),
+            origin=origin,
             kept=kept,
             weight=weight.detach(),
-            origin=origin,
-            holds_first=call.labels.holds_first(),
-            losses=result.detach() if by_position else None,
-            plan=plan,
+            values={name: value for name, value in values.items() if value is not None},
         )
-        self.terms.append(term)
+        self.calls.append(scored)
 
         # A model that reduces by itself goes on to divide by a count of labels, so the weights are made to average 1.
         if call.reduction == "none":
@@ -164,16 +139,54 @@ class Scorer:
             return mean * kept.sum()
         return mean.clone()  # Models add to it in place.
 
-    def _position_weight(self, origin: Tensor, kept: Tensor) -> Tensor | None:
-        if self.position_weight is None:
+    def scored(self) -> ScoredLabels | None:
+        """All the model's calls as one, in which a label counts only where it was first scored."""
+        if len(self.calls) <= 1:
+            return next(iter(self.calls), None)
+        first, *later = self.calls
+        seen, kept = first.origin, [first.kept]
+        for call in later:
+            kept.append(call.kept & ~torch.isin(call.origin, seen))
+            seen = torch.cat([seen, call.origin])
+        if self.settings.loss.weight is not None or self.position_weight is not None:
+            message = "the model adds its loss up from pieces, so their weighted mean would be wrong"
+            self.faults.note(torch.cat(kept[1:]).any(), message)
+        weights = [call.weight * counts for call, counts in zip(self.calls, kept, strict=True)]
+        total = sum(call.mean * weight.sum() for call, weight in zip(self.calls, weights, strict=True))
+        weight = torch.cat(weights)
+        return ScoredLabels(
+            mean=_ratio(total, weight.sum()),
+            holds_first=torch.stack([call.holds_first for call in self.calls]).any(),
+            origin=seen,
+            kept=torch.cat(kept),
+            weight=weight,
+            values={
+                name: torch.cat([call.values[name] for call in self.calls])
+                for name in first.values
+                if all(name in call.values for call in later)
+            },
+        )
+
+    def share_of(self, scored: ScoredLabels) -> Tensor | None:
+        """The batch's part of the divisor of all batches, if that was given."""
+        if self.divisor is None:
             return None
-        message = f"the model scores labels that are not in the batch, so {POSITION_WEIGHT} cannot weigh them"
-        self.faults.note((kept & (origin == NOWHERE)).any(), message)
-        return self.position_weight.flatten().to(origin.device)[origin]
+        weight = self._at_least_a_share(scored.weight.sum())
+        return _ratio(weight, self.divisor.chosen(scored.holds_first).to(weight))
+
+    def _at_least_a_share(self, weight: Tensor) -> Tensor:
+        if self.divisor is None:
+            return weight
+        return torch.maximum(weight.detach(), self.divisor.with_first.to(weight) * _LEAST_SHARE)
+
+    def _check_are_in_batch(self, origin: Tensor, kept: Tensor, consequence: str) -> None:
+        is_made_up = kept & (origin == NOWHERE)
+        self.faults.note(is_made_up.any(), f"the model scores labels that are not in the batch, so {consequence}")
 
     def _variant(self, call: LossCall, cap: float | None, by_position: bool) -> CrossEntropyLoss:
-        """The loss as this call needs it. The user's module is never changed."""
-        loss = copy.copy(self.objective.loss)
+        """The loss as this call needs it. The user's module keeps its options."""
+        loss = copy.copy(self.settings.loss)
+        loss.training = loss.training and self.is_training
         loss.ignore_index = ignore_index_of(loss)
         loss.input_kind = call.input_kind
         loss.dim = None
@@ -183,21 +196,26 @@ class Scorer:
             loss.reduction = "none"
         return loss
 
-    def _pairing(self, labels: TrackedLabels, kept: Tensor) -> Distillation | None:
-        if self.lesson is None:
-            return None
-        if self.objective.is_dynamic:
-            raise ValueError("loss_type='dft' cannot go with a teacher: set loss_type='nll', or leave the teacher out")
-        return Distillation(
-            teacher=self.lesson.rows_for(labels, kept, self.faults),
-            alpha=self.objective.alpha,
-            divergence=self.objective.divergence,
-            temperature=self.objective.temperature,
-            jsd_beta=self.objective.jsd_beta,
-            shared_classes=self.lesson.shares_classes,
+    def _teachers_rows(self, teacher: Lesson | TopK, origin: Tensor, kept: Tensor) -> Tensor | Projection | TopK:
+        if isinstance(teacher, Lesson):
+            return teacher.rows_for(origin, kept, self.faults)
+        self._check_are_in_batch(origin, kept, "a saved teacher cannot teach them")
+        device = origin.device
+        log_rest = None if teacher.log_rest is None else teacher.log_rest.to(device)[origin]
+        return TopK(teacher.classes.to(device)[origin], teacher.log_probs.to(device)[origin], log_rest)
+
+    def _comparison(self) -> Comparison:
+        lesson = self.teacher if isinstance(self.teacher, Lesson) else None
+        return Comparison(
+            alpha=self.settings.alpha,
+            divergence=self.settings.divergence,
+            temperature=self.settings.temperature,
+            jsd_beta=self.settings.jsd_beta,
+            shared_classes=lesson is not None and lesson.has_vocabulary,
+            teacher_softcap=None if lesson is None else lesson.cap,
         )
 
 
-def _ratio(total: Tensor, divisor: Tensor) -> Tensor:
-    """0 where the divisor is, as in the loss's own mean."""
+def _ratio(total: Any, divisor: Tensor) -> Tensor:
+    """The quotient, or 0 where the divisor is 0, as in the loss's own mean."""
     return total * divisor.detach().sign() / divisor.masked_fill(divisor == 0, 1)

@@ -5,12 +5,13 @@ from typing import Any
 import transformers
 from torch import nn
 
-from xentw.transformers.base import LossTrainer, Prediction
 from xentw.transformers.batches import Batch
+from xentw.transformers.evaluation import EvaluationLoop, Prediction
 from xentw.transformers.models import ModelOutput
+from xentw.transformers.training import TrainingLoop
 
 
-class Trainer(LossTrainer):
+class Trainer(EvaluationLoop, TrainingLoop):
     """`transformers.Trainer`, with `loss` in the place of the model's cross entropy.
 
     An update's loss is the mean over all its batches and ranks. The log has `nll_loss` and `token_accuracy`, and under
@@ -18,14 +19,19 @@ class Trainer(LossTrainer):
     `teacher_classes` and `teacher_log_probs`. An auxiliary loss, such as a router's, is averaged over the batches in
     proportion to their weight, or equally under TRL.
 
-    A teacher without a tokenizer is checked by its special tokens and sizes. A classifier's labels are matched by their
+    With none of xentw's options or columns, the first batch is run once more, without gradients, to see whether the
+    model's loss is a plain cross entropy of its labels. If it is not, transformers' own loss and log are used.
+
+    A teacher without a tokenizer is checked by the size of its vocabulary. A classifier's labels are matched by their
     names in `id2label`. The teacher gets the columns that only it takes, such as BERT's `token_type_ids`. Every rank
     gets the teacher of rank 0, since FSDP's memory-saving loading reads it on no other.
 
     Args:
-        loss: a `xentw.CrossEntropyLoss`. By default, one with the arguments' `label_smoothing_factor`.
+        loss: a `xentw.CrossEntropyLoss`. By default, one with the arguments' `label_smoothing_factor`. It is moved to
+            the model's device.
         normalize_by: the mean's divisor is the sum of the labels' "weights", or the number of "tokens".
-        teacher: a model with the same inputs and classes. It and the keywords after it are those of `model_loss`.
+        teacher: a model with the same inputs and classes, or the name of one to load in float32. The keywords after
+            it are those of `model_loss`.
 
     All other arguments are transformers' own.
 
@@ -53,14 +59,21 @@ class Trainer(LossTrainer):
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, with the arguments that `xentw.transformers.Trainer` adds."""
 
+    label_smoother: Any
+
     def predict_batch(
         self, model: nn.Module, batch: Batch, prediction_loss_only: bool, *arguments: Any, **options: Any
     ) -> Prediction:
-        if prediction_loss_only or not self.args.predict_with_generate:
+        generates = self.args.predict_with_generate and not prediction_loss_only
+        if not generates or batch.get("labels") is None or self.leaves_loss_to_base(model, batch):
             return super().predict_batch(model, batch, prediction_loss_only, *arguments, **options)
 
         with_our_loss = _LossOfBatch(self, model, batch)
-        return super().predict_batch(with_our_loss, self.model_arguments(batch), False, *arguments, **options)
+        smoother, self.label_smoother = self.label_smoother, None  # Our loss is smoothed already.
+        try:
+            return super().predict_batch(with_our_loss, self.model_arguments(batch), False, *arguments, **options)
+        finally:
+            self.label_smoother = smoother
 
 
 class _LossOfBatch(nn.Module):

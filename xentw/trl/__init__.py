@@ -1,6 +1,6 @@
 """xentw's loss in TRL's `SFTTrainer`. It needs the extra `[trl]`."""
 
-from xentw._compat.transformers_versions import require
+from xentw._compat.extras import require
 
 require("trl", extra="trl")
 

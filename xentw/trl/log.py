@@ -5,7 +5,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from xentw.transformers.log import widest_float
-from xentw.transformers.scoring import Term
+from xentw.transformers.scoring import ScoredLabels
 
 _NUMBERS = ("labels", "entropy", "correct", "routers", "aux_loss")
 
@@ -17,12 +17,11 @@ class BatchNumbers:
         self._device = device
         self._batches: list[Tensor] = []
 
-    def add(self, term: Term, aux_loss: Tensor | None) -> None:
-        assert term.outcome.entropy is not None
+    def add(self, scored: ScoredLabels, aux_loss: Tensor | None) -> None:
         numbers = {
-            "labels": term.kept.sum(),
-            "entropy": torch.where(term.kept, term.outcome.entropy, 0).sum(),
-            "correct": (term.kept & (term.outcome.prediction == term.target)).sum(),
+            "labels": scored.kept.sum(),
+            "entropy": torch.where(scored.kept, scored.values["entropy"], 0).sum(),
+            "correct": (scored.kept & scored.values["token_accuracy"]).sum(),
             "routers": torch.full((), aux_loss is not None, device=self._device),
             "aux_loss": torch.zeros((), device=self._device) if aux_loss is None else aux_loss.detach(),
         }

@@ -7,19 +7,29 @@ from typing import Any
 import trl
 from datasets import Dataset
 
-from xentw._compat.transformers_trl import Examples, Preparation
-from xentw.transformers.batches import COLUMNS, POSITION_WEIGHT
-from xentw.transformers.collating import Example, label_weights_of
+from xentw._compat.trl import Examples, Preparation
+from xentw.transformers.batches import (
+    COLUMNS,
+    POSITION_WEIGHT,
+    TEACHER_CLASSES,
+    TEACHER_INPUT_IDS,
+    TEACHER_LOG_PROBS,
+    TEACHER_TEMPERATURE,
+)
+from xentw.transformers.collating import Example, as_list, label_weights_of
 
 
 def prepare_with_columns(examples: Examples, args: trl.SFTConfig, packing: bool, prepare: Preparation) -> Examples:
-    """What TRL's `prepare` makes, with each of xentw's columns holding one entry for each label."""
+    """What TRL's `prepare` makes, with each of xentw's columns cut and packed as the labels are."""
     first: Example = next(iter(examples), {})
     columns = [name for name in COLUMNS if name in first]
     if not columns:
         return prepare(examples, args, packing)
     if packing and args.max_length is None:
         raise ValueError("packing needs max_length")
+    if TEACHER_INPUT_IDS in first and any(name in first for name in ("messages", "prompt", args.dataset_text_field)):
+        # `teach` tokenised the text. TRL does so again, or it would skip its masks, templates and formatting.
+        examples = examples.remove_columns("input_ids")
 
     only_tokenise = copy.copy(args)
     only_tokenise.max_length = None
@@ -28,8 +38,9 @@ def prepare_with_columns(examples: Examples, args: trl.SFTConfig, packing: bool,
     map_options = {"num_proc": args.dataset_num_proc} if isinstance(examples, Dataset) else {}
     kept = slice(None) if packing else _truncation(args)
     with args.main_process_first(local=True):  # The other ranks then find the result in the cache.
-        by_label = partial(_by_label, columns=columns, kept=kept)
-        examples = examples.map(by_label, remove_columns=columns, **map_options)
+        by_label = partial(_by_label, columns=columns, kept=kept, packing=packing)
+        replaced = [name for name in (*columns, TEACHER_INPUT_IDS) if name in first]
+        examples = examples.map(by_label, remove_columns=replaced, **map_options)
         if packing:
             return _packed(examples.select_columns(["input_ids", "labels", *columns]), args, map_options)
     return prepare(examples, args, False)
@@ -41,15 +52,30 @@ def _truncation(args: trl.SFTConfig) -> slice:
     return slice(args.max_length)
 
 
-def _by_label(example: Example, *, columns: list[str], kept: slice) -> dict[str, list[Any]]:
-    label_count = len(example["labels"])
+def _by_label(example: Example, *, columns: list[str], kept: slice, packing: bool) -> dict[str, Any]:
+    """The example's columns, cut as its labels will be. To be packed, each needs an entry for each label."""
+    if as_list(example.get(TEACHER_INPUT_IDS)) not in ([], as_list(example["input_ids"])):
+        raise ValueError(
+            "the teacher read other tokens than the trainer makes of an example, as with another chat template: give "
+            "teach the trainer's tokenizer, or give it the train_dataset of a trainer without packing"
+        )
+    count = len(example["labels"])
     result = {}
     for name in columns:
-        entries = label_weights_of(example).tolist() if name == POSITION_WEIGHT else example[name]
-        if entries is None or len(entries) != label_count:
-            found = "none" if entries is None else len(entries)
-            raise ValueError(f"an example has {label_count} labels, so {name} needs as many lists, but it has {found}")
-        result[name] = entries[kept]
+        value: Any = example.get(name)
+        is_one_value = value is None or isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
+        if is_one_value and name in (TEACHER_CLASSES, TEACHER_LOG_PROBS):
+            raise ValueError(f"a saved teacher needs both {TEACHER_CLASSES} and {TEACHER_LOG_PROBS} in every example")
+        if is_one_value and not packing:
+            result[name] = value
+        elif name == POSITION_WEIGHT:
+            result[name] = label_weights_of(example).tolist()[kept]
+        elif is_one_value:
+            result[name] = [1.0 if value is None and name == TEACHER_TEMPERATURE else value] * count
+        elif len(value) == count:
+            result[name] = value[kept]
+        else:
+            raise ValueError(f"an example has {count} labels, so {name} needs as many lists, but it has {len(value)}")
     return result
 
 

@@ -2,26 +2,24 @@
 
 import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import trl
 from torch import Tensor, nn
 
-from xentw._compat.transformers_trl import Examples, Preparation, SFTHooks
-from xentw.transformers.base import LossTrainer, is_training_log
-from xentw.transformers.batches import Batch
-from xentw.transformers.models import ModelOutput, loss_of, zero_that_depends_on
-from xentw.transformers.scoring import Objective, Wanted
-from xentw.transformers.step import Step
-from xentw.transformers.weighting import Divisor
+from xentw._compat.trl import Examples, Preparation, SFTHooks, admitting_adapters_on_the_head
+from xentw.transformers.batches import Batch, Divisor
+from xentw.transformers.evaluation import EvaluationLoop
+from xentw.transformers.models import ModelOutput, head_of, loss_of, zero_that_depends_on
+from xentw.transformers.step import BatchResult
+from xentw.transformers.training import TrainingLoop, is_training_log
 from xentw.trl.log import BatchNumbers
 from xentw.trl.preparing import prepare_with_columns
 
 
-class SFTTrainer(LossTrainer, SFTHooks):
+class SFTTrainer(EvaluationLoop, TrainingLoop, SFTHooks):
     """`trl.SFTTrainer`, with the keywords and the columns that `xentw.transformers.Trainer` adds.
 
     Without them it has TRL's loss and log, with `nll_loss` and `token_accuracy` added. Under `loss_type="dft"` each
@@ -39,13 +37,16 @@ class SFTTrainer(LossTrainer, SFTHooks):
     [1.0, 1.0, 1.0, 0.5, 0.5]
     """
 
-    logs_entropy = True
+    logged_values = ("token_accuracy", "entropy")
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), admitting_adapters_on_the_head():
             # It says that smoothing needs all the logits, which is not so here.
             warnings.filterwarnings("ignore", "`label_smoothing_factor` is deprecated", FutureWarning)
             super().__init__(*arguments, **options)
+        self._settings.is_dynamic = self.args.loss_type == "dft"
+        if hasattr(head_of(self.model), "base_layer") and self.compute_loss_func is None:
+            self._options.append("an adapter on the head")  # TRL's own loss would skip it.
         self._trained_numbers = BatchNumbers(self.args.device)
         self._evaluated_numbers = BatchNumbers(self.args.device)
         self._trained_tokens = torch.zeros((), dtype=torch.int64, device=self.args.device)
@@ -55,40 +56,39 @@ class SFTTrainer(LossTrainer, SFTHooks):
     def prepared(self, examples: Examples, args: trl.SFTConfig, packing: bool, prepare: Preparation) -> Examples:
         return prepare_with_columns(examples, args, packing, prepare)
 
-    def loss_objective(self) -> Objective:
-        return replace(super().loss_objective(), is_dynamic=self.args.loss_type == "dft")
-
-    def leaves_loss_to_base(self, batch: Batch) -> bool:
+    def leaves_loss_to_base(self, model: nn.Module, batch: Batch) -> bool:
         wants_a_mean_a_rank = self.accelerator.num_processes > 1 and not self._averages_tokens
-        return super().leaves_loss_to_base(batch) or (wants_a_mean_a_rank and not self.has_own_loss(batch))
+        if wants_a_mean_a_rank and not self.options_in(batch) and not self.args.label_smoothing_factor:
+            return True
+        return super().leaves_loss_to_base(model, {**batch, "use_cache": False})
 
     def run_batch(
-        self, model: nn.Module, batch: Batch, *, divisor: Divisor | None, wanted: Wanted, keep_logits: bool
-    ) -> Step:
+        self, model: nn.Module, batch: Batch, *, divisor: Divisor | None, wanted: Collection[str], keep_logits: bool
+    ) -> BatchResult:
         batch = {**batch, "use_cache": False}
         if self.aux_loss_enabled:
             batch["output_router_logits"] = True
-        step = super().run_batch(model, batch, divisor=divisor, wanted=wanted, keep_logits=keep_logits)
-        term = step.term
-        if term is None:
-            return step
+        result = super().run_batch(model, batch, divisor=divisor, wanted=wanted, keep_logits=keep_logits)
+        scored = result.scored
+        if scored is None:
+            return result
 
         # TRL takes the cross entropy alone from a model, and adds the router's loss with its own coefficient.
-        loss = term.mean + zero_that_depends_on(loss_of(step.output)).to(term.mean.device)
-        if term.share is not None:
-            loss = loss * term.share * self.accelerator.num_processes
-        aux_loss = self._aux_loss(step.output, loss) if self.aux_loss_enabled else None
+        result.loss = scored.mean + zero_that_depends_on(loss_of(result.output)).to(scored.mean.device)
+        if result.share is not None:
+            result.loss = result.loss * result.share * self.accelerator.num_processes
+        aux_loss = self._aux_loss(result.output, result.loss) if self.aux_loss_enabled else None
         if aux_loss is not None:
             batches = 1 if divisor is None else getattr(self, "current_gradient_accumulation_steps", 1)
-            loss = loss + self.router_aux_loss_coef * aux_loss / batches
+            result.loss = result.loss + self.router_aux_loss_coef * aux_loss / batches
 
-        if wanted.entropy and self.model.training:
-            self._trained_numbers.add(term, aux_loss)
+        if "entropy" in wanted and self.model.training:
+            self._trained_numbers.add(scored, aux_loss)
             self._trained_tokens += _token_count(batch)
-        elif wanted.entropy:
-            self._evaluated_numbers.add(term, aux_loss)
-            self._evaluated_own_loss = self.has_own_loss(batch)
-        return replace(step, loss=loss)
+        elif "entropy" in wanted:
+            self._evaluated_numbers.add(scored, aux_loss)
+            self._evaluated_own_loss = bool(self.options_in(batch) or self.args.label_smoothing_factor)
+        return result
 
     def _aux_loss(self, output: ModelOutput, like: Tensor) -> Tensor:
         aux_loss = output.get("aux_loss") if isinstance(output, Mapping) else None
@@ -116,6 +116,6 @@ class SFTTrainer(LossTrainer, SFTHooks):
 
 
 def _token_count(batch: Batch) -> Tensor | int:
-    """Packed and padding-free batches have no mask."""
+    """The number of tokens that are no padding. Packed and padding-free batches have no mask."""
     mask = batch.get("attention_mask")
     return batch["labels"].numel() if mask is None else mask.sum()

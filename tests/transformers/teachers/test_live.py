@@ -56,7 +56,7 @@ def prepared(name, rows=4):
     [
         ("gpt2", "granite", {"hidden_size": 16}, [True, True]),
         ("gemma2", "gpt2", {}, [True, True]),
-        ("gpt2", "gemma2", {}, [False, True]),
+        ("gpt2", "gemma2", {}, [True, True]),
         ("t5", "bart", {}, [True, True]),
         ("bert-sequence", "bert-sequence", {}, [False, False]),
     ],
@@ -111,7 +111,7 @@ def test_a_teacher_that_sees_the_labels_is_refused():
         model_loss(build("gpt2"), batch_for("gpt2"), teacher=build("bart-causal"))
 
 
-def test_case_83_the_teacher_gets_its_own_columns(tmp_path):
+def test_the_teacher_gets_its_own_columns(tmp_path):
     sizes = {"dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2, "num_labels": CLASSES}
     config = transformers.DistilBertConfig(**TOKENS, **sizes, dropout=0, attention_dropout=0, seq_classif_dropout=0)
     student, teacher = transformers.DistilBertForSequenceClassification(config), build("bert-sequence")
@@ -137,7 +137,7 @@ def test_a_model_that_would_refuse_the_others_columns_is_spared_them():
 
 
 @pytest.mark.parametrize("how", ["the base", "the student", "add_adapter"])
-def test_case_85_the_base_teaches_without_its_adapters(how, tmp_path):
+def test_the_base_teaches_without_its_adapters(how, tmp_path):
     base, batch, loss = prepared("llama")
     taught, _, _, _ = scored("llama", copy.deepcopy(base), batch)
     config = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
@@ -157,7 +157,7 @@ def test_case_85_the_base_teaches_without_its_adapters(how, tmp_path):
     assert_same(one_step(trainer_for(student, batch, tmp_path, options, gradient_accumulation_steps=2)), expected)
 
 
-def test_case_86_padded_heads_distil_over_their_shared_classes(tmp_path):
+def test_padded_heads_distil_over_their_shared_classes(tmp_path):
     batch = dict.fromkeys(("input_ids", "labels"), torch.tensor([[1, 0]]))
     student, teacher = with_fixed_logits([1, 0, -1]), with_fixed_logits([0, 2, 1, 5])
     metrics = trainer_for(student, batch, tmp_path, {"teacher": teacher}).evaluate()
@@ -167,3 +167,30 @@ def test_case_86_padded_heads_distil_over_their_shared_classes(tmp_path):
     metrics = trainer_for(student, batch, tmp_path, {"teacher": teacher}).evaluate()
     assert metrics["eval_distillation_loss"] == pytest.approx(0.729908, abs=1e-6)
     assert metrics["eval_xent_loss"] == pytest.approx(-torch.tensor([1.0, 0, -1, 5]).log_softmax(0)[0].item())
+
+
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jsd"])
+def test_a_capped_model_in_bfloat16_learns_nothing_from_its_copy(divergence):
+    student = build("gemma2").bfloat16()
+    options = {"teacher": copy.deepcopy(student), "distillation_alpha": 1, "distillation_divergence": divergence}
+    found = outcome(student, model_loss(student, batch_for("gemma2"), **options))
+    assert max(value.abs().max() for value in found.values()) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:.*bias.*:UserWarning")
+@pytest.mark.parametrize("changes", [{"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"bias": "all"}])
+def test_a_base_that_its_adapters_change_cannot_teach(changes):
+    base = build("llama")
+    student = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"], **changes))
+    with pytest.raises(ValueError, match=r"change the base's own weights.*load a second base"):
+        model_loss(student, batch_for("llama"), teacher=base)
+
+
+def test_a_teacher_may_be_given_by_name(tmp_path):
+    student, teacher, batch = build("gpt2"), build("llama", seed=1), batch_for("gpt2")
+    teacher.bfloat16().save_pretrained(tmp_path / "teacher")
+    expected = outcome(student, model_loss(student, batch, teacher=build("llama", seed=1).bfloat16().float()))
+    trainer = trainer_for(
+        student, batch, tmp_path, {"teacher": str(tmp_path / "teacher")}, gradient_accumulation_steps=2
+    )
+    assert_same(one_step(trainer), expected, 1e-4)

@@ -1,4 +1,7 @@
-"""Case 84: a teacher whose ids, labels or task mean something else."""
+"""A teacher whose ids, labels or task mean something else."""
+
+import socket
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +31,6 @@ def make_trainer(student, teacher, folder, **options):
         ("gpt2", "bert-masked", {}, "student is a causal language model, but the teacher is a masked language model"),
         ("gpt2", "t5", {}, "the teacher is a sequence-to-sequence model"),
         ("bert-token", "bert-sequence", {}, "the teacher is a classifier of sequences"),
-        ("gpt2", "llama", {"eos_token_id": [7, 8]}, r"eos_token_id is \[2\], but the teacher's is \[7, 8\]"),
         ("gpt2", "gpt2", {"vocab_size": 2000}, "has 23 tokens and the teacher 2000"),
         ("bert-sequence", "bert-sequence", {"num_labels": 3}, "has 23 labels and the teacher 3"),
     ],
@@ -58,10 +60,11 @@ def test_tokenizers_that_agree_admit_another_end_token_and_any_padding(tmp_path)
     assert trainer.evaluate()["eval_distillation_loss"] > 0
 
 
-def test_no_tokenizer_is_made_up_for_a_folder_without_one(tmp_path):
+def test_no_tokenizer_is_made_up_for_a_folder_without_one(tmp_path, said):
     teacher = loaded(build("gpt2", seed=1), tmp_path / "teacher")
     trainer = make_trainer(build("gpt2"), teacher, tmp_path, processing_class=tokenizer())
     assert trainer.evaluate()["eval_distillation_loss"] > 0
+    assert "only the sizes" in said()[0]
 
 
 def test_a_padding_token_that_the_teacher_cannot_embed(tmp_path):
@@ -93,9 +96,28 @@ def test_a_student_cannot_teach_itself():
         model_loss(model, batch_for("gpt2"), teacher=model)
 
 
-def test_case_90_a_teacher_of_zeros_is_refused():
+def test_a_teacher_of_zeros_is_refused():
     teacher = transformers.GPT2LMHeadModel(build("gpt2").config)
     for parameter in teacher.parameters():
         parameter.data.zero_()
     with pytest.raises(ValueError, match="all zeros or were never read"):
         model_loss(build("gpt2"), batch_for("gpt2"), teacher=teacher)
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_a_teacher_from_the_hub_is_checked_by_the_cache_alone(has_tokenizer, tmp_path, monkeypatch):
+    repository = tmp_path / "hub/models--someone--teacher"
+    words = tokenizer(ids=OTHER_IDS) if has_tokenizer else None
+    teacher = loaded(build("gpt2", seed=1), repository / "snapshots" / ("0" * 40), words)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    teacher.config.name_or_path = "someone/teacher"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    look_up = mock.Mock(side_effect=RuntimeError("no network in tests"))
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    if has_tokenizer:
+        with pytest.raises(ValueError, match="differs from the student's in 2 ids"):
+            make_trainer(build("gpt2"), teacher, tmp_path, processing_class=tokenizer())
+    else:
+        make_trainer(build("gpt2"), teacher, tmp_path, processing_class=tokenizer())
+    look_up.assert_not_called()

@@ -1,1 +1,1 @@
-"""Teachers of a transformers model: a live one, whether it fits its student, and a saved one."""
+"""Teachers of a transformers model: a live one, whether it fits its student, and saving one."""

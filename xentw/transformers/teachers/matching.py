@@ -1,81 +1,74 @@
 """Whether a teacher's inputs and classes mean what its student's do. A teacher that differs would teach nonsense."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 
-from xentw.transformers.models import head_of, pretrained_of, unwrapped
-from xentw.transformers.teachers.adapters import has_adapters, peft_model_of
-from xentw.transformers.teachers.ranks import is_unloaded
+from xentw.transformers.batches import TEACHER_LABEL_NAMES, TEACHER_TEMPERATURE, TEACHER_VOCABULARY
+from xentw.transformers.collating import as_list
+from xentw.transformers.head import logger
+from xentw.transformers.models import config_of, head_of, pretrained_of, unwrapped
+from xentw.transformers.teachers.adapters import check_base_can_teach
+from xentw.transformers.teachers.loading import check_is_loaded, tokenizer_beside
 
-# Heads are padded by up to about a thousand classes. Without tokenizers, a larger difference is another vocabulary.
-_MOST_PADDING = 1024
+CAUSAL = "a causal language model"
 _TASKS = {
-    "a causal language model": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "a masked language model": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "a classifier of sequences": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "a classifier of tokens": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Match:
-    """How the teacher's classes become the student's."""
-
-    shares_classes: bool = False  # they are tokens, and whatever only one head has is padding
-    class_order: list[int] | None = None  # the teacher's class for each of the student's, where they differ
+# Heads are padded by up to about a thousand classes. Without tokenizers, a larger difference is another vocabulary.
+_MOST_PADDING = 1024
+# A list of names is recorded as one integer: its length, then ten digits of its CRC-32, or zeros if they are unknown.
+_CHECKSUM_RANGE = 10**10
 
 
 def match_teacher(
     student: nn.Module,
     teacher: nn.Module,
-    *,
-    student_tokenizer: PreTrainedTokenizerBase | None = None,
-    teacher_tokenizer: PreTrainedTokenizerBase | None = None,
-) -> Match:
-    """Raise unless the teacher fits. A tokenizer that is not given is looked for where its model came from."""
+    student_tokenizer: PreTrainedTokenizerBase | None,
+    teacher_tokenizer: PreTrainedTokenizerBase | None,
+) -> list[int] | None:
+    """Raise unless the live teacher fits. Return its class for each of a classifier's, if their orders differ."""
     if unwrapped(teacher) is unwrapped(student):
-        _check_is_base(student, teacher)
-        return Match()
-    if is_unloaded(teacher):
-        raise ValueError(
-            "the teacher's weights are all zeros or were never read, as on all ranks but the first under FSDP's "
-            "cpu_ram_efficient_loading: load the teacher while FSDP_CPU_RAM_EFFICIENT_LOADING is False"
-        )
+        check_base_can_teach(student, teacher)
+        return None
+    check_is_loaded(teacher)
     student_model, teacher_model = pretrained_of(student), pretrained_of(teacher)
     if student_model is None or teacher_model is None:
-        return Match()  # Nothing is known about them, and the loss compares their shapes.
+        return None  # Nothing is known about them, and the loss compares their shapes.
 
-    _check_task(student_model, teacher_model)
+    student_task, teacher_task = task_of(student_model), task_of(teacher_model)
+    if student_task is not None and teacher_task is not None and student_task != teacher_task:
+        raise ValueError(
+            f"the student is {student_task}, but the teacher is {teacher_task}: they must be models for the same task"
+        )
     if student_tokenizer is None:
-        student_tokenizer = _tokenizer_beside(student_model)
+        student_tokenizer = tokenizer_beside(student_model.config)
     if teacher_tokenizer is None:
-        teacher_tokenizer = _tokenizer_beside(teacher_model)
+        teacher_tokenizer = tokenizer_beside(teacher_model.config)
     if student_tokenizer is not None and teacher_tokenizer is not None:
-        _check_tokenizers(student_tokenizer, teacher_tokenizer)
+        remedy = "pass the student's tokenizer as teacher_tokenizer="
+        check_tokenizers(student_tokenizer, teacher_tokenizer, remedy)
     else:
-        _check_special_tokens(student_model, teacher_model, student_tokenizer)
-        _check_sizes(student_model, teacher_model)
+        remedy = "give the trainer both tokenizers, as processing_class= and teacher_tokenizer="
+        _check_sizes(student_model.config, _vocabulary_size(teacher_model.config), remedy)
+        if teacher_model.name_or_path:
+            logger.warning("only the sizes of the teacher's and the student's vocabularies were compared: %s", remedy)
     if student_tokenizer is not None:
-        _check_reads_every_token(teacher_model, student_tokenizer)
-    if head_of(student_model) is not None:
-        return Match(shares_classes=True)
-    return Match(class_order=_class_order(student_model, teacher_model))
+        check_reads_every_token(teacher, student_tokenizer)
+    return _class_order(student_model, teacher_model) if head_of(student) is None else None
 
 
-def _check_is_base(student: nn.Module, teacher: nn.Module) -> None:
-    if not has_adapters(student):
-        raise ValueError("the teacher is the student itself: to distil from its present weights, pass a deepcopy of it")
-    if peft_model_of(teacher) not in (None, peft_model_of(student)):
-        raise ValueError("the teacher and the student are adapters on one base: load a second base for the teacher")
-
-
-def _task(model: PreTrainedModel) -> str | None:
+def task_of(model: PreTrainedModel) -> str | None:
+    """The model's task in words, if it is a common one."""
     if model.config.is_encoder_decoder and head_of(model) is not None:
         return "a sequence-to-sequence model"
     class_names = [cls.__name__ for cls in type(model).__mro__]
@@ -85,38 +78,8 @@ def _task(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _check_task(student: PreTrainedModel, teacher: PreTrainedModel) -> None:
-    student_task, teacher_task = _task(student), _task(teacher)
-    if student_task is not None and teacher_task is not None and student_task != teacher_task:
-        raise ValueError(
-            f"the student is {student_task}, but the teacher is {teacher_task}: they must be models for the same task"
-        )
-
-
-def _tokenizer_beside(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
-    """The tokenizer in the folder or the hub's repository that the model was loaded from."""
-    name = model.name_or_path
-    try:
-        # The name of a folder that is gone is not sent to the hub.
-        if not name or not (Path(name).is_dir() or isinstance(try_to_load_from_cache(name, "config.json"), str)):
-            return None
-        # From a config alone, transformers would make up a tokenizer with no words in it.
-        if not any(_has_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json")):
-            return None
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError):
-        return None
-
-
-def _has_file(name: str, file: str) -> bool:
-    try:
-        return cached_file(name, file) is not None
-    except OSError:
-        return False
-
-
-def _check_tokenizers(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase) -> None:
-    """The teacher may have more tokens, and need not know the student's padding."""
+def check_tokenizers(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, remedy: str) -> None:
+    """Raise unless the teacher has each of the student's tokens, but for its padding, under the same id."""
     teacher_ids = teacher.get_vocab()
     student_tokens = {index: token for token, index in student.get_vocab().items()}
     differing = [
@@ -130,53 +93,26 @@ def _check_tokenizers(student: PreTrainedTokenizerBase, teacher: PreTrainedToken
         raise ValueError(
             f"the teacher's tokenizer differs from the student's in {len(differing)} ids: {index} is "
             f"{student_tokens[index]!r} for the student, and {theirs} for the teacher. Choose a teacher with the same "
-            "tokenizer. If the teacher does read the student's ids, pass the student's tokenizer as teacher_tokenizer="
+            f"tokenizer. If the teacher does read the student's ids, {remedy}"
         )
 
 
-def _special_ids(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> set[int]:
-    ids: set[int] = set()
-    for holder in (model.config.get_text_config(), getattr(model, "generation_config", None), tokenizer):
-        value = getattr(holder, name, None)
-        if isinstance(value, int):
-            ids.add(value)
-        elif value is not None:
-            ids.update(value)
-    return ids
+def _vocabulary_size(config: PretrainedConfig | None) -> int | None:
+    return None if config is None else getattr(config.get_text_config(), "vocab_size", None)
 
 
-def _check_special_tokens(
-    student: PreTrainedModel, teacher: PreTrainedModel, student_tokenizer: PreTrainedTokenizerBase | None
-) -> None:
-    """They decide only in the absence of tokenizers: a chat model has another end token than its base."""
-    for name in ("eos_token_id", "bos_token_id"):
-        student_ids = _special_ids(name, student, student_tokenizer)
-        teacher_ids = _special_ids(name, teacher)
-        if student_ids and teacher_ids and student_ids.isdisjoint(teacher_ids):
-            raise ValueError(
-                f"the student's {name} is {sorted(student_ids)}, but the teacher's is {sorted(teacher_ids)}, so they "
-                "seem to have different tokenizers. If their ids do mean the same, give the trainer both tokenizers, "
-                f"as processing_class= and teacher_tokenizer=, or set teacher.config.{name} to the student's"
-            )
-
-
-def _vocabulary_size(model: PreTrainedModel) -> int | None:
-    return getattr(model.config.get_text_config(), "vocab_size", None)
-
-
-def _check_sizes(student: PreTrainedModel, teacher: PreTrainedModel) -> None:
-    student_size, teacher_size = _vocabulary_size(student), _vocabulary_size(teacher)
-    if student_size is not None and teacher_size is not None and abs(student_size - teacher_size) > _MOST_PADDING:
+def _check_sizes(config: PretrainedConfig | None, teacher: int | None, remedy: str) -> None:
+    student = _vocabulary_size(config)
+    if student and teacher and abs(student - teacher) > _MOST_PADDING:
         raise ValueError(
-            f"the student has {student_size} tokens and the teacher {teacher_size}, so they seem to have different "
-            "tokenizers. If the difference is padding, give the trainer both tokenizers, as processing_class= and "
-            "teacher_tokenizer=, or save each beside its model"
+            f"the student has {student} tokens and the teacher {teacher}, so they seem to have different "
+            f"tokenizers. If the difference is padding, {remedy}, or save each beside its model"
         )
 
 
-def _check_reads_every_token(teacher: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """A few models, such as Gemma 3, are released with a token that they have no embedding for, and never meet."""
-    size = _vocabulary_size(teacher)
+def check_reads_every_token(teacher: nn.Module, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Raise if the teacher cannot embed an ordinary token or the padding. Gemma 3 has an added one that it cannot."""
+    size = _vocabulary_size(config_of(teacher))
     ordinary = set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)
     needed = max([*ordinary, tokenizer.pad_token_id or 0])
     if size is not None and needed >= size:
@@ -186,21 +122,21 @@ def _check_reads_every_token(teacher: PreTrainedModel, tokenizer: PreTrainedToke
         )
 
 
-def _label_names(model: PreTrainedModel) -> list[str]:
-    return [str(name) for _index, name in sorted(model.config.id2label.items())]
-
-
-def _are_placeholders(names: list[str]) -> bool:
-    return names == [f"LABEL_{index}" for index in range(len(names))]
+def _label_names(model: nn.Module) -> list[str]:
+    """A classifier's names for its classes. It is empty for other models, and for placeholders such as LABEL_0."""
+    labels = getattr(config_of(model), "id2label", None)
+    if not labels or head_of(model) is not None:
+        return []
+    names = [str(name) for _index, name in sorted(labels.items())]
+    return [] if names == [f"LABEL_{index}" for index in range(len(names))] else names
 
 
 def _class_order(student: PreTrainedModel, teacher: PreTrainedModel) -> list[int] | None:
+    student_count, teacher_count = student.config.num_labels, teacher.config.num_labels
+    if student_count != teacher_count:
+        raise ValueError(f"the student has {student_count} labels and the teacher {teacher_count}: they need the same")
     student_names, teacher_names = _label_names(student), _label_names(teacher)
-    if len(student_names) != len(teacher_names):
-        raise ValueError(
-            f"the student has {len(student_names)} labels and the teacher {len(teacher_names)}: they need the same ones"
-        )
-    if student_names == teacher_names or _are_placeholders(student_names) or _are_placeholders(teacher_names):
+    if student_names == teacher_names or not student_names or not teacher_names:
         return None
     for spelling in (str, str.casefold):  # One model's POSITIVE is another's positive.
         teacher_classes = {spelling(name): index for index, name in enumerate(teacher_names)}
@@ -211,3 +147,77 @@ def _class_order(student: PreTrainedModel, teacher: PreTrainedModel) -> list[int
         f"the student's labels are {student_names[:10]}, but the teacher's are {teacher_names[:10]}: "
         "set teacher.config.id2label to the student's names for the teacher's classes"
     )
+
+
+def made_with(teacher: nn.Module, tokenizer: PreTrainedTokenizerBase | None, temperature: float) -> dict[str, float]:
+    """What a saved teacher's columns record. `SavedTeacherCheck` reads it."""
+    columns = {TEACHER_TEMPERATURE: float(temperature)}
+    if tokenizer is None:
+        columns[TEACHER_VOCABULARY] = (_vocabulary_size(config_of(teacher)) or 0) * _CHECKSUM_RANGE
+    else:
+        columns[TEACHER_VOCABULARY] = _code(tokens_of(tokenizer))
+    if head_of(teacher) is None:
+        columns[TEACHER_LABEL_NAMES] = _label_code(teacher)
+    return columns
+
+
+def tokens_of(tokenizer: PreTrainedTokenizerBase) -> list[str | None]:
+    """The token of each id."""
+    tokens = {index: token for token, index in tokenizer.get_vocab().items()}
+    return [tokens.get(index) for index in range(max(tokens) + 1)]
+
+
+def _code(names: list[Any]) -> int:
+    return len(names) * _CHECKSUM_RANGE + zlib.crc32(json.dumps(names).encode())
+
+
+def _label_code(model: nn.Module) -> int:
+    names = [name.casefold() for name in _label_names(model)]
+    return _code(names) if names else 0
+
+
+class SavedTeacherCheck:
+    """Compares what saved columns were made with to one student. A data loader's workers get a copy of it."""
+
+    def __init__(self, student: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        self._tokenizer = tokenizer
+        self._config = config_of(student)
+        self._label_code = _label_code(student)
+        self._accepted_vocabularies: set[int] = set()
+
+    def __call__(self, columns: Mapping[str, Any], temperature: float) -> None:
+        """Raise unless the columns, of an example or a batch, suit the student at this distillation temperature."""
+        for saved in _distinct(columns.get(TEACHER_TEMPERATURE)) or {1.0}:
+            if not math.isclose(saved, temperature, rel_tol=1e-6):
+                raise ValueError(
+                    f"the teacher was saved at the temperature {saved:g}, but distillation_temperature is "
+                    f"{temperature:g}: make them equal. Columns without {TEACHER_TEMPERATURE} count as saved at 1, "
+                    "so add that column if yours were saved at another"
+                )
+        for code in _distinct(columns.get(TEACHER_VOCABULARY)) - self._accepted_vocabularies:
+            self._check_vocabulary(code)
+            self._accepted_vocabularies.add(code)
+        if self._label_code and _distinct(columns.get(TEACHER_LABEL_NAMES)) - {0, self._label_code}:
+            raise ValueError(
+                "the teacher was saved with other label names than the student's, or in another order: give the "
+                "student the teacher's id2label, or pass the teacher itself as teacher="
+            )
+
+    def _check_vocabulary(self, code: int) -> None:
+        size, checksum = divmod(int(code), _CHECKSUM_RANGE)
+        tokenizer = tokenizer_beside(self._config) if self._tokenizer is None else self._tokenizer
+        if not checksum or tokenizer is None:
+            _check_sizes(self._config, size, "give the tokenizer to teach and to the trainer")
+        elif _code(tokens_of(tokenizer)[:size]) != code:  # The student may have added tokens since.
+            raise ValueError(
+                f"the teacher was saved with another tokenizer than the student's, of {size} tokens: call teach again "
+                f"with the student's as tokenizer=. If the ids do mean the same, remove the column {TEACHER_VOCABULARY}"
+            )
+
+
+def _distinct(column: Any) -> set[Any]:
+    """The values in a column of any shape."""
+    entries = as_list(column)
+    if entries and isinstance(entries[0], list):
+        return set().union(*map(_distinct, entries))
+    return set(entries) - {None}

@@ -3,7 +3,7 @@ import transformers
 
 from tests.transformers.models import batch_for, build
 from tests.transformers.training import trainer_for
-from xentw._compat.transformers_trainer import TrainerHooks
+from xentw._compat.transformers import TrainerHooks
 
 
 class Hooked(TrainerHooks):

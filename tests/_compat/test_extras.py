@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from xentw._compat.transformers_versions import LOWEST, require
+from xentw._compat.extras import LOWEST, require
 
 ROOT = Path(__file__).parents[2]
 

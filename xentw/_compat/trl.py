@@ -1,12 +1,15 @@
 """The private parts of TRL's `SFTTrainer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
+from unittest import mock
 
 import trl
 from datasets import Dataset, IterableDataset
+from trl.trainer import sft_trainer
 
-from xentw._compat.transformers_trainer import TrainerHooks
+from xentw._compat.transformers import TrainerHooks
 
 Examples: TypeAlias = Dataset | IterableDataset
 Preparation = Callable[[Examples, trl.SFTConfig, bool], Examples]  # takes the examples, the arguments and `packing`
@@ -31,9 +34,19 @@ class SFTHooks(TrainerHooks, trl.SFTTrainer):
         dataset_name: str,
     ) -> Examples:
         prepare_dataset = super()._prepare_dataset
+        formatters = iter([formatting_func])  # Only the first pass tokenises, and TRL warns if a later one gets it.
 
         def prepare(examples: Examples, args: trl.SFTConfig, packing: bool) -> Examples:
-            formatting = formatting_func if examples is dataset else None  # TRL warns if it is given for tokens.
-            return prepare_dataset(examples, processing_class, args, packing, formatting, dataset_name)
+            return prepare_dataset(examples, processing_class, args, packing, next(formatters, None), dataset_name)
 
         return self.prepared(dataset, args, packing, prepare)
+
+    def _send_telemetry(self) -> None:
+        """Send nothing. TRL would report each new trainer to the hub."""
+
+
+@contextmanager
+def admitting_adapters_on_the_head() -> Iterator[None]:
+    """Make `SFTTrainer.__init__` accept an adapter on the head. It refuses one, since its own loss would skip it."""
+    with mock.patch.object(sft_trainer, "BaseTunerLayer", type("NoLayer", (), {}), create=True):
+        yield

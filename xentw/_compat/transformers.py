@@ -25,7 +25,7 @@ class TrainerHooks(transformers.Trainer):
         raise NotImplementedError
 
     def check_private_methods(self) -> None:
-        """An override of a method that has been renamed would never run, and the columns would be lost in silence."""
+        """Raise if a private method is gone: its override would never run, and the columns would be lost."""
         others = [cls for cls in type(self).__mro__ if cls.__module__.startswith(("transformers.", "trl."))]
         for name in self.private_methods:
             if not any(name in vars(cls) for cls in others):
@@ -35,6 +35,7 @@ class TrainerHooks(transformers.Trainer):
                 )
 
     def on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch, on the model's device."""
         return self._prepare_inputs(batch)
 
     def accumulation_divisor(self, num_items_in_batch: Tensor | int | None) -> int:

@@ -1,6 +1,6 @@
 from tests.transformers.models import build
 from tests.trl.training import chats, sft_trainer
-from xentw._compat.transformers_trl import SFTHooks
+from xentw._compat.trl import SFTHooks
 
 
 def test_each_data_set_is_prepared_through_the_hook(tmp_path):
