@@ -5,16 +5,14 @@ import torch
 
 import xentw  # noqa: F401
 from tests.support.commands import run
-from xentw._compat.torch import missing, version_counter, version_of
+from xentw._compat.torch import missing, version_of
 
 
 @pytest.mark.host
 def test_no_private_name_is_missing():
     assert missing == []
     tensor = torch.zeros(1)
-    counter = version_counter(tensor)
-    assert version_of(tensor) < version_of(tensor.add_(1)) == version_of(counter)
-    assert counter.untyped_storage().nbytes() == 0
+    assert version_of(tensor) < version_of(tensor.add_(1))
 
 
 def test_the_loss_is_right_after_every_private_name_has_gone():

@@ -60,9 +60,11 @@ def is_recorded() -> bool:
     return any(key is not None and _dispatch_mode(key) is not None for key in _RECORDING_KEYS)
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether it stands for many, as the upstream gradient does under `is_grads_batched`."""
-    return _is_batched(tensor)
+def hides_values(gradient: Tensor) -> bool:
+    """Whether only torch's own operators can take this gradient: it is batched, a subclass, or being recorded."""
+    if type(gradient) is not Tensor or _is_batched(gradient) or needs_plain_torch():
+        return True
+    return _count_dispatch_modes() > 0 and is_recorded()
 
 
 def detached(tensor: Tensor) -> Tensor:
@@ -117,13 +119,6 @@ def version_of(tensor: Tensor | None) -> int:
     if tensor is None or tensor.is_inference():
         return 0
     return getattr(tensor, "_version", 0)
-
-
-def version_counter(tensor: Tensor) -> Tensor:
-    """An empty tensor whose version follows that of `tensor`, and which keeps none of its memory alive."""
-    counter = tensor.detach()
-    counter.data = tensor.new_empty(0)
-    return counter
 
 
 def as_subclass(tensor: Tensor, cls: type[Subclass]) -> Subclass:

@@ -2,6 +2,9 @@
 
 import math
 import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ from xentw.kernels import BACKENDS
 from xentw.kernels.arithmetic import floored_log
 from xentw.kernels.interface import arithmetic_dtype
 
-_CHOICES = {"reduction": REDUCTIONS, "convention": CONVENTIONS, "input_kind": INPUT_KINDS, "backend": BACKENDS}
+_DEFAULTS = tuple(vars(Options()).items())
 
 
 def arrange(call: Call, input: Source, second: Second | None) -> list[Side]:
@@ -46,33 +49,18 @@ def arrange(call: Call, input: Source, second: Second | None) -> list[Side]:
         if tensor is not None and tensor.device != device:
             name = "target" if tensor is call.target else "another tensor"
             raise ValueError(f"expected one device, but input is on {device}, {name} is on {tensor.device}")
-    if call.is_fused:
-        for side in sides:
+    for side in sides:
+        if call.is_fused and side.rows.dim() != 2:
             side.rows = as_matrix(side.rows)
     return sides
 
 
 def check_options(options: Options) -> None:
     """Raise for all that can be known without reading a tensor."""
-    if options.weight is not None:
-        _check_class_vector("weight", options.weight)
-    if options.smoothing_prior is not None:
-        _check_class_vector("smoothing_prior", options.smoothing_prior)
-    if options.ignore_index is not None and not isinstance(options.ignore_index, (int, numbers.Integral)):
-        raise TypeError(f"ignore_index must be an integer or None, not {options.ignore_index!r}")
-    for name, choices in _CHOICES.items():
-        check_choice(name, getattr(options, name), choices)
-    check_number("label_smoothing", options.label_smoothing, most=1)
-    check_temperature("temperature", options.temperature)
-    check_number("focal_gamma", options.focal_gamma)
-    check_number("z_loss", options.z_loss)
-    if options.softcap is not None:
-        check_number("softcap", options.softcap, positive=True)
-    if not isinstance(options.recompute, bool):
-        raise TypeError(f"recompute must be True or False, not {options.recompute!r}")
-    if options.gradient_samples is not None:
-        check_count("gradient_samples", options.gradient_samples)
-
+    for name, default in _DEFAULTS:
+        value = getattr(options, name)
+        if type(value) is not type(default) or value != default:  # A default needs no check, but a tensor of it does.
+            _OPTION_CHECKS[name](name, value)
     if options.smoothing_prior is not None and options.convention != "nonpad":
         raise ValueError(f"smoothing_prior needs the convention 'nonpad', not {options.convention!r}")
     if options.input_kind != "logits" and (options.z_loss or options.softcap):
@@ -302,8 +290,10 @@ def _extent_of_projection(source: Projection, dim: int | None, input_kind: str) 
     tensors = {"hidden": hidden, "linear_weight": weight}
     if bias is not None:
         tensors["linear_bias"] = bias
+    dtypes = []
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
+        dtypes.append(tensor.dtype)
     weight_fits = weight.dim() == 2 and hidden.dim() > 0 and hidden.shape[-1] == weight.shape[1]
     if not weight_fits or (bias is not None and bias.shape != weight.shape[:1]):
         found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
@@ -314,7 +304,6 @@ def _extent_of_projection(source: Projection, dim: int | None, input_kind: str) 
     if dim not in (None, -1, axis) or input_kind != "logits":
         raise ValueError(f"a Projection gives logits with the classes last, not {input_kind} with dim={dim}")
 
-    dtypes = [tensor.dtype for tensor in tensors.values()]
     if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
         lower = torch.get_autocast_dtype(hidden.device.type)
         dtypes = [lower if own.is_floating_point and own != torch.float64 else own for own in dtypes]
@@ -342,3 +331,31 @@ def _check_integers(name: str, tensor: Tensor) -> None:
 def _has_entries(tensor: Tensor, positions: tuple[int, ...]) -> bool:
     """Whether it has the positions' shape and one more axis, of at least one entry."""
     return tensor.dim() > 0 and tensor.shape[:-1] == positions and tensor.shape[-1] > 0
+
+
+def _check_index(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+_OPTION_CHECKS: dict[str, Callable[[str, Any], None]] = {
+    "weight": _check_class_vector,
+    "smoothing_prior": _check_class_vector,
+    "ignore_index": _check_index,
+    "reduction": partial(check_choice, choices=REDUCTIONS),
+    "label_smoothing": partial(check_number, most=1),
+    "convention": partial(check_choice, choices=CONVENTIONS),
+    "temperature": check_temperature,
+    "softcap": partial(check_number, positive=True),
+    "focal_gamma": check_number,
+    "z_loss": check_number,
+    "input_kind": partial(check_choice, choices=INPUT_KINDS),
+    "backend": partial(check_choice, choices=BACKENDS),
+    "recompute": _check_flag,
+    "gradient_samples": check_count,
+}

@@ -4,7 +4,6 @@ Logits are one block of scores, which the call's objective measures and later di
 blocks made by `projection/passes.py`, which also carries their gradient back to the hidden states and the weight.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,15 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xentw._compat.torch import (
-    in_memory,
-    is_batched,
-    is_recorded,
-    is_traced,
-    needs_plain_torch,
-    version_counter,
-    version_of,
-)
+from xentw._compat.torch import hides_values, in_memory, version_of
 from xentw.engine import reference
 from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives import objective_class
@@ -29,48 +20,35 @@ from xentw.engine.projection import passes as projection
 from xentw.engine.values import check_values
 from xentw.kernels.interface import GradOutput
 
-# Only a double backward reads these tensors of a call again. So a caller may reuse them before a plain backward.
+# A plain backward pass does not read these tensors of a call, so by then the caller may have reused them.
 _REUSABLE = ("target", "position_weight", "divisor", "weight", "smoothing_prior")
-_READ_AGAIN = ("chosen", "top_classes", "top_log_probs", "top_log_rest", "kept")
+_CALL_TENSORS = (*_REUSABLE, "chosen", "top_classes", "top_log_probs", "top_log_rest", "kept", "uniforms")
 
 
-def run(call: Call, sides: list[Side]) -> tuple[Tensor, Statistics]:
-    """The call's result, which has a gradient, and the statistics of its positions."""
-    tensors: list[Tensor | None] = []
-    for side in sides:
-        tensors += [side.rows, side.weight, side.bias]
-    return _Loss.apply(call, sides, *tensors)
-
-
-class _Loss(torch.autograd.Function):
-    """Every tensor goes through `save_for_backward`, so that `backward`, checkpoints and offloading free it."""
+class KernelLoss(torch.autograd.Function):
+    """Takes a call, its sides, and their `tensors` once more for autograd. Gives the result and the statistics."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, sides: list[Side], *tensors: Tensor | None) -> tuple[Tensor, Statistics]:
         objective = readable_objective(call)
         result, statistics, reciprocal, carried = forward_pass(objective, sides)
         if call.wants_gradients:
-            ctx.dtypes = [side.dtype for side in sides]
-            _save(ctx, objective, statistics, reciprocal, tensors, carried)
+            _save(ctx, objective, sides, statistics, reciprocal, carried)
         return result, statistics
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        objective, statistics, reciprocal, tensors, carried = _load(ctx)
-        sides = sides_from(tensors, ctx.dtypes, ctx.needs_input_grad[2:])
+        objective, sides, statistics, reciprocal, carried = _load(ctx)
         if type(upstream) is not Tensor:  # a subclass that a collective may still be filling
             upstream = upstream.clone()
-        has_no_values = is_traced(upstream) and (is_recorded() or type(upstream) is not Tensor)
-        if torch.is_grad_enabled() or is_batched(upstream) or needs_plain_torch() or has_no_values:
-            if any(version_of(counter) != version for counter, version in ctx.versions):
-                raise RuntimeError("a target or a weight that a double backward needs was changed in place")
+        if torch.is_grad_enabled() or hides_values(upstream):
+            _check_unchanged(objective.call)
             return None, None, *reference.gradients(objective.call, sides, upstream)
 
-        # Kept logits and sums are overwritten, so a second backward pass has to make them again.
-        is_used_up = ctx.has_run_backward and objective.call.plan != "sample"
+        if ctx.has_run_backward and objective.call.plan != "sample":  # The first one overwrote the logits or the sums.
+            carried = []
         ctx.has_run_backward = True
-        gradients = backward_pass(objective, sides, statistics, () if is_used_up else carried, upstream, reciprocal)
-        return None, None, *gradients
+        return None, None, *backward_pass(objective, sides, statistics, carried, upstream, reciprocal)
 
 
 def forward_pass(
@@ -121,7 +99,7 @@ def backward_pass(
 
 def readable_objective(call: Call) -> Objective:
     """The call's objective, once a kernel can read each of the call's tensors at its address."""
-    for name in (*_REUSABLE, *_READ_AGAIN):
+    for name in _CALL_TENSORS:
         if (tensor := getattr(call, name)) is not None:
             setattr(call, name, in_memory(tensor))
     return objective_class(call)(call, row_formula(call))
@@ -163,49 +141,72 @@ def _laid_out(call: Call, scores: Tensor, *, is_paired: bool) -> Tensor:
 def _save(
     ctx: Any,
     objective: Objective,
+    sides: list[Side],
     statistics: Statistics,
     reciprocal: Tensor | float | None,
-    tensors: FlatTensors,
     carried: FlatTensors,
 ) -> None:
-    """Hand every tensor to autograd, and leave only plain values on `ctx`. Autograd does not watch a `.data`."""
+    """Hand every tensor to autograd, so that `backward`, checkpoints and offloading free it. `ctx` keeps the rest.
+
+    Autograd refuses a saved tensor that was changed in place, but not its `.data`.
+    """
     call, formula = objective.call, objective.formula
-    ctx.settings = vars(call) | {"uniforms": None}
-    ctx.versions = []
-    of_call = {}
-    for name in (*_REUSABLE, *_READ_AGAIN):
-        tensor = ctx.settings.pop(name)
-        if tensor is not None and name in _REUSABLE and not tensor.is_inference():
-            ctx.versions.append((version_counter(tensor), version_of(tensor)))
-            tensor = tensor.data
-        of_call[name] = tensor
-
-    buffers = statistics.buffers()
-    buffers["rows"] = buffers["rows"].data  # The caller gets views of it, and may change them.
-    buffers.pop("prediction", None)
-    if formula.prior is not None:
-        buffers["prior"] = formula.prior.clone()
+    named = statistics.buffers()
+    named["rows"] = named["rows"].data  # The caller gets views of it.
+    named.pop("prediction", None)
+    if formula.prior is not None:  # It may be the caller's `weight`.
+        named["prior"] = formula.prior.clone()
     if isinstance(reciprocal, Tensor):
-        buffers["reciprocal"], reciprocal = reciprocal, None
+        named["reciprocal"], reciprocal = reciprocal, None
+    settings = dict(vars(call))
+    for name in _CALL_TENSORS:
+        tensor = settings.pop(name)
+        if tensor is not None and name in _REUSABLE:
+            named[name] = tensor.data
+            vars(named[name])["origin"] = (tensor, version_of(tensor))  # for `_check_unchanged`
+        elif tensor is not None:
+            named[name] = tensor
+
+    saved, ctx.dtypes = [*named.values(), *carried], []
+    for side in sides:
+        saved += [side.rows, side.weight, side.bias]
+        ctx.dtypes.append(side.dtype)
+    for place, tensor in enumerate(saved):
+        if tensor is not None and tensor.is_inference():  # which autograd would refuse
+            saved[place] = tensor.clone()
+    ctx.save_for_backward(*saved)
     formula.class_weight = formula.prior = None
-
-    saved = [*tensors, *of_call.values(), *buffers.values(), *carried]
-    ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in saved])
-    ctx.kind, ctx.formula, ctx.reciprocal, ctx.buffer_names = type(objective), formula, reciprocal, list(buffers)
-    ctx.has_run_backward = False
+    ctx.names, ctx.settings, ctx.kind, ctx.formula = list(named), settings, type(objective), formula
+    ctx.reciprocal, ctx.has_run_backward = reciprocal, False
 
 
-def _load(ctx: Any) -> tuple[Objective, Statistics, Tensor | float | None, FlatTensors, FlatTensors]:
+def _load(ctx: Any) -> tuple[Objective, list[Side], Statistics, Tensor | float | None, FlatTensors]:
     """What `_save` was given."""
-    saved = iter(ctx.saved_tensors)
-    tensors = list(itertools.islice(saved, 3 * len(ctx.dtypes)))
-    call = Call(**ctx.settings, **dict(zip((*_REUSABLE, *_READ_AGAIN), saved, strict=False)))
-    buffers = dict(zip(ctx.buffer_names, saved, strict=False))
-    # Through `.data`, or autograd would take their overwriting for a fault, and refuse a second backward pass.
-    carried = [None if tensor is None else tensor.data for tensor in saved]
-    formula = replace(ctx.formula, prior=buffers.pop("prior")) if "prior" in buffers else ctx.formula
-    reciprocal = buffers.pop("reciprocal", ctx.reciprocal)
-    return ctx.kind(call, formula), Statistics.from_buffers(buffers), reciprocal, tensors, carried
+    saved, of_sides = ctx.saved_tensors, 3 * len(ctx.dtypes)
+    named = dict(zip(ctx.names, saved, strict=False))
+    call = Call(target=named["target"], **ctx.settings)
+    for name in _CALL_TENSORS:
+        setattr(call, name, named.get(name))
+    formula = replace(ctx.formula, prior=named["prior"]) if "prior" in named else ctx.formula
+    sides = sides_from(saved[-of_sides:], ctx.dtypes, ctx.needs_input_grad[2:])
+    carried = []
+    for tensor in saved[len(named) : -of_sides]:  # The backward pass overwrites them.
+        carried.append(None if tensor is None else tensor.data)
+    return (
+        ctx.kind(call, formula),
+        sides,
+        Statistics.from_buffers(named),
+        named.get("reciprocal", ctx.reciprocal),
+        carried,
+    )
+
+
+def _check_unchanged(call: Call) -> None:
+    """A double backward starts from the target and the weights again. A copy, as offloading makes, has no origin."""
+    for name in _REUSABLE:
+        tensor, version = getattr(getattr(call, name), "origin", (None, 0))
+        if version_of(tensor) != version:
+            raise RuntimeError("a target or a weight that a double backward needs was changed in place")
 
 
 def _is_plainly_sound(objective: Objective, result: Tensor) -> bool:

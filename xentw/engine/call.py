@@ -56,6 +56,7 @@ class Call(Options):
     denominator: float | Tensor | None = None
     comparison: Comparison | None = None
     gives_scores: bool = False  # in place of a loss, the log-probabilities of the classes in `target`
+    details: bool = False  # also give what the same pass learns about each position
     predict: bool = False
     entropy: bool = False
     shard: ClassShard | None = None

@@ -7,60 +7,61 @@ import torch
 from torch import Tensor
 
 from xentw._compat.torch import is_traced
-from xentw.engine import autograd, operators, reference
+from xentw.engine import operators, reference
 from xentw.engine.arranging import arrange, tensors_of
+from xentw.engine.autograd import KernelLoss
 from xentw.engine.call import Call, Side
+from xentw.engine.objectives.objective import Statistics
 from xentw.engine.outcome import LossOutput, weighted_and_reduced, with_details
 from xentw.engine.projection import plans, sample
 from xentw.engine.route import Route, choose_route
-from xentw.engine.sources import Second, Source
+from xentw.engine.sources import Ensemble, Projection, Second, Source, TopK
 from xentw.engine.values import check_range, check_values
 from xentw.kernels.interface import arithmetic_dtype
 from xentw.kernels.tables import ComparisonTable
 
 
-def evaluate(call: Call, input: Source, second: Second | None = None) -> LossOutput:
-    """The result of a call on these scores. `second` is what `call.comparison` compares them with."""
-    if has_dtensor(call, input, second):
+def evaluate(call: Call, input: Source, second: Second | None = None) -> tuple[Tensor, LossOutput | None]:
+    """The loss of these scores, and its details if the call asks. `call.comparison` compares them with `second`."""
+    position_weight = call.position_weight
+    if holds_dtensor(input, second, call.target, position_weight, call.denominator, call.weight, call.smoothing_prior):
         from xentw.engine.sharded import dtensors
 
         on_mesh = torch.compiler.disable(dtensors.evaluate) if torch.compiler.is_compiling() else dtensors.evaluate
         return on_mesh(call, input, second, run)
-    position_weight = call.position_weight
-    output = run(call, arrange(call, input, second))
+    result = run(call, arrange(call, input, second))
     if position_weight is not None and call.may_read_values:
         check_range("position_weight", position_weight, arithmetic_dtype(call.dtype))
-    return output
+    return result
 
 
-def run(call: Call, sides: list[Side]) -> LossOutput:
+def run(call: Call, sides: list[Side]) -> tuple[Tensor, LossOutput | None]:
     """Run a call that is arranged, and give its results the shape of the caller's positions."""
     route = choose_route(call, sides)
     learns_weights = call.position_weight is not None and call.position_weight.requires_grad
     learns_divisor = call.divisor is not None and call.divisor.requires_grad
-    if route is not Route.REFERENCE and not learns_weights and not learns_divisor:
-        output = _through_kernels(call, sides, route)
-    else:
-        if route is Route.REFERENCE:
-            output = reference.evaluate(call, sides)
-        else:  # The kernels give those two no gradient, so autograd applies them.
-            unweighted = replace(call, reduction="none", position_weight=None, divisor=None)
-            ignored = torch.zeros_like(call.target, dtype=torch.bool)
-            if call.ignore_index is not None:
-                ignored = call.target == call.ignore_index
-            output = weighted_and_reduced(_through_kernels(unweighted, sides, route), call, ignored)
+    if route is Route.REFERENCE or learns_weights or learns_divisor:
+        output = (
+            reference.evaluate(call, sides) if route is Route.REFERENCE else _weighted_by_autograd(call, sides, route)
+        )
+        loss = output.loss
         if call.may_read_values:
-            check_values(call, output.loss)
+            check_values(call, loss)
+    else:
+        loss, statistics = _through_kernels(call, sides, route)
+        output = _details(call, loss, statistics) if call.details else None
 
-    if len(call.positions) == 1 or call.gives_scores:
-        return output
-    loss = output.loss.view(call.positions) if call.reduction == "none" else output.loss
-    return with_details(output, loss, lambda values: values.view(call.positions))
+    is_flat = len(call.positions) == 1
+    if call.reduction == "none" and not is_flat and not call.gives_scores:
+        loss = loss.view(call.positions)
+    if output is None or not call.details:
+        return loss, None
+    return loss, output if is_flat else with_details(output, loss, lambda values: values.view(call.positions))
 
 
 def describe_call(call: Call, input: Source, second: Second | None = None) -> str:
     """The backend and the plan that a call would take, in words for a log."""
-    if has_dtensor(call, input, second):
+    if holds_dtensor(input, second, call.target):
         return "on each rank's piece"
     if is_traced():
         return "under a tracer"
@@ -73,28 +74,41 @@ def describe_call(call: Call, input: Source, second: Second | None = None) -> st
     return backend if call.plan == "measure" else f'{backend}, by the plan "{call.plan}"'
 
 
-def has_dtensor(call: Call, input: Source, second: Second | None = None) -> bool:
-    values = [call.target, call.position_weight, call.denominator, call.weight, call.smoothing_prior]
-    values += tensors_of(input) if second is None else tensors_of(input) + tensors_of(second)
-    return any_dtensor(values)
-
-
-def any_dtensor(values: list[Tensor | float | None]) -> bool:
+def holds_dtensor(*values: object) -> bool:
+    """Whether any of these tensors or sources is or holds a DTensor."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if dtensor is None:  # Nothing has imported it, and that takes a second.
         return False
-    for value in values:  # noqa: SIM110  (a generator would cost a tiny call more)
-        if isinstance(value, dtensor):
+    for value in values:
+        if isinstance(value, (Projection, Ensemble, TopK)):
+            if holds_dtensor(*tensors_of(value)):
+                return True
+        elif isinstance(value, dtensor):
             return True
     return False
 
 
-def _through_kernels(call: Call, sides: list[Side], route: Route) -> LossOutput:
+def _through_kernels(call: Call, sides: list[Side], route: Route) -> tuple[Tensor, Statistics]:
     if call.gradient_samples is not None and call.gradient_samples < call.classes and call.is_fused:
         # Also with no gradient: a reentrant checkpoint first runs so, and must move the generator as its replay does.
         call.uniforms = sample.new_uniforms(call)
-    loss, statistics = autograd.run(call, sides) if route is Route.KERNELS else operators.run(call, sides)
+    if route is Route.OPERATOR:
+        return operators.run(call, sides)
+    tensors: list[Tensor | None] = []
+    for side in sides:
+        tensors += [side.rows, side.weight, side.bias]
+    return KernelLoss.apply(call, sides, *tensors)
 
+
+def _weighted_by_autograd(call: Call, sides: list[Side], route: Route) -> LossOutput:
+    """The kernels give a position weight or a denominator no gradient, so here they run without the two."""
+    unweighted = replace(call, reduction="none", position_weight=None, divisor=None)
+    loss, statistics = _through_kernels(unweighted, sides, route)
+    ignored = statistics.rows.checked_target == call.classes
+    return weighted_and_reduced(_details(call, loss, statistics), call, ignored)
+
+
+def _details(call: Call, loss: Tensor, statistics: Statistics) -> LossOutput:
     table, second_table = statistics.rows.table, statistics.second_rows
     cross_entropy = divergence = second_nll = None
     if call.comparison is not None:

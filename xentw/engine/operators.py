@@ -47,7 +47,7 @@ _BACKWARD_NAMES = (*_ARGUMENT_NAMES, *[f"known_{name}" for name in KNOWN_NAMES],
 
 
 def run(call: Call, sides: list[Side]) -> tuple[Tensor, Statistics]:
-    """As `autograd.run`. An operator takes no ensemble and keeps no logits, so the graph itself may make them."""
+    """As `KernelLoss`. An operator takes no ensemble and keeps no logits, so the graph itself may make them."""
     first, *others = sides
     if call.comparison is not None and others:
         others = [mixed(others, call.comparison.temperature)]

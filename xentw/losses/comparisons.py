@@ -74,7 +74,8 @@ def distillation_loss(
     call.comparison = Comparison(
         alpha=alpha, divergence=divergence, jsd_beta=jsd_beta, temperature=distillation_temperature
     )
-    return evaluate(call, student, teacher).loss
+    loss, _ = evaluate(call, student, teacher)
+    return loss
 
 
 def rdrop_loss(
@@ -107,7 +108,8 @@ def rdrop_loss(
     _check_names(options)
     call = Call(target=target, dim=dim, position_weight=position_weight, denominator=denominator, **options)
     call.comparison = Comparison(alpha=alpha, symmetric=True)
-    return evaluate(call, first, second).loss
+    loss, _ = evaluate(call, first, second)
+    return loss
 
 
 def _check_names(keywords: Keywords) -> None:

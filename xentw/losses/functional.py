@@ -86,7 +86,8 @@ def cross_entropy(
         recompute=recompute,
         gradient_samples=gradient_samples,
     )
-    return evaluate(call, input).loss
+    loss, _ = evaluate(call, input)
+    return loss
 
 
 def linear_cross_entropy(

@@ -120,7 +120,8 @@ class CrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
     ) -> Tensor:
         """The arguments and the result are those of `cross_entropy`."""
-        return entry.evaluate(self._call(target, position_weight, denominator), input).loss
+        loss, _ = entry.evaluate(self._call(target, position_weight, denominator), input)
+        return loss
 
     def evaluate(
         self,
@@ -165,7 +166,8 @@ class LinearCrossEntropyLoss(_LossModule):
     ) -> Tensor:
         """The arguments and the result are those of `linear_cross_entropy`."""
         call = self._call(target, position_weight, denominator)
-        return entry.evaluate(call, Projection(hidden, linear_weight, linear_bias)).loss
+        loss, _ = entry.evaluate(call, Projection(hidden, linear_weight, linear_bias))
+        return loss
 
 
 def evaluate_terms(
@@ -186,8 +188,10 @@ def evaluate_terms(
         second, comparison = _old(pairing)
     call = module._call(target, position_weight, denominator)
     call.predict, call.entropy, call.comparison = predict, entropy, comparison
-    output = entry.evaluate(call, scores, second)
-    return with_details(output, output.loss, detached)
+    call.details = True
+    loss, output = entry.evaluate(call, scores, second)
+    assert output is not None
+    return with_details(output, loss, detached)
 
 
 def describe(

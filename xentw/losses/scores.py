@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xentw.engine.arranging import tensors_of
 from xentw.engine.call import Call
-from xentw.engine.entry import any_dtensor, evaluate
+from xentw.engine.entry import evaluate, holds_dtensor
 from xentw.engine.projection.top_k import likeliest
 from xentw.engine.sources import Ensemble, Projection, TopK
 from xentw.kernels.choice import BackendName
@@ -73,7 +72,7 @@ def token_scores(
         backend=backend,
         recompute=recompute,
     )
-    lines = evaluate(call, input).loss
+    lines, _ = evaluate(call, input)
     # One split has one `cat` for its backward pass. Unlike those of `split`, its parts may be changed in place.
     others = [1, 1] if entropy else [1]
     log_probs, logsumexp, *entropies = torch.unsafe_split_with_sizes(lines, [lines.shape[0] - len(others), *others])
@@ -99,6 +98,6 @@ def top_k(
     >>> top_k(torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log(), 2)
     TopK(classes=tensor([[3, 2]]), log_probs=tensor([[-0.9163, -1.2040]]))
     """
-    if any_dtensor(tensors_of(input)):
+    if holds_dtensor(input):
         raise ValueError("top_k takes no DTensors: give it each rank's own rows, with all their classes")
     return likeliest(input, k, temperature, softcap)

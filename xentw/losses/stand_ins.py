@@ -41,6 +41,7 @@ def label_smoothed_nll_loss(
     call = Call(
         target=target,
         dim=-1,
+        details=True,
         weight=weight,
         ignore_index=ignore_index,
         reduction="sum" if reduce else "none",
@@ -48,8 +49,9 @@ def label_smoothed_nll_loss(
         convention="fairseq",
         input_kind="log_probs",
     )
-    output = evaluate(call, lprobs)
-    loss, nll = output.loss, output.nll
+    loss, output = evaluate(call, lprobs)
+    assert output is not None
+    nll = output.nll
     if lprobs.requires_grad and type(nll) is not Tensor:  # a DTensor, which cannot be indexed by class
         nll = cross_entropy(lprobs, target, ignore_index=ignore_index, reduction="none", dim=-1, input_kind="log_probs")
     elif lprobs.requires_grad and not nll.requires_grad:

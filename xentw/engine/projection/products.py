@@ -38,7 +38,7 @@ def hidden_states(side: Side, rows: Rows | None, blanked: Tensor | None = None) 
     hidden = side.rows if rows is None else side.rows[rows]
     if hidden.dtype != side.dtype:
         hidden = hidden.to(side.dtype)
-    return hidden if blanked is None else torch.where(blanked.unsqueeze(1), 0, hidden)
+    return hidden if blanked is None else hidden.masked_fill(blanked.unsqueeze(1), 0)
 
 
 def with_head(side: Side, classes: slice | None = None) -> Side:
@@ -48,6 +48,8 @@ def with_head(side: Side, classes: slice | None = None) -> Side:
         return side if classes is None else Side(side.rows[:, classes], None, None, side.dtype)
     if classes is not None:
         weight, bias = weight[classes], None if bias is None else bias[classes]
+    elif weight.dtype == side.dtype and (bias is None or bias.dtype == side.dtype):
+        return side
     return Side(side.rows, weight.to(side.dtype), None if bias is None else bias.to(side.dtype), side.dtype)
 
 

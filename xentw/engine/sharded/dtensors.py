@@ -28,10 +28,10 @@ from xentw.kernels import arithmetic
 
 _FAULTS = (ValueError, TypeError)
 Value = TypeVar("Value")
-Runner = Callable[[Call, list[Side]], LossOutput]  # of an arranged call with plain tensors
+Runner = Callable[[Call, list[Side]], tuple[Tensor, LossOutput | None]]  # of an arranged call with plain tensors
 
 
-def evaluate(call: Call, input: Source, second: Second | None, run: Runner) -> LossOutput:
+def evaluate(call: Call, input: Source, second: Second | None, run: Runner) -> tuple[Tensor, LossOutput | None]:
     if call.gives_scores:
         raise ValueError("token_scores takes no DTensors: give it each rank's own rows, with all their classes")
     if isinstance(second, (TopK, Ensemble)):
@@ -80,7 +80,7 @@ def evaluate(call: Call, input: Source, second: Second | None, run: Runner) -> L
         raise_together(fault, own.target, layout.class_groups, everyone)
     elif fault is not None:  # To raise here would leave the others waiting in their backward pass.
         warnings.warn(f"xentw's loss is NaN on every rank: {fault}", RuntimeWarning, stacklevel=4)
-    return output
+    return output.loss, output
 
 
 def _whole(value: Value) -> Value:
@@ -146,8 +146,9 @@ def _refuse_what_cannot_be_spread(call: Call, layout: Layout) -> None:
 
 def _run_over_ranks(call: Call, sides: list[Side], layout: Layout, run: Runner, *, failed: bool) -> LossOutput:
     has_all_rows = not (layout.row_groups or layout.copy_groups)
-    is_summed_first = not has_all_rows and call.reduction == "mean"
-    output = run(replace(call, reduction="sum") if is_summed_first else call, sides)
+    reduction = "sum" if call.reduction == "mean" and not has_all_rows else call.reduction
+    _, output = run(replace(call, reduction=reduction, details=True), sides)
+    assert output is not None
     loss = output.loss if has_all_rows else _over_ranks(output, layout, call, failed=failed)
     if call.reduction == "none":
         loss = layout.by_position(loss)
