@@ -83,7 +83,7 @@ def fused_steps(rows, classes, width, device="cpu"):
     }
 
 
-MOST_LAUNCHES = {
+MOST_LAUNCHES = {  # The sample's are held beside its other tests.
     "bfloat16": 9,
     "float16": 12,
     "z-loss and focal": 12,
@@ -133,7 +133,7 @@ def test_a_step_from_logits_takes_exactly_so_many_launches_and_never_waits_for_t
     [
         ("bfloat16", True),
         ("capped teacher of fewer classes", True),
-        *(pytest.param(name, False, marks=pytest.mark.slow) for name in MOST_LAUNCHES),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in (*MOST_LAUNCHES, "sampled", "sampled, saved")),
         *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("saved teacher", "token_scores")),
     ],
 )

@@ -31,9 +31,9 @@ def load_backend(name: str) -> Backend:
 
 
 @functools.cache
-def load_shortcuts(name: str) -> ModuleType | None:
-    """`cuda/shortcuts.py` for Triton. With the other backends, the engine takes those steps in plain torch."""
-    return importlib.import_module("xentw.kernels.cuda.shortcuts") if name == "triton" else None
+def load_shortcuts() -> ModuleType:
+    """The kernels that only Triton has. With the other backends, the engine takes those steps in plain torch."""
+    return importlib.import_module("xentw.kernels.cuda.shortcuts")
 
 
 def choose_backend(

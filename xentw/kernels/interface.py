@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from xentw.kernels.sample import SampledGradient, SoftmaxGradient
 
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
+MOST_ENTRIES = 1024  # chosen or saved classes a row that Triton's kernels take; each is compared with all the others
 SAVED_ROUNDING = 2.0**-6  # by so much a teacher's saved probabilities may miss a sum of 1 through rounding alone
 SAVED_EXCESS = 2.0**-4  # a sum that is at most so much over 1 is taken as 1, and a larger one is a fault
 SAVED_PADDING = -1000.0  # a saved log-probability of this or less is padding
@@ -193,26 +194,6 @@ class Backend(Protocol):
         The scores are positions x classes, side by side. Where `lq` is above 0 the result may be anything.
         """
 
-    def draw(
-        self,
-        scores: Tensor,
-        softmax: SoftmaxTable,
-        checked_target: Tensor,
-        uniform: Tensor,
-        *,
-        softcap: float,
-        scale: float,
-        count: int,
-    ) -> Tensor:
-        """A systematic sample of each row's classes other than its target: int64, positions x `count`.
-
-        Class `c` has the chance `min(1, count * q[c])`, and is drawn where the running sum of the chances, starting
-        from the row's `uniform` in [0, 1), passes a whole number. So a class is drawn at most once, and always if its
-        chance is 1. Places that are left over hold `C`, in any order, and so does all of an ignored row. A row with
-        a NaN or without a softmax may hold any numbers from 0 to `C`. `softmax.entropy` is not read. The scores are
-        the engine's own buffer, and stay as they are.
-        """
-
     def draw_entries(
         self,
         scores: Tensor,
@@ -236,11 +217,6 @@ class Backend(Protocol):
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def chance_bits(count: int) -> int:
-    """With `2 ** chance_bits(count)` standing for a chance of 1, the running sum of a `draw` fits in an int64."""
-    return min(48, 62 - count.bit_length())
 
 
 def is_planar(scores: Tensor) -> bool:

@@ -19,7 +19,6 @@ from xentw.kernels.interface import (
     RowStatistics,
     ShardStatistics,
     arithmetic_dtype,
-    chance_bits,
 )
 from xentw.kernels.sample import draw_entries as draw_entries
 from xentw.kernels.sample import sample_product as sample_product
@@ -33,8 +32,6 @@ from xentw.kernels.tables import (
     ShardTable,
     SoftmaxTable,
 )
-
-_DRAW_ELEMENTS = 1 << 21  # the chances that are in memory at a time, at 12 bytes each
 
 
 def is_compiled(scores: Tensor) -> bool:
@@ -170,34 +167,6 @@ def extended_gradient(
     del q  # before the next tensor of its size is made
     gradient = _own_gradient(scores, rows.table, rows.checked_target, formula, _factor(rows, GradOutput()))
     return _to_scores(gradient.add_(extra_part), scores, rows.checked_target, formula.softcap)
-
-
-def draw(
-    scores: Tensor,
-    softmax: SoftmaxTable,
-    checked_target: Tensor,
-    uniform: Tensor,
-    *,
-    softcap: float,
-    scale: float,
-    count: int,
-) -> Tensor:
-    """The chances are summed as integers, in which a small one counts the same wherever it stands."""
-    positions, classes = scores.shape
-    unit = 2 ** chance_bits(count)  # what stands for a chance of 1
-    whole_numbers = torch.arange(1, count + 1, device=scores.device) * unit
-    drawn = torch.empty(positions, count, dtype=torch.int64, device=scores.device)
-    step = max(1, _DRAW_ELEMENTS // classes)
-    for start in range(0, positions, step):
-        part = slice(start, start + step)
-        log_q = _log_softmax(scores[part], softmax.maximum[part], softmax.log_sum[part], softcap, scale)
-        chances = log_q.exp_().mul_(count).clamp_(max=1).nan_to_num_(0).mul_(unit).long()
-        target = checked_target[part, None]
-        place = target.clamp(max=classes - 1)
-        chances.scatter_(1, place, chances.gather(1, place).masked_fill(target < classes, 0))
-        thresholds = whole_numbers - (uniform[part, None] * unit).long()
-        drawn[part] = torch.searchsorted(chances.cumsum_(1), thresholds)
-    return drawn.masked_fill_(checked_target[:, None] == classes, classes)
 
 
 def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:

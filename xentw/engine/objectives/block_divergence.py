@@ -31,7 +31,7 @@ _LOG2_E = math.log2(math.e)
 
 
 class DivergenceTable(ComparisonTable):
-    """As high as a `PairTable`, since a tracer needs its shape before the backend decides between the two."""
+    """As high as a `PairTable`, which Triton makes in its place."""
 
     student_maximum = Line(2)
     student_log_sum = Line(3)

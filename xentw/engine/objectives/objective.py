@@ -96,7 +96,6 @@ class Objective:
         self.call = call
         self.formula = formula
         self.kernels = load_backend(call.backend)
-        self.shortcuts = load_shortcuts(call.backend)
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
@@ -139,8 +138,8 @@ class Objective:
         terms = row_terms(self.call)
         if not terms:
             return table
-        if self.shortcuts is not None and have_a_kernel(terms):
-            self.shortcuts.apply_row_terms(table, self.formula.scale, self.call.focal_gamma, self.call.z_loss)
+        if self.call.backend == "triton" and have_a_kernel(terms):
+            load_shortcuts().apply_row_terms(table, self.formula.scale, self.call.focal_gamma, self.call.z_loss)
             return table
         logsumexp = table.maximum / self.call.temperature + table.log_sum
         row = Row(loss=table.loss, nll=table.nll, logsumexp=logsumexp, weight=table.weight)

@@ -4,9 +4,7 @@ The student's share of the others is summed from their own scores, with the K ma
 cancel to nothing for a confident student.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,23 +12,17 @@ from torch import Tensor
 from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at, row_gradient_at
 from xentw.engine.objectives.objective import Block, Shapes, Statistics, row_factors, with_scaled_gradient
-from xentw.engine.objectives.teaching import Teaching, pair_formula
+from xentw.engine.objectives.teaching import Teaching
 from xentw.engine.sources import TopK
 from xentw.engine.terms.protocols import Distribution
 from xentw.engine.values import faults_of
 from xentw.kernels.arithmetic import cap_slope, poison
-from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput, RowFormula
+from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput
 from xentw.kernels.tables import ExtraGradientTable, TopKTable
 
 
 class SavedTeacher(Teaching):
     """`per_entry` is the divergence's gradient along the capped scores of the K. A `TopKTable` has the others'."""
-
-    def __init__(self, call: Call, formula: RowFormula) -> None:
-        super().__init__(call, formula)
-        assert call.top_classes is not None
-        has_kernels = self.shortcuts is not None and call.top_classes.shape[1] <= self.shortcuts.MOST_ENTRIES
-        self.entry_kernels = self.shortcuts if has_kernels and self.divergence.kernel_shares is not None else None
 
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
@@ -39,22 +31,15 @@ class SavedTeacher(Teaching):
 
     def measure(self, block: Block) -> Statistics:
         statistics = super().measure(block)
-        rows, teacher = statistics.rows, self._teacher(block)
-        if self.entry_kernels is not None:
-            scores = block.first if block.is_ours else block.first.clone()
-            saved, shares = (teacher.classes, teacher.log_probs, teacher.log_rest), pair_formula(self.comparison)
-            table, statistics.per_entry = self.entry_kernels.top_k_statistics(
-                scores, *saved, rows, self.formula, shares
-            )
-            statistics.term = table.buffer
-            return statistics
-
-        entries = self.entries(block)
+        rows, teacher = statistics.rows, self.teacher(block)
+        entries = self._entries(block)
         scores = entries.read(block.first)
-        with self.others_only(block) as of_others:
-            others = self.kernels.softmax_statistics(
-                of_others, rows.checked_target, softcap=self.formula.softcap, scale=self.pair_scale
-            )
+        of_others = block.first if block.is_ours else block.first.clone()
+        entries.write(of_others, torch.full_like(scores, -math.inf))
+        others = self.kernels.softmax_statistics(
+            of_others, rows.checked_target, softcap=self.formula.softcap, scale=self.pair_scale
+        )
+        entries.write(of_others, scores)
 
         maximum = rows.table.maximum
         of_entries = log_probs_at(scores, maximum, torch.zeros_like(maximum), self.formula.softcap, self.pair_scale)
@@ -83,27 +68,10 @@ class SavedTeacher(Teaching):
         assert statistics.per_entry is not None
         table = TopKTable(statistics.term)
         formula, rows = self.as_seen_by(block, statistics.rows)
-        if self.entry_kernels is not None:
-            teacher = self._teacher(block)
-            gradient = self.entry_kernels.top_k_gradient(
-                block.first,
-                teacher.classes,
-                teacher.log_probs,
-                rows,
-                table,
-                statistics.per_entry,
-                formula,
-                pair_formula(self.comparison),
-                grad_output,
-                first_class=block.first_class,
-                overwrite=block.is_ours,
-            )
-            return [gradient]
-
         factors = row_factors(statistics, grad_output)
         rows = with_scaled_gradient(rows, factors * self.comparison.own_share())
 
-        entries, count = self.entries(block), block.first.shape[-1]
+        entries, count = self._entries(block), block.first.shape[-1]
         entries.present &= (rows.checked_target != count)[:, None]
         scores = entries.read(block.first).to(factors.dtype)
         at_entries = row_gradient_at(scores, entries.columns, count, rows, formula)
@@ -123,22 +91,12 @@ class SavedTeacher(Teaching):
         entries.write(gradient, at_entries)
         return [gradient]
 
-    def entries(self, block: Block) -> Entries:
-        teacher = self._teacher(block)
+    def _entries(self, block: Block) -> Entries:
+        teacher = self.teacher(block)
         is_present = ~(teacher.log_probs <= SAVED_PADDING)
         return Entries.within(teacher.classes, is_present, block.first_class, block.first.shape[-1])
 
-    @contextlib.contextmanager
-    def others_only(self, block: Block) -> Iterator[Tensor]:
-        """The block's scores with -inf at the teacher's classes."""
-        entries = self.entries(block)
-        before = entries.read(block.first)
-        scores = block.first if block.is_ours else block.first.clone()
-        entries.write(scores, torch.full_like(before, -math.inf))
-        yield scores
-        entries.write(scores, before)
-
-    def _teacher(self, block: Block) -> TopK:
+    def teacher(self, block: Block) -> TopK:
         call = self.call
         assert call.top_classes is not None
         assert call.top_log_probs is not None

@@ -7,7 +7,7 @@ from xentw.engine.call import Call
 from xentw.engine.objectives.entries import Entries, log_probs_at
 from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics, has_no_softmax, with_scaled_gradient
 from xentw.kernels.arithmetic import cap_slope, check_targets, poison
-from xentw.kernels.interface import GradOutput, RowFormula, RowStatistics
+from xentw.kernels.interface import GradOutput, RowStatistics
 from xentw.kernels.tables import ExtraGradientTable, RowTable
 
 
@@ -17,13 +17,6 @@ class ChosenClasses(Objective):
     most_axes = 2
     takes_planes = False
 
-    def __init__(self, call: Call, formula: RowFormula) -> None:
-        super().__init__(call, formula)
-        assert call.chosen is not None
-        self.chosen = call.chosen
-        has_kernels = self.shortcuts is not None and call.chosen.shape[1] <= self.shortcuts.MOST_ENTRIES
-        self.entry_kernels = self.shortcuts if has_kernels else None
-
     @classmethod
     def shapes(cls, call: Call) -> Shapes:
         assert call.chosen is not None
@@ -31,12 +24,6 @@ class ChosenClasses(Objective):
 
     def measure(self, block: Block) -> Statistics:
         classes, formula = self.call.classes, self.formula
-        if self.entry_kernels is not None:
-            rows, log_probs, entropy = self.entry_kernels.chosen_statistics(
-                block.first, block.own(self.chosen), formula, entropy=self.call.entropy
-            )
-            return Statistics(rows=rows, per_entry=log_probs, entropy=entropy)
-
         chosen = self._checked_classes(block)
         is_ignored = (chosen == classes).all(1)
         checked_target = torch.where(is_ignored, classes, classes + 1)  # The kernels single out no class.
@@ -77,22 +64,8 @@ class ChosenClasses(Objective):
         That of the logsumexp is `p`, and that of the entropy `-p * (log p + H)`.
         """
         assert grad_output.values is not None
-        upstream = grad_output.values if grad_output.factor is None else grad_output.values * grad_output.factor
+        upstream = grad_output.values  # There is no mean, and so no factor.
         formula, rows = self.as_seen_by(block, statistics.rows)
-        if self.entry_kernels is not None:
-            gradient = self.entry_kernels.chosen_gradient(
-                block.first,
-                block.own(self.chosen),
-                rows,
-                statistics.entropy,
-                formula,
-                upstream,
-                ignore_index=self.formula.ignore_index,
-                first_class=block.first_class,
-                overwrite=block.is_ours,
-            )
-            return [gradient]
-
         chosen = self._checked_classes(block)
         is_present = chosen < self.call.classes
         of_log_probs = upstream[: chosen.shape[1]].T.masked_fill(~is_present, 0)
@@ -127,7 +100,8 @@ class ChosenClasses(Objective):
         return [gradient]
 
     def _checked_classes(self, block: Block) -> Tensor:
-        return check_targets(block.own(self.chosen), self.call.classes, self.formula.ignore_index)
+        assert self.call.chosen is not None
+        return check_targets(block.own(self.call.chosen), self.call.classes, self.formula.ignore_index)
 
 
 def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from xentw.kernels.interface import (
     RowFormula,
     RowStatistics,
     ShardStatistics,
-    chance_bits,
     is_planar,
 )
 from xentw.kernels.memory import empty_gradient, empty_statistics
@@ -129,33 +128,6 @@ def extended_gradient(
     overwrite: bool,
 ) -> Tensor:
     return _gradient(scores, rows, formula, GradOutput(), extra=extra, extra_scale=extra_scale, overwrite=overwrite)
-
-
-def draw(
-    scores: Tensor,
-    softmax: SoftmaxTable,
-    checked_target: Tensor,
-    uniform: Tensor,
-    *,
-    softcap: float,
-    scale: float,
-    count: int,
-) -> Tensor:
-    drawn = checked_target.new_empty(checked_target.numel(), count)
-    bits = chance_bits(count)
-    arguments: Arguments = {
-        "table": softmax.buffer,
-        "checked_target": checked_target,
-        "scale": float(scale),
-        "softcap": float(softcap) or None,
-        "uniform": uniform,
-        "drawn": drawn,
-        "SAMPLES": count,
-        "BITS": bits,
-        "UNIT": 2.0**bits,
-    }
-    launch_rows(softmaxes.draw, [scores], 2, arguments)
-    return drawn
 
 
 def mean(losses: LossTable, rows: RowTable, denominator: Tensor | None) -> Mean:

@@ -73,9 +73,10 @@ def launch_entries(kernel: KernelInterface, scores: Tensor, entries: int, argume
 
 def run(kernel: KernelInterface, arguments: Arguments, *, beside: Tensor, programs: int, warps: int) -> None:
     """Launch a kernel on the device of `beside`."""
+    in_order = [arguments[name] for name in kernel.arg_names]  # Triton binds them faster than keywords.
     if programs:
         with torch.cuda.device_of(beside):
-            kernel.run(grid=(programs,), warmup=False, **arguments, num_warps=warps, **REGISTER_LIMIT)
+            kernel.run(*in_order, grid=(programs,), warmup=False, num_warps=warps, **REGISTER_LIMIT)
 
 
 def strides_of(scores: Tensor) -> tuple[int, int]:

@@ -22,7 +22,6 @@ from xentw.kernels.interface import (
 )
 from xentw.kernels.tables import ExtraGradientTable, RowTable, TopKTable
 
-MOST_ENTRIES = 1024  # Each is compared with all the others of its row.
 _TERM_BLOCK = 128
 
 

@@ -1,4 +1,4 @@
-"""The Triton kernels for a softmax apart from the loss's: its statistics, and a sample from it."""
+"""The Triton kernel for a softmax apart from the loss's, and its entropy."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,6 @@ from xentw.kernels.cuda.pieces import (
     SIZES,
     by_thread,
     capped,
-    column,
     line,
     load_block,
     locate,
@@ -83,77 +82,3 @@ def statistics(
     tl.store(line(entry, SOFTMAX_MAXIMUM, count), tl.where(kept, top, 0.0), mask=inside)
     tl.store(line(entry, SOFTMAX_LOG_SUM, count), tl.where(kept, log_sum, 0.0), mask=inside)
     tl.store(line(entry, ENTROPY, count), tl.where(kept, entropy, 0.0), mask=inside)
-
-
-@triton.jit
-def _scatter(
-    out: tl.tensor,
-    places: tl.tensor,
-    start: tl.tensor,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    """Write each class of a block to its place in its row of `out`, unless that is negative.
-
-    A thread writes its classes one at a time. For a single store, Triton would pass them all through shared memory.
-    """
-    places = by_thread(places, THREADS, VECTOR)
-    steps = tl.arange(0, BLOCK // (THREADS * VECTOR))[None, :, None]
-    firsts = start + (steps * THREADS + tl.arange(0, THREADS)[None, None, :]) * VECTOR
-    lanes = tl.arange(0, VECTOR)[None, None, None, :]
-    for lane in tl.static_range(VECTOR):
-        at = tl.sum(tl.where(lanes == lane, places, 0), 3)
-        tl.store(out[:, :, None] + at, (firsts + lane).to(tl.int64), mask=at >= 0)
-
-
-@triton.jit(do_not_specialize=[*SIZES, "table", "checked_target", "uniform"])
-def draw(
-    scores: tl.tensor,
-    group_stride: tl.tensor,
-    stride: tl.tensor,
-    count: tl.tensor,
-    positions: tl.tensor,
-    table: tl.tensor,
-    checked_target: tl.tensor,
-    scale: tl.tensor,
-    softcap: tl.tensor,
-    uniform: tl.tensor,
-    drawn: tl.tensor,
-    SAMPLES: tl.constexpr,
-    BITS: tl.constexpr,
-    UNIT: tl.constexpr,
-    THREADS: tl.constexpr,
-    CLASSES: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
-) -> None:
-    """Chances are integers, in which `UNIT = 2 ** BITS` stands for 1. Their sums are then exact in any order."""
-    group, position = locate(tl.program_id(0), positions, ROWS)
-    inside = position < positions
-    y = tl.load(checked_target + position, mask=inside, other=CLASSES).to(tl.int32)[:, None]
-    kept = y != CLASSES
-    top = column(line(table + position, SOFTMAX_MAXIMUM, count), inside)
-    shift = column(line(table + position, SOFTMAX_LOG_SUM, count), inside) * -LOG2_E
-    running = (column(uniform + position, inside) * UNIT).to(tl.int64)
-    out = drawn + position[:, None] * SAMPLES
-
-    for start in range(0, CLASSES, BLOCK):
-        c = start + tl.arange(0, BLOCK)[None, :]
-        at = scores + place(group, position[:, None], c, group_stride, stride, VECTOR, PLANAR)
-        x = capped(load_block(at, kept, c, CLASSES, CLASSES % VECTOR == 0, VECTOR), softcap)
-        expected = tl.exp2((x - top) * (scale * LOG2_E) + shift) * SAMPLES
-        # `expected > 0` is false for a NaN, which has no integer.
-        chances = tl.where(kept & (c != y) & (expected > 0), tl.minimum(expected, 1.0) * UNIT, 0.0).to(tl.int64)
-        after = running + tl.cumsum(chances, 1)
-        found = ((after - chances) >> BITS).to(tl.int32)  # before each class
-        passes = ((after >> BITS).to(tl.int32) > found) & (found < SAMPLES)
-        _scatter(out, tl.where(passes, found, -1), start, BLOCK, THREADS, VECTOR)
-        running += tl.sum(chances, 1)[:, None]
-
-    for start in range(0, SAMPLES, BLOCK):
-        left_over = start + tl.arange(0, BLOCK)[None, :]
-        is_empty = inside[:, None] & (left_over >= (running >> BITS)) & (left_over < SAMPLES)
-        tl.store(out + left_over, CLASSES, mask=is_empty)
