@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xentw.kernels.arithmetic import cap_slope, capped
+from xentw.kernels.arithmetic import cap_slope, capped, poison
+from xentw.kernels.interface import SAVED_PADDING
 
 CERTAIN = 2**36  # a chance of 1 as an integer, in which a small chance counts the same wherever it stands
 _DRAW_ELEMENTS = 1 << 21  # the chances that are in memory at a time, at 12 bytes each
@@ -47,6 +48,18 @@ class SampledGradient:
     values: Tensor  # of the same shape, in float32 or better
     by_position: Tensor | None = None
     by_class: Tensor | None = None
+    is_ignored: Tensor | None = None  # rows whose gradient is 0, and whose hidden states may hold anything
+
+
+@dataclass(kw_only=True, slots=True)
+class TeacherEntries:
+    """The classes that a saved teacher names, and the gradient along their capped scores. All is contiguous."""
+
+    classes: Tensor  # positions x K
+    log_probs: Tensor  # which mark the padding
+    gradient: Tensor  # K x positions; 0 at padding and in ignored rows
+    loss: Tensor  # one a position. Where it is NaN, so is the gradient
+    softcap: float
 
 
 def draw_entries(
@@ -76,9 +89,31 @@ def draw_entries(
     values.copy_(found.mul_(gradient.gain).masked_fill_(drawn == class_count, 0))
 
 
+def take_entries(scores: Tensor, teacher: TeacherEntries, classes: Tensor, values: Tensor) -> None:
+    """Write a teacher's exact entries to `classes` and `values`, and set their scores to -inf."""
+    columns = teacher.classes.clamp(0, scores.shape[1] - 1)
+    gradient = teacher.gradient * poison(teacher.loss.isnan(), values.dtype)
+    write_entries(scores, columns, gradient.T, teacher.softcap, classes, values)
+    # The mask is added, so that padding changes nothing even where it repeats a class.
+    mask = scores.new_zeros(columns.shape).masked_fill_(teacher.log_probs > SAVED_PADDING, -math.inf)
+    scores.scatter_add_(1, columns, mask)
+
+
+def write_entries(
+    scores: Tensor, columns: Tensor, gradient: Tensor, softcap: float, classes: Tensor, values: Tensor
+) -> None:
+    """Write a gradient along the capped scores at `columns`. Where it is 0, the place is empty."""
+    is_empty = gradient == 0
+    if softcap:
+        slope = cap_slope(scores.gather(1, columns).to(gradient.dtype), softcap)
+        gradient = gradient * slope.masked_fill_(is_empty, 0)
+    classes.copy_(columns).masked_fill_(is_empty, scores.shape[1])
+    values.copy_(gradient)
+
+
 def sample_product(sample: SampledGradient, weight: Tensor) -> Tensor:
     """`sample @ weight`, in the weight's dtype. The weight is contiguous."""
-    classes = sample.classes.clamp(max=len(weight) - 1)
+    classes, weight = sample.classes.clamp(max=len(weight) - 1), weight.detach()
     product = F.embedding_bag(classes, weight, per_sample_weights=sample.values.to(weight.dtype), mode="sum")
     return _with_outer_product(product, sample.by_position, sample.by_class, weight)
 
@@ -93,7 +128,9 @@ def transposed_sample_products(sample: SampledGradient, class_count: int, tables
     rows, values = order // sample.classes.shape[1], sample.values.flatten()[order]
     products = []
     for table in tables:
-        product = F.embedding_bag(rows, table, starts, per_sample_weights=values.to(table.dtype), mode="sum")
+        if sample.is_ignored is not None:  # A NaN there would reach the product through 0 * NaN.
+            table = table.masked_fill(sample.is_ignored[:, None], 0)
+        product = F.embedding_bag(rows, table.detach(), starts, per_sample_weights=values.to(table.dtype), mode="sum")
         products.append(_with_outer_product(product, sample.by_class, sample.by_position, table))
     return products
 

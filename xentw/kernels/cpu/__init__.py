@@ -29,6 +29,7 @@ from xentw.kernels.interface import (
 )
 from xentw.kernels.memory import empty_gradient, empty_statistics
 from xentw.kernels.sample import sample_product as sample_product
+from xentw.kernels.sample import take_entries as take_entries
 from xentw.kernels.sample import transposed_sample_products as transposed_sample_products
 from xentw.kernels.tables import (
     ExtraGradientTable,

@@ -70,10 +70,8 @@ def _weighted_sum(weights: Tensor | None, table: Tensor) -> Tensor | None:
 def _launch(kernel: triton.JITFunction, table: Tensor, arguments: launching.Arguments, *, sums: int) -> None:
     """One warp for each block of columns of each sum."""
     width = table.shape[1]
-    programs = sums * math.ceil(width / BLOCK.value)
-    if programs:
-        arguments |= {"table": table, "WIDTH": width}
-        launching.run(kernel, arguments, beside=table, programs=programs, warps=1)
+    arguments.update(table=table, WIDTH=width)
+    launching.run(kernel, arguments, beside=table, programs=sums * math.ceil(width / BLOCK.value), warps=1)
 
 
 @triton.jit
@@ -107,13 +105,13 @@ def _store(
 
 @triton.jit(do_not_specialize=["weights", "count"])
 def dense_sums(table: tl.tensor, weights: tl.tensor, count: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """The weighted sum of each piece of the table's own rows."""
+    """The weighted sum of each piece of the table's own rows. A row of weight 0, such as an ignored one, is not read."""
     piece, columns = _locate(WIDTH)
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, PIECE, STEP):
         rows = piece * PIECE + first + tl.arange(0, STEP)
         shares = tl.load(weights + rows, mask=rows < count, other=0.0)
-        total += tl.sum(shares[:, None] * _rows(table, rows, rows < count, columns, WIDTH), 0)
+        total += tl.sum(shares[:, None] * _rows(table, rows, shares != 0, columns, WIDTH), 0)
     _store(pieces, piece, columns, total, None, None, WIDTH)
 
 

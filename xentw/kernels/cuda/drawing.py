@@ -1,4 +1,4 @@
-"""The Triton kernel that draws a sample in two levels. `kernels/sample.py` defines the sample.
+"""The Triton kernels that write a sample's entries, as `kernels/sample.py` defines them. The draw has two levels.
 
 A program sums the chances of each block of its row's classes, and then reads again only the blocks that hold a point.
 Within those, and from block to block, chances are added as integers, which is exact in any order.
@@ -14,6 +14,7 @@ from torch import Tensor
 from xentw.kernels import sample
 from xentw.kernels.cuda import launching
 from xentw.kernels.cuda.pieces import LOG2_E, capped, through_cap
+from xentw.kernels.interface import SAVED_PADDING
 
 CERTAIN = tl.constexpr(float(sample.CERTAIN))
 # A block gets a little more room than its float32 sum, so that rounding cuts no class short. A point that falls into
@@ -32,8 +33,6 @@ def draw_entries(
     values: Tensor,
 ) -> None:
     positions, class_count = scores.shape
-    if not positions:
-        return
     # Short rows take short blocks, or the second level would read more than the first.
     block = 32 if class_count <= 16384 else 64 if class_count <= 65536 else 128
     blocks = math.ceil(class_count / block)
@@ -62,6 +61,61 @@ def draw_entries(
         "HALVINGS": blocks.bit_length(),
     }
     launching.run(draw, arguments, beside=scores, programs=positions, warps=block // 16)
+
+
+def take_entries(scores: Tensor, teacher: sample.TeacherEntries, classes: Tensor, values: Tensor) -> None:
+    positions, class_count = scores.shape
+    arguments: launching.Arguments = {
+        "scores": scores,
+        "stride": scores.stride(0),
+        "count": positions,
+        "named": teacher.classes,
+        "log_probs": teacher.log_probs,
+        "gradient": teacher.gradient,
+        "loss": teacher.loss,
+        "softcap": teacher.softcap or None,
+        "classes": classes,
+        "values": values,
+        "ENTRIES": classes.stride(0),
+        "NAMED": classes.shape[1],
+        "CLASSES": class_count,
+        "PADDING": SAVED_PADDING,
+    }
+    launching.run(take, arguments, beside=scores, programs=positions, warps=2)
+
+
+@triton.jit(do_not_specialize=["count", "named", "log_probs", "gradient", "loss", "classes", "values"])
+def take(
+    scores: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    named: tl.tensor,
+    log_probs: tl.tensor,
+    gradient: tl.tensor,
+    loss: tl.tensor,
+    softcap: tl.tensor,
+    classes: tl.tensor,
+    values: tl.tensor,
+    ENTRIES: tl.constexpr,
+    NAMED: tl.constexpr,
+    CLASSES: tl.constexpr,
+    PADDING: tl.constexpr,
+) -> None:
+    position = tl.program_id(0).to(tl.int64)
+    row_loss = tl.load(loss + position)
+    for first in range(0, NAMED, TILE):
+        place = first + tl.arange(0, TILE)
+        exists = place < NAMED
+        c = tl.minimum(tl.maximum(tl.load(named + position * NAMED + place, mask=exists, other=0), 0), CLASSES - 1)
+        at = scores + position * stride + c
+        pull = tl.load(gradient + place.to(tl.int64) * count + position, mask=exists, other=0.0)
+        pull = tl.where(row_loss == row_loss, pull, row_loss)
+        value = through_cap(pull, capped(tl.load(at).to(tl.float32), softcap), softcap)
+        tl.store(classes + position * ENTRIES + place, tl.where(pull == 0, CLASSES, c).to(tl.int32), mask=exists)
+        tl.store(values + position * ENTRIES + place, tl.where(pull == 0, 0.0, value), mask=exists)
+        tl.debug_barrier()  # Another thread may read a score than the one that writes it.
+        is_named = tl.load(log_probs + position * NAMED + place, mask=exists, other=PADDING) > PADDING
+        tl.store(at, tl.full((TILE,), -float("inf"), tl.float32).to(scores.dtype.element_ty), mask=is_named)
 
 
 @triton.jit
