@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from xentw.kernels import cuda
 from xentw.kernels.cuda import launching, shortcuts
 from xentw.kernels.interface import GradOutput, Pair, PairFormula, RowFormula
-from xentw.kernels.sample import SampledGradient, SoftmaxGradient
+from xentw.kernels.sample import SampledGradient, SoftmaxGradient, TeacherEntries
 
 # A multiprocessor's clocks for each byte that memory delivers: of an A100 and of an H100 SXM, by their data sheets.
 CLOCKS_A_BYTE = {80: 108 * 1.41e9 / 2.0e12, 90: 132 * 1.755e9 / 3.35e12}
@@ -145,6 +145,9 @@ def sampled(scores, target, formula):
     )
     gradient = SoftmaxGradient(maximum=line, log_sum=line, k=line, a=line, softcap=formula.softcap, scale=1.0, gain=1.0)
     cuda.draw_entries(scores, gradient, target, line, sample.classes, sample.values)
+    named, numbers = empty(ROWS, ENTRIES + 1, dtype=torch.int64), sample.values
+    teacher = TeacherEntries(classes=named, log_probs=numbers, gradient=numbers, loss=line, softcap=formula.softcap)
+    cuda.take_entries(scores, teacher, sample.classes, sample.values)
     cuda.sample_product(sample, empty(classes, WIDTH, dtype=scores.dtype))
     cuda.transposed_sample_products(sample, classes, [empty(ROWS, WIDTH, dtype=scores.dtype)])
 
@@ -201,7 +204,7 @@ def hot_parts(launch, assembly):
     """For each part that streams through memory: its operations, and the scores and bytes that a thread moves in it."""
     arguments, threads = launch.arguments, 32 * launch.warps
     loops, whole = loops_and_whole(assembly)
-    if launch.name.startswith(("drawing", "bags")):  # These stream in their first loop of wide loads.
+    if launch.name.startswith(("drawing.draw", "bags")):  # These stream in their first loop of wide loads.
         itemsize = arguments["scores" if "scores" in arguments else "table"].itemsize
         loop = next((loop for loop in loops if bytes_loaded(loop, ".128")), whole)
         return [(loop, bytes_loaded(loop, ".128") / itemsize, itemsize)]

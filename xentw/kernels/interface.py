@@ -36,7 +36,7 @@ from xentw.kernels.tables import (
 )
 
 if TYPE_CHECKING:
-    from xentw.kernels.sample import SampledGradient, SoftmaxGradient
+    from xentw.kernels.sample import SampledGradient, SoftmaxGradient, TeacherEntries
 
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
 MOST_ENTRIES = 1024  # chosen or saved classes a row that Triton's kernels take; each is compared with all the others
@@ -203,7 +203,9 @@ class Backend(Protocol):
         classes: Tensor,
         values: Tensor,
     ) -> None:
-        """`sample.py` defines this kernel and the next two."""
+        """`sample.py` defines this kernel and the next three."""
+
+    def take_entries(self, scores: Tensor, teacher: "TeacherEntries", classes: Tensor, values: Tensor) -> None: ...
 
     def sample_product(self, sample: "SampledGradient", weight: Tensor) -> Tensor: ...
 

@@ -22,6 +22,7 @@ from xentw.kernels.interface import (
 )
 from xentw.kernels.sample import draw_entries as draw_entries
 from xentw.kernels.sample import sample_product as sample_product
+from xentw.kernels.sample import take_entries as take_entries
 from xentw.kernels.sample import transposed_sample_products as transposed_sample_products
 from xentw.kernels.tables import (
     ExtraGradientTable,

@@ -15,7 +15,7 @@ from torch import Tensor
 from xentw.kernels import lean
 from xentw.kernels.arithmetic import capped
 from xentw.kernels.interface import Backend, GradOutput, Pair, PairFormula, RowFormula, RowStatistics
-from xentw.kernels.sample import SampledGradient, SoftmaxGradient
+from xentw.kernels.sample import SampledGradient, SoftmaxGradient, TeacherEntries
 from xentw.kernels.tables import ExtraGradientTable
 
 # Of kernels. Each is compiled and checked only when a call needs it.
@@ -231,6 +231,13 @@ def _sample_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
     drawn, values = scores.new_empty(_POSITIONS, 4, dtype=torch.int32), table.buffer.new_empty(_POSITIONS, 4)
     backend.draw_entries(scores, gradient, rows.checked_target, problem.numbers / 7, drawn, values)
     yield from (drawn.sort().values, values.sort().values)
+
+    named, ones = torch.arange(4, device=device).repeat(_POSITIONS, 1), torch.ones_like(values)
+    teacher = TeacherEntries(
+        classes=named, log_probs=-ones, gradient=ones.T.contiguous(), loss=table.loss, softcap=formula.softcap
+    )
+    backend.take_entries(scores, teacher, drawn, values)
+    yield from (drawn, values, scores)
 
     # One class has more entries than a program sums.
     entries = (torch.arange(_POSITIONS * 64, dtype=torch.int32, device=device) % 7).clamp(max=1).view(_POSITIONS, 64)

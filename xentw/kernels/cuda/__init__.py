@@ -8,6 +8,7 @@ from xentw.kernels.cuda import launching, softmaxes, tile_pairs, tiles
 from xentw.kernels.cuda.bags import sample_product as sample_product
 from xentw.kernels.cuda.bags import transposed_sample_products as transposed_sample_products
 from xentw.kernels.cuda.drawing import draw_entries as draw_entries
+from xentw.kernels.cuda.drawing import take_entries as take_entries
 from xentw.kernels.cuda.launching import Arguments, launch_blocks, launch_rows, strides_of
 from xentw.kernels.interface import (
     Gradients,
