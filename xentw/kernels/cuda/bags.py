@@ -105,7 +105,7 @@ def _store(
 
 @triton.jit(do_not_specialize=["weights", "count"])
 def dense_sums(table: tl.tensor, weights: tl.tensor, count: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """The weighted sum of each piece of the table's own rows. A row of weight 0, such as an ignored one, is not read."""
+    """The weighted sum of each piece of the table's own rows. It skips those of weight 0, such as ignored ones."""
     piece, columns = _locate(WIDTH)
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, PIECE, STEP):
