@@ -140,11 +140,13 @@ def test_a_teachers_padding_and_ignored_rows_change_nothing(compiled_backend, so
         assert_near(found, exact)
 
 
-def test_a_faulty_teacher_spoils_the_gradient_as_it_does_the_loss():
+def test_a_faulty_teacher_spoils_the_gradient_as_it_does_the_loss(compiled_backend):
     hidden, weight, _ = head()
     twice = xentw.TopK(torch.zeros(ROWS, 2, dtype=torch.int64), torch.full((ROWS, 2), -1.0))
-    options = {"gradient_samples": 2, "backend": "lean"}
-    loss = xentw.distillation_loss(xentw.Projection(hidden, weight), twice, torch.arange(ROWS), **options)
+    if compiled_backend.reads_values:
+        compiled_backend = compiled_backend._replace(name="lean")  # The others raise an error.
+    student = xentw.Projection(hidden, weight)
+    loss = compiled_backend.distillation_loss(student, twice, torch.arange(ROWS), gradient_samples=2)
     assert loss.isnan()
     assert gradient_of(loss, hidden).isnan().all()
 

@@ -7,11 +7,7 @@ A row's gradient is `k * p - a * onehot(y) - b * mass`, and only `p` is dense:
 - The smoothing term is an outer product, so its share of each gradient is exact and cheap. A cap's slope breaks
   that, and then K of its entries are drawn too.
 - A saved teacher's own classes are exact, and its pull on the others is one more softmax to draw from.
-
-Each of these parts has its own columns of the sample, in that order.
 """
-
-import math
 
 import torch
 from torch import Tensor
@@ -20,9 +16,8 @@ from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives.objective import Block, Objective, Statistics
 from xentw.engine.projection.products import in_callers_rows
-from xentw.kernels.arithmetic import cap_slope
-from xentw.kernels.interface import SAVED_PADDING, GradOutput, RowFormula, arithmetic_dtype
-from xentw.kernels.sample import CERTAIN, SampledGradient, SoftmaxGradient
+from xentw.kernels.interface import GradOutput, RowFormula, arithmetic_dtype
+from xentw.kernels.sample import CERTAIN, SampledGradient, SoftmaxGradient, TeacherEntries, write_entries
 from xentw.kernels.tables import TopKTable
 
 
@@ -33,13 +28,7 @@ def new_uniforms(call: Call) -> Tensor:
 
 def new_sample(call: Call) -> list[Tensor]:
     """Room for the classes and the values of every position."""
-    assert call.gradient_samples is not None
-    entries = 1 + call.gradient_samples
-    if _draws_smoothing(call):
-        entries += call.gradient_samples
-    if call.top_classes is not None:
-        entries += call.top_classes.shape[1] + call.gradient_samples
-    shape, target = (call.target.shape[0], entries), call.target
+    shape, target = (call.target.shape[0], sum(_widths(call))), call.target
     return [target.new_empty(shape, dtype=torch.int32), target.new_empty(shape, dtype=arithmetic_dtype(call.dtype))]
 
 
@@ -47,9 +36,9 @@ def draw(objective: Objective, block: Block, statistics: Statistics, drawn: list
     """Write a block's rows of the sample. With a teacher, the block's scores are overwritten."""
     call, formula, table = objective.call, objective.formula, statistics.rows.table
     assert call.uniforms is not None
-    assert call.gradient_samples is not None
     of_softmax, of_smoothing, of_teacher = call.uniforms.unbind()
-    classes, values = drawn
+    widths = _widths(call)
+    own, smoothing, named, others = zip(*(part.split_with_sizes(widths, 1) for part in drawn), strict=True)
     gradient = SoftmaxGradient(
         maximum=table.maximum,
         log_sum=table.log_sum,
@@ -59,16 +48,14 @@ def draw(objective: Objective, block: Block, statistics: Statistics, drawn: list
         scale=formula.scale,
         gain=_gain(objective),
     )
-    end = 1 + call.gradient_samples
-    objective.kernels.draw_entries(
-        block.first, gradient, statistics.rows.checked_target, block.own(of_softmax), classes[:, :end], values[:, :end]
-    )
+    checked_target = statistics.rows.checked_target
+    objective.kernels.draw_entries(block.first, gradient, checked_target, block.own(of_softmax), *own)
     if _draws_smoothing(call):
-        columns = slice(end, end + call.gradient_samples)
-        _draw_smoothing(objective, block, table.b, block.own(of_smoothing), classes[:, columns], values[:, columns])
-        end = columns.stop
+        _draw_smoothing(objective, block, table.b, block.own(of_smoothing), *smoothing)
     if call.top_classes is not None:
-        _draw_teacher(objective, block, statistics, block.own(of_teacher), classes[:, end:], values[:, end:])
+        teacher, of_others = _teachers_gradient(objective, block, statistics)
+        objective.kernels.take_entries(block.first, teacher, *named)
+        objective.kernels.draw_entries(block.first, of_others, checked_target, block.own(of_teacher), *others)
 
 
 def backward_from_sample(
@@ -78,29 +65,39 @@ def backward_from_sample(
     call, formula, kernels = objective.call, objective.formula, objective.kernels
     assert side.weight is not None
     is_ignored = statistics.rows.checked_target == call.classes
-    upstream = _upstream(statistics, grad_output, is_ignored)
+    assert grad_output.values is not None
+    upstream = grad_output.values if grad_output.factor is None else grad_output.values * grad_output.factor
+    upstream = upstream.masked_fill(is_ignored, 0)
     classes, values = drawn
     sample = SampledGradient(classes=classes, values=values * upstream.unsqueeze(1))
+    if call.projects_ignored:
+        sample.is_ignored = is_ignored
     if formula.share and not _draws_smoothing(call):
         sample.by_position = statistics.rows.table.b * upstream
         sample.by_class = _mass(formula, -_gain(objective), call.classes, values)
 
     of_rows = None
     if side.wants_rows:
-        weight = in_memory(side.weight.detach()).contiguous()
+        weight = in_memory(side.weight).contiguous()
         of_rows = in_callers_rows(kernels.sample_product(sample, weight), call, side)
     tables = []
     if side.wants_weight:
         hidden = (side.rows if call.kept is None else side.rows[call.kept]).to(side.weight.dtype)
-        if call.projects_ignored:  # A NaN there would reach the gradient through 0 * NaN.
-            hidden = hidden.masked_fill(is_ignored.unsqueeze(1), 0)
-        tables.append(in_memory(hidden.detach()).contiguous())
+        tables.append(in_memory(hidden).contiguous())
     if side.wants_bias:
         tables.append(values.new_ones(values.shape[0], 1))
     products = kernels.transposed_sample_products(sample, call.classes, tables) if tables else []
     of_bias = products.pop().squeeze(1).to(side.bias.dtype) if side.wants_bias and side.bias is not None else None
     of_weight = products.pop() if side.wants_weight else None
     return [of_rows, of_weight, of_bias]
+
+
+def _widths(call: Call) -> list[int]:
+    """How many columns each part has: the softmax with the target, the smoothing, a teacher's classes, the others."""
+    samples = call.gradient_samples
+    assert samples is not None
+    teacher = [0, 0] if call.top_classes is None else [call.top_classes.shape[1], samples]
+    return [1 + samples, samples if _draws_smoothing(call) else 0, *teacher]
 
 
 def _gain(objective: Objective) -> float:
@@ -122,17 +119,6 @@ def _mass(formula: RowFormula, factor: float, classes: int, like: Tensor) -> Ten
     return mass
 
 
-def _upstream(statistics: Statistics, grad_output: GradOutput, is_ignored: Tensor) -> Tensor:
-    """The upstream gradient of each position: 0 where that is ignored, and NaN where a teacher spoils its loss."""
-    upstream = grad_output.values
-    assert upstream is not None
-    if grad_output.factor is not None:
-        upstream = upstream * grad_output.factor
-    if statistics.term is not None:
-        upstream = upstream.masked_fill(statistics.losses().loss.isnan(), math.nan)
-    return upstream.masked_fill(is_ignored, 0)
-
-
 def _draw_smoothing(
     objective: Objective, block: Block, b: Tensor, uniform: Tensor, classes: Tensor, values: Tensor
 ) -> None:
@@ -145,47 +131,34 @@ def _draw_smoothing(
     points = (uniform * spacing).long()[:, None] + torch.arange(samples, device=b.device) * spacing
     columns = torch.searchsorted(ends, points, right=True).clamp_(max=class_count - 1)
     each = b * (spacing.to(b.dtype) / CERTAIN * unit * -_gain(objective))
-    _write_entries(block.first, columns, each[:, None].expand(columns.shape), objective.formula, classes, values)
+    write_entries(block.first, columns, each[:, None].expand(columns.shape), objective.formula.softcap, classes, values)
 
 
-def _draw_teacher(
-    objective: Objective, block: Block, statistics: Statistics, uniform: Tensor, classes: Tensor, values: Tensor
-) -> None:
-    """Write the exact entries of the teacher's classes, and then mask those to draw from the others."""
-    call, formula, scores = objective.call, objective.formula, block.first
+def _teachers_gradient(
+    objective: Objective, block: Block, statistics: Statistics
+) -> tuple[TeacherEntries, SoftmaxGradient]:
+    """The divergence's gradient at the teacher's own classes, and at the others."""
+    call, softcap = objective.call, objective.formula.softcap
     assert call.comparison is not None
     assert call.top_classes is not None
     assert call.top_log_probs is not None
     assert statistics.term is not None
     assert statistics.per_entry is not None
-    columns = block.own(call.top_classes).clamp(0, call.classes - 1)
-    count = columns.shape[1]
-    _write_entries(scores, columns, statistics.per_entry.t(), formula, classes[:, :count], values[:, :count])
-
-    # The mask is added, so that padding changes nothing even where it repeats a class.
-    is_present = block.own(call.top_log_probs) > SAVED_PADDING
-    scores.scatter_add_(1, columns, scores.new_zeros(columns.shape).masked_fill_(is_present, -math.inf))
     table = TopKTable(statistics.term)
+    named = TeacherEntries(
+        classes=block.own(call.top_classes),
+        log_probs=block.own(call.top_log_probs),
+        gradient=statistics.per_entry,
+        loss=table.loss,
+        softcap=softcap,
+    )
     others = SoftmaxGradient(
         maximum=table.others_maximum,
         log_sum=table.others_log_sum,
         k=table.others_slope,
         a=None,
-        softcap=formula.softcap,
+        softcap=softcap,
         scale=1 / call.comparison.temperature,
         gain=1.0,
     )
-    checked_target = statistics.rows.checked_target
-    objective.kernels.draw_entries(scores, others, checked_target, uniform, classes[:, count:], values[:, count:])
-
-
-def _write_entries(
-    scores: Tensor, columns: Tensor, gradient: Tensor, formula: RowFormula, classes: Tensor, values: Tensor
-) -> None:
-    """Write a gradient along the capped scores at `columns`. Where it is 0, the place is empty."""
-    is_empty = gradient == 0
-    if formula.softcap:
-        slope = cap_slope(scores.gather(1, columns).to(gradient.dtype), formula.softcap)
-        gradient = gradient * slope.masked_fill_(is_empty, 0)
-    classes.copy_(columns).masked_fill_(is_empty, scores.shape[1])
-    values.copy_(gradient)
+    return named, others
