@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "scripts/gpu")
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     return importlib.import_module
 
@@ -101,9 +102,10 @@ def test_a_step_that_fails_gets_a_row_and_no_further_turn(script):
     assert calls == ["greedy"]
 
 
-def build(script, case, shape):
+def build(script, case, shape, **changes):
     torch.manual_seed(0)
-    return script("running").CASES[case](script("problems").Setting(shape=shape, dtype=torch.float32, device=CPU))
+    setting = script("problems").Setting(shape=shape, dtype=torch.float32, device=CPU, **changes)
+    return script("running").CASES[case](setting)
 
 
 def test_the_command_knows_every_case(script):
@@ -115,13 +117,23 @@ def test_the_command_knows_every_case(script):
     [
         ("sizes", (32, 28)),
         ("images", (2, 5, 3, 4)),
-        *((case, (32, 28, 8)) for case in ("distillation", "jsd", "saved_teacher", "token_scores", "rdrop")),
+        *((case, (32, 28, 8)) for case in ("capped", "focal_and_z_loss", "token_scores")),
+        *((case, (32, 28, 8)) for case in ("distillation", "jsd", "saved_teacher", "rdrop")),
     ],
 )
 def test_the_baseline_computes_the_same_gradients(script, case, shape):
-    steps = build(script, case, shape).steps
+    steps = build(script, case, shape, zipf=True, backend="lean").steps
     baseline = next(iter(steps.values()))
     torch.testing.assert_close(steps["xentw"](), baseline())
+
+
+def test_zipf_classes_are_as_common_in_the_head_as_among_the_targets(script):
+    problems = script("problems")
+    setting = problems.Setting(shape=(4000, 200, 16), dtype=torch.float32, device=CPU, zipf=True, ignored=0)
+    torch.manual_seed(0)
+    head, labels = problems.Head(setting, spread=0.1), problems.Labels(setting, [4000], 200)
+    for shares in (labels.target.bincount() / 4000, head.kept_log_softmax(labels).exp().mean(0)):
+        assert (shares[2] / shares[[3, 5]]).tolist() == pytest.approx([2, 4], rel=0.2)
 
 
 def test_the_error_of_a_gradient_tells_exact_from_sampled_and_from_wrong(script):
@@ -153,14 +165,67 @@ def test_the_benchmark_runs(tmp_path):
     }
 
 
+# The third stands in for an illegal access, which a test may not notice, and after which every CUDA call fails.
+AWKWARD_TESTS = """
+import os, sys, time, types
+def test_hangs(): time.sleep(600)
+def test_crashes(): os._exit(3)
+def test_spoils_the_device():
+    def synchronize(): raise RuntimeError("CUDA error: an illegal memory access")
+    sys.modules["torch"] = types.SimpleNamespace(
+        cuda=types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
+    )
+def test_fails(): assert 1 == 2
+def test_one(): assert "torch" not in sys.modules
+def test_two(): assert "torch" not in sys.modules
+def test_three(): assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_a_gpu_test_that_hangs_or_spoils_its_process_fails_and_the_others_run(script, tmp_path, monkeypatch):
+    (tmp_path / "test_awkward.py").write_text(AWKWARD_TESTS)
+    (tmp_path / "test_broken.py").write_text("import no_such_package")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(script("testing"), "LONGEST_TEST", 10)
+    deadline = time.time() + 300
+    report = script("testing").run_tests(tmp_path, ["."], processes=1, last_start=deadline, deadline=deadline)
+    assert +report.counts == {"passed": 3, "failed": 5}
+    assert set(script("summary").faults(report, {})) == {
+        "test_awkward.py::test_hangs: It hung for 10 seconds.",
+        "test_awkward.py::test_crashes: Its process ended with 3.",
+        "test_awkward.py::test_spoils_the_device: CUDA error: an illegal memory access",
+        "test_awkward.py::test_fails: assert 1 == 2",
+        "test_broken.py: ModuleNotFoundError: No module named 'no_such_package'",
+    }
+
+
+def test_the_summary_of_a_gpu_run_ends_with_what_went_wrong(script):
+    Job, summary = script("benchmarking").Job, script("summary").summary
+    plain = {"name": "plain torch", "seconds": 0.002, "host_seconds": 0.0003}
+    results = {
+        Job("jsd", "1x2x3"): [plain, {"name": "xentw", "seconds": 0.001, "host_seconds": 0.0005, "error": 0.004}],
+        Job("jsd", "4x5x6"): [plain, {"name": "xentw", "seconds": 0.004, "error": float("nan")}],
+        Job("peers", "1x2x3"): [{"name": "Liger", "failure": "it crashed"}, {"name": "xentw", "failure": "Error"}],
+    }
+    lines = summary(None, [*results, Job("loss", "7x8")], results).splitlines()
+    assert "| jsd, bfloat16: xentw | 1 (0.5) 2.00x | 4 0.50x |" in lines
+    assert [line for line in lines if line.startswith("- ")] == [
+        "- jsd 4x5x6, bfloat16, 10% ignored",
+        "- loss 7x8, bfloat16, 10% ignored",
+        "- jsd 4x5x6, bfloat16, 10% ignored: xentw: its gradient is nan% off",
+        "- peers 1x2x3, bfloat16, 10% ignored: xentw: Error",
+    ]
+
+
 NOT_ON_A_GPU_MACHINE = "numba llvmlite fairseq hydra omegaconf transformers trl matplotlib hypothesis onnx onnxscript"
-# Stands in for Cut Cross-Entropy: it takes the process down at one size, and elsewhere has no memory or no kernel.
+# Stands in for Cut Cross-Entropy: it takes the process down in float16, and elsewhere has no memory or no kernel.
 AWKWARD_PEER = """
 import os, torch
 def linear_cross_entropy(hidden, weight, target, *, reduction, impl):
     if impl == "cce":
         raise torch.cuda.OutOfMemoryError
-    if weight.shape[1] == 16:
+    if weight.dtype == torch.float16:
         os._exit(1)
     raise NotImplementedError("no kernel")
 """
@@ -174,18 +239,19 @@ def test_the_gpu_script_rehearses_with_only_torch_triton_and_pytest_beside_an_aw
     output = tmp_path / "gpu.json"
     environment = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [ROOT / "scripts/test-gpu", "--rehearse", "--minutes", "30", "--output", output]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | environment, check=True)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+    assert done.stdout.endswith("Tests: 12 passed\n\nNothing failed.\n"), done.stdout[-6000:] + done.stderr
+    assert done.returncode == 0
 
     tables = json.loads(output.read_text())["tables"]
     assert tables.pop("tests")["rows"] == [{"name": "passed", "tests": 12}]
-    assert len(tables) == 10
-    plans, failures = set(), set()
+    assert len(tables) == 14
+    failures = set()
     for key, table in tables.items():
         rows = {row["name"]: row for row in table["rows"]}
-        assert rows["xentw"]["seconds"] > 0, key
-        plans |= {row["note"].partition("plan ")[2] for row in rows.values() if "note" in row}
+        assert rows["xentw"]["host_seconds"] > 0, key
+        assert "error" in rows["xentw"] or key.startswith(("loss", "sizes"))
         failures |= {(name, row["failure"]) for name, row in rows.items() if "failure" in row}
-    assert plans == {'"keep"', '"accumulate"', '"recompute"', '"sample"'}
     assert failures == {
         ("Cut Cross-Entropy", "out of memory"),
         ("Cut Cross-Entropy, exact", "it crashed"),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from measuring import Step
 from problems import (
     COMPILE,
     PAD,
@@ -26,8 +27,10 @@ from torch import Tensor
 
 import xentw
 
+PLAIN = "plain torch"
 ALPHA = 0.5
 SAVED_CLASSES = 32
+SOFTCAP, FOCAL_GAMMA, Z_LOSS = 30.0, 2.0, 1e-2
 
 
 def _plain_loss(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -108,13 +111,15 @@ def _fused_loss(head: Head, labels: Labels, setting: Setting, **options: object)
     return lambda: xentw.linear_cross_entropy(head.hidden, head.weight, labels.target, **options)
 
 
+def _plain_fused_loss(head: Head, labels: Labels) -> Callable[[], Tensor]:
+    return lambda: labels.weighted_sum(smoothed(head.kept_log_softmax(labels), labels.kept_target))
+
+
 def fused(setting: Setting) -> Case:
     head = Head(setting)
     labels = Labels(setting, [head.rows], head.classes)
     stock_name, stock = _stock_loss()
-
-    def plain() -> Tensor:
-        return labels.weighted_sum(smoothed(head.kept_log_softmax(labels), labels.kept_target))
+    plain = _plain_fused_loss(head, labels)
 
     def not_fused() -> Tensor:
         logits = F.linear(head.hidden, head.weight)
@@ -128,7 +133,10 @@ def fused(setting: Setting) -> Case:
         "xentw, `recompute=True`": _fused_loss(head, labels, setting, recompute=True),
     }
     steps = with_backward(losses, head.hidden, head.weight)
-    return Case(steps=steps | bare_matmuls(head, labels, forward=1, backward=1))
+    return Case(
+        steps=steps | bare_matmuls(head, labels, forward=1, backward=1),
+        reference=lambda: torch.autograd.grad(plain(), (head.hidden, head.weight)),
+    )
 
 
 def _sampled(head: Head, labels: Labels, setting: Setting) -> Case:
@@ -137,11 +145,15 @@ def _sampled(head: Head, labels: Labels, setting: Setting) -> Case:
         SAMPLED: _fused_loss(head, labels, setting, gradient_samples=SAMPLES),
     }
     steps = with_backward(losses, head.hidden, head.weight)
-    return Case(steps=steps | bare_matmuls(head, labels, forward=1, backward=0), subject=SAMPLED)
+    return Case(
+        steps=steps | bare_matmuls(head, labels, forward=1, backward=0),
+        subject=SAMPLED,
+        reference=lambda: torch.autograd.grad(_plain_fused_loss(head, labels)(), (head.hidden, head.weight)),
+    )
 
 
 def sampled_flat(setting: Setting) -> Case:
-    """As at the start of training: every class is about as likely as any other."""
+    """As at the start of training: a class is about as likely in one row as in another."""
     head = Head(setting, spread=0.1)
     return _sampled(head, Labels(setting, [head.rows], head.classes), setting)
 
@@ -155,8 +167,41 @@ def sampled_confident(setting: Setting) -> Case:
     return _sampled(head, labels, setting)
 
 
-def _beside_plain_torch(plain: Loss, ours: Loss, setting: Setting, *leaves: Tensor) -> dict[str, Callable[[], object]]:
-    return with_backward({"plain torch": plain, COMPILE: compiled(plain, setting), "xentw": ours}, *leaves)
+def _beside_plain_torch(plain: Loss, ours: Loss, setting: Setting, *leaves: Tensor, others: dict[str, Step]) -> Case:
+    steps = with_backward({PLAIN: plain, COMPILE: compiled(plain, setting), "xentw": ours}, *leaves)
+    return Case(steps=steps | others, reference=steps[PLAIN])
+
+
+def _with_options(setting: Setting, plain_losses: Loss, **options: object) -> Case:
+    """`plain_losses` gives each position's loss, from float32 logits and the target."""
+    head = Head(setting, spread=2.0)
+    labels = Labels(setting, [head.rows], head.classes)
+
+    def plain() -> Tensor:
+        return labels.weighted_sum(plain_losses(head.kept_logits(labels).float(), labels.kept_target))
+
+    ours = _fused_loss(head, labels, setting, convention="fairseq", **options)
+    limit = bare_matmuls(head, labels, forward=1, backward=1)
+    return _beside_plain_torch(plain, ours, setting, head.hidden, head.weight, others=limit)
+
+
+def capped(setting: Setting) -> Case:
+    """With Gemma 2's soft cap."""
+
+    def losses(logits: Tensor, target: Tensor) -> Tensor:
+        return smoothed(log_softmax(SOFTCAP * torch.tanh(logits / SOFTCAP)), target)
+
+    return _with_options(setting, losses, softcap=SOFTCAP)
+
+
+def focal_and_z_loss(setting: Setting) -> Case:
+    def losses(logits: Tensor, target: Tensor) -> Tensor:
+        logsumexp = logits.logsumexp(-1)
+        log_p = logits - logsumexp[:, None]
+        of_target = log_p.gather(-1, target[:, None]).squeeze(-1).exp()
+        return (1 - of_target) ** FOCAL_GAMMA * smoothed(log_p, target) + Z_LOSS * logsumexp**2
+
+    return _with_options(setting, losses, focal_gamma=FOCAL_GAMMA, z_loss=Z_LOSS)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -185,8 +230,8 @@ def _live_teacher(setting: Setting, name: str, divergence: Callable[[Tensor, Ten
     def ours() -> Tensor:
         return _distilled(student, xentw.Projection(teacher.hidden, teacher.weight), labels, setting, divergence=name)
 
-    steps = _beside_plain_torch(plain, ours, setting, student.hidden, student.weight)
-    return Case(steps=steps | bare_matmuls(student, labels, forward=2, backward=1))
+    limit = bare_matmuls(student, labels, forward=2, backward=1)
+    return _beside_plain_torch(plain, ours, setting, student.hidden, student.weight, others=limit)
 
 
 def distillation(setting: Setting) -> Case:
@@ -207,8 +252,10 @@ def saved_teacher(setting: Setting) -> Case:
     labels = Labels(setting, [student.rows], student.classes)
     # Distinct classes in each row, which hold about nine tenths of the teacher's probability.
     count = min(SAVED_CLASSES, student.classes // 2)
-    stretch = student.classes // count
-    classes = (torch.randint(stretch, (student.rows, count)) + stretch * torch.arange(count)).to(setting.device)
+    shares = torch.linspace(0, 1, count + 1, dtype=torch.float64)
+    spare = student.classes - count
+    edges = torch.arange(count + 1) + ((spare + 1) ** shares - 1 if setting.zipf else spare * shares).round().long()
+    classes = (edges[:-1] + torch.randint(2**31, (student.rows, count)) % edges.diff()).to(setting.device)
     log_probs = (2 * torch.randn(student.rows, count, device=setting.device)).log_softmax(-1) - 0.1
 
     def with_the_rest(chosen: Tensor) -> Tensor:
@@ -219,12 +266,15 @@ def saved_teacher(setting: Setting) -> Case:
         chosen = log_s.gather(-1, labels.kept_rows(classes))
         return _with_divergence(log_s, _kl(with_the_rest(labels.kept_rows(log_probs)), with_the_rest(chosen)), labels)
 
-    def ours() -> Tensor:
-        return _distilled(student, xentw.TopK(classes, log_probs), labels, setting)
+    def ours(**options: object) -> Tensor:
+        return _distilled(student, xentw.TopK(classes, log_probs), labels, setting, **options)
 
     leaves = student.hidden, student.weight
-    limit = with_backward({"limit: the fused loss with no teacher": _fused_loss(student, labels, setting)}, *leaves)
-    return Case(steps=_beside_plain_torch(plain, ours, setting, *leaves) | limit)
+    others = {
+        SAMPLED: lambda: ours(gradient_samples=SAMPLES),
+        "limit: the fused loss with no teacher": _fused_loss(student, labels, setting),
+    }
+    return _beside_plain_torch(plain, ours, setting, *leaves, others=with_backward(others, *leaves))
 
 
 def token_scores(setting: Setting) -> Case:
@@ -249,8 +299,8 @@ def token_scores(setting: Setting) -> Case:
         )
         return -(advantage * scores.log_probs + 0.1 * scores.entropy).sum()
 
-    steps = _beside_plain_torch(plain, ours, setting, head.hidden, head.weight)
-    return Case(steps=steps | bare_matmuls(head, labels, forward=2, backward=1))
+    limit = bare_matmuls(head, labels, forward=2, backward=1)
+    return _beside_plain_torch(plain, ours, setting, head.hidden, head.weight, others=limit)
 
 
 def rdrop(setting: Setting) -> Case:
@@ -271,5 +321,5 @@ def rdrop(setting: Setting) -> Case:
         options = labels.options | {"alpha": ALPHA, "convention": "fairseq", "backend": setting.backend}
         return xentw.rdrop_loss(*passes, labels.target, **options)
 
-    steps = _beside_plain_torch(plain, ours, setting, head.hidden, second, head.weight)
-    return Case(steps=steps | bare_matmuls(head, labels, forward=2, backward=2))
+    limit = bare_matmuls(head, labels, forward=2, backward=2)
+    return _beside_plain_torch(plain, ours, setting, head.hidden, second, head.weight, others=limit)

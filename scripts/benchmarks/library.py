@@ -20,6 +20,8 @@ SHAPES = {
     "sizes": ["32x28", "1024x28", "32x1000", "256x1000", "512x4000", "1024x8192", "32x131072", "4096x32768"],
     "images": ["8x19x256x512"],
     "fused": [HEAD],
+    "capped": [HEAD],
+    "focal_and_z_loss": [HEAD],
     "peers": [HEAD],
     "sampled_flat": [HEAD],
     "sampled_confident": [HEAD],
@@ -37,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="float32; bfloat16 on CUDA")
     parser.add_argument("--shape", action="append", help="such as 4096x32768, in place of the usual shapes")
+    parser.add_argument("--zipf", action="store_true", help="a few common classes and many rare ones, as in text")
     parser.add_argument("--only", action="append", help="time only the rows whose name holds this")
     parser.add_argument("--skip", action="append", default=[], help="leave out the rows whose name holds this")
     parser.add_argument("--rounds", type=int, default=7)
@@ -71,7 +74,7 @@ def main() -> None:
     for case in arguments.cases or SHAPES:
         for size in arguments.shape or SHAPES[case]:
             shape = tuple(map(int, size.split("x")))
-            setting = Setting(shape=shape, dtype=getattr(torch, facts["dtype"]), device=device)
+            setting = Setting(shape=shape, dtype=getattr(torch, facts["dtype"]), device=device, zipf=arguments.zipf)
             measured = run_case(case, setting, rounds=arguments.rounds, wanted=wanted, brief=arguments.brief)
             if measured.rows:
                 save(arguments.output, f"{case} {size}", measured.rows, subject=measured.subject, **facts)

@@ -99,6 +99,18 @@ def warm_up(step: Step, device: torch.device, seconds: float) -> float:
     return min(times)
 
 
+def host_seconds(step: Step, device: torch.device, calls: int) -> float:
+    """The median time until a call returns, from an idle device. That includes any wait for the device inside it."""
+    times = []
+    for _ in range(calls):
+        _wait_for(device)
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    _wait_for(device)
+    return float(f"{statistics.median(times):.4g}")
+
+
 def observe(step: Step, device: torch.device) -> Observation:
     gc.collect()
     if device.type == "cuda":

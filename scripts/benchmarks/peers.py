@@ -1,26 +1,21 @@
-"""A language model's head: xentw's plans beside the other libraries that fuse a projection with its loss.
+"""A language model's head: xentw beside the other libraries that fuse a projection with its loss.
 
 All compute the plain cross entropy, since some peers have no smoothing or class weights. A peer has every advantage
 that xentw takes: it is given only the rows that are not padding, and a vocabulary that is padded to a multiple of 64.
 """
 
-import contextlib
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from problems import COMPILE, PAD, Case, Head, Labels, Setting, bare_matmuls, compiled, with_backward
+from problems import COMPILE, PAD, Case, Head, Labels, Setting, bare_matmuls, compiled, relative_error, with_backward
 from results import SAMPLED, SAMPLES
 from torch import Tensor
 
 import xentw
-from xentw.engine.projection import plans
-from xentw.losses.modules import describe
 
 Peer = Callable[[Tensor, Tensor, Tensor], Tensor]  # the summed loss of hidden states, an output matrix and a target
-OTHER_PLAN = "xentw, the plan not chosen"
 _ALIGNMENT = 64
 _CHECKED = 256  # the positions whose gradient is compared with a reference, as is that of their likeliest classes
 _REFERENCE_ROWS = 512
@@ -80,18 +75,10 @@ def _error_against_float32(head: Head, labels: Labels) -> Callable[[Sequence[Ten
 
     def error_of(gradients: Sequence[Tensor]) -> float:
         found_of_hidden, found_of_weight = gradients
-        pairs = (found_of_hidden[labels.kept[:_CHECKED]], of_hidden), (found_of_weight[classes], of_weight)
-        return float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
+        found = found_of_hidden[labels.kept[:_CHECKED]], found_of_weight[classes]
+        return relative_error(found, [of_hidden, of_weight])
 
     return error_of
-
-
-@contextlib.contextmanager
-def _other_plan() -> Iterator[None]:
-    """Accumulate where xentw would keep the logits, and the reverse, to show what its choice costs in time."""
-    takes_less = plans._keeping_takes_less
-    with mock.patch.object(plans, "_keeping_takes_less", lambda *arguments: not takes_less(*arguments)):
-        yield
 
 
 def peers(setting: Setting) -> Case:
@@ -110,7 +97,6 @@ def peers(setting: Setting) -> Case:
     exact = xentw.CrossEntropyLoss(**options)
     modules = {
         "xentw": exact,
-        OTHER_PLAN: exact,
         "xentw, `recompute=True`": xentw.CrossEntropyLoss(recompute=True, **options),
         SAMPLED: xentw.CrossEntropyLoss(gradient_samples=SAMPLES, **options),
     }
@@ -120,17 +106,9 @@ def peers(setting: Setting) -> Case:
 
     projection = xentw.Projection(head.hidden, head.weight)
     fused = {name: lambda module=module: module(projection, labels.target) for name, module in modules.items()}
-    notes = {name: describe(module, projection, labels.target) for name, module in modules.items()}
-    fused[OTHER_PLAN] = _other_plan()(fused[OTHER_PLAN])
-    with _other_plan():
-        notes[OTHER_PLAN] = describe(exact, projection, labels.target)
     steps |= with_backward({"xentw, not fused": not_fused}, head.hidden, aligned)
     steps |= with_backward(fused, head.hidden, head.weight)
-    return Case(
-        steps=steps | _limit_if_it_fits(head, labels),
-        notes=notes,
-        error_of=_error_against_float32(head, labels),
-    )
+    return Case(steps=steps | _limit_if_it_fits(head, labels), error_of=_error_against_float32(head, labels))
 
 
 def _limit_if_it_fits(head: Head, labels: Labels) -> dict[str, Callable[[], object]]:

@@ -1,8 +1,9 @@
 """What the cases of library.py are built from: random inputs, the losses in plain torch, and the limits."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 PAD, SMOOTHING = 1, 0.1
 COMPILE = "`torch.compile`"
 Loss = Callable[..., Tensor]
+_CONSTANT_FEATURE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Setting:
     dtype: torch.dtype
     device: torch.device
     ignored: float = 0.1  # the share of the positions that are padding
+    zipf: bool = False  # whether the n-th class is about n times as rare as the first, as a target and in a head
     backend: str = "auto"  # xentw's
     compiler: str = "inductor"  # `torch.compile`'s
 
@@ -33,7 +36,7 @@ class Case:
 
     steps: dict[str, Step]
     subject: str = "xentw"  # the step that a limit is compared with
-    notes: dict[str, str] = field(default_factory=dict)  # by step
+    reference: Step | None = None  # in plain torch, with the gradients that xentw's steps should give
     error_of: Callable[[Sequence[Tensor]], float] | None = None  # of the gradients that a step returns
 
 
@@ -42,6 +45,9 @@ class Labels:
 
     def __init__(self, setting: Setting, shape: Sequence[int], classes: int, reduction: str = "sum") -> None:
         self.target = torch.randint(PAD + 1, classes, shape, device=setting.device)
+        if setting.zipf:
+            shares = 1 / torch.arange(1, classes - PAD, device=setting.device)
+            self.target = PAD + 1 + torch.multinomial(shares, math.prod(shape), replacement=True).view(*shape)
         self.target[torch.rand(shape, device=setting.device) < setting.ignored] = PAD
         self.weight = torch.rand(classes, device=setting.device) + 0.5
         self.options = {
@@ -68,9 +74,16 @@ class Head:
         self.rows, self.classes, self.width = setting.shape
         self.hidden = setting.randn(self.rows, self.width).mul_(spread).requires_grad_(learns)
         self.weight = setting.randn(self.classes, self.width).mul_(self.width**-0.5).requires_grad_(learns)
+        if setting.zipf:  # One feature is constant, and adds each class's log frequency, as in a trained head.
+            log_ranks = (torch.arange(self.classes, device=setting.device) - PAD).clamp(min=1).log()
+            self.hidden.detach()[:, 0] = _CONSTANT_FEATURE
+            self.weight.detach()[:, 0] = (math.log(self.classes) / 2 - log_ranks) / _CONSTANT_FEATURE
+
+    def kept_logits(self, labels: Labels) -> Tensor:
+        return F.linear(labels.kept_rows(self.hidden), self.weight)
 
     def kept_log_softmax(self, labels: Labels) -> Tensor:
-        return log_softmax(F.linear(labels.kept_rows(self.hidden), self.weight))
+        return log_softmax(self.kept_logits(labels))
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -96,6 +109,12 @@ def compiled(function: Loss, setting: Setting) -> Loss:
 
 def with_backward(losses: dict[str, Callable[[], Tensor]], *leaves: Tensor) -> dict[str, Step]:
     return {name: lambda loss=loss: torch.autograd.grad(loss(), leaves) for name, loss in losses.items()}
+
+
+def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest among these gradients, or NaN."""
+    pairs = zip(found, expected, strict=True)
+    return float(torch.stack([(ours.float() - right).norm() / right.float().norm() for ours, right in pairs]).max())
 
 
 def bare_matmuls(head: Head, labels: Labels, *, forward: int, backward: int) -> dict[str, Step]:

@@ -1,8 +1,8 @@
 """The benchmarks' results: tables in JSON files, and the same in Markdown.
 
 A file is {"tables": {KEY: {"command": ..., "hardware": ..., "torch": ..., other facts, "rows": [...]}}}. Each row has a
-"name". A timed row has "seconds" or "words_a_second", and may have "mib", "error" and "note"; or else it has a
-"failure". The first one that did not fail is the baseline, and ours is "xentw", or else the fact "subject".
+"name". A timed row has "seconds" or "words_a_second", and may have "host_seconds", "mib", "error" and "note"; or else
+it has a "failure". The first one that did not fail is the baseline, and ours is "xentw", or else the fact "subject".
 
 A table with the fact "columns", which maps its rows' keys to headings, is shown as it is.
 """
@@ -38,8 +38,6 @@ def load(path: Path) -> dict[str, Table]:
 
 def save(output: Path | str | None, key: str, rows: list[Row], **facts: object) -> None:
     """Print a table and, with `output`, keep it in that file beside the tables that have other keys."""
-    from xentw import files  # which starts torch
-
     command = shlex.join(["python", f"scripts/benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     command = re.sub(r" --output[ =]('[^']*'|\S+)", "", command)
     if os.environ.get(HUGE_PAGES) == "0":
@@ -49,7 +47,9 @@ def save(output: Path | str | None, key: str, rows: list[Row], **facts: object) 
     if output:
         path = Path(output)
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(path, json.dumps({"tables": load(path) | {key: table}}, indent=1) + "\n")
+        draft = path.with_name(f"{path.name}.draft")  # so that a kill leaves the earlier tables whole
+        draft.write_text(json.dumps({"tables": load(path) | {key: table}}, indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
 
 
 def _processor() -> str:
@@ -78,6 +78,7 @@ def markdown(table: Table, without_huge_pages: Table | None = None) -> str:
     columns = {
         "": [row["name"] for row in rows],
         "ms": [milliseconds(row["seconds"]) if "seconds" in row else "" for row in rows],
+        "host ms": [milliseconds(row["host_seconds"]) if "host_seconds" in row else "" for row in rows],
         "words a second": [_cell(row.get("words_a_second"), ".0f") for row in rows],
         "speed-up": [_cell(ratios.get(row["name"]), ".2f") for row in rows],
         "speed-up without huge pages": [_cell(small_page_ratios.get(row["name"]), ".2f") for row in rows],

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import cases
 import peers
 import torch
-from measuring import measure, warm_up
-from problems import COMPILE, Case, Setting
+from measuring import host_seconds, measure, warm_up
+from problems import COMPILE, Case, Setting, relative_error
 from results import OURS, Row
 
 CASES: dict[str, Callable[[Setting], Case]] = {
@@ -17,6 +17,8 @@ CASES: dict[str, Callable[[Setting], Case]] = {
     "sizes": cases.sizes,
     "images": cases.images,
     "fused": cases.fused,
+    "capped": cases.capped,
+    "focal_and_z_loss": cases.focal_and_z_loss,
     "peers": peers.peers,
     "sampled_flat": cases.sampled_flat,
     "sampled_confident": cases.sampled_confident,
@@ -51,9 +53,13 @@ def run_case(
     rounds: int,
     wanted: Callable[[str], bool],
     brief: bool = False,
+    thorough: bool = False,
     announce: Callable[[str], None] = lambda name: None,
 ) -> Measured:
-    """Time the steps whose names are `wanted`. Under `brief`, a slow peer gets one round."""
+    """Time the steps whose names are `wanted`. Under `brief`, a slow peer gets one round.
+
+    `thorough` adds the host's time, and the error of xentw's gradients against plain torch's.
+    """
     uses_triton = setting.device.type == "cuda" or setting.backend == "triton"
     ready = [] if uses_triton else _ready_by_a_small_call(name, setting, wanted)
     case = _build(name, setting, wanted)
@@ -61,11 +67,16 @@ def run_case(
     rows = measure(case.steps, setting.device, rounds, ready, once, announce)
     for row in rows:
         step = row["name"]
-        if step in case.notes:
-            row["note"] = case.notes[step]
-        if case.error_of is not None and "failure" not in row and not is_limit(step):
-            announce(step)
-            row["error"] = float(f"{case.error_of(case.steps[step]()):.3g}")
+        if "failure" in row or is_limit(step):
+            continue
+        announce(step)
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):  # plain torch may not fit where xentw does
+            if thorough:
+                row["host_seconds"] = host_seconds(case.steps[step], setting.device, calls=rounds)
+            if case.error_of is not None:
+                row["error"] = float(f"{case.error_of(case.steps[step]()):.3g}")
+            elif thorough and case.reference is not None and is_ours(step):
+                row["error"] = float(f"{relative_error(case.steps[step](), case.reference()):.3g}")
     return Measured(rows, case.subject)
 
 
