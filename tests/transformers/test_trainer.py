@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -378,9 +379,9 @@ def test_without_options_a_model_with_another_loss_trains_as_under_stock(name, t
         batch["labels"] = batch["input_ids"] % 2
     if name == "two tokens ahead":
         batch["labels"][:, :2] = -100  # so that this batch does not show which ones the model skips
+    arguments = arguments | {"gradient_accumulation_steps": 2, "per_device_eval_batch_size": 4}
     ours, stock = (
-        trainer_for(make_model(), batch, tmp_path, cls=cls, gradient_accumulation_steps=2, **arguments)
-        for cls in (None, transformers.Trainer)
+        trainer_for(make_model(), batch, tmp_path, cls=cls, **arguments) for cls in (None, transformers.Trainer)
     )
     with torch.random.fork_rng():
         expected = one_step(stock)
@@ -408,3 +409,12 @@ def test_class_weights_move_to_the_device_when_the_trainer_is_built(tmp_path, mo
     arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
     monkeypatch.setattr(transformers.TrainingArguments, "device", torch.device("meta"))
     assert Trainer(build("gpt2"), arguments, **weighted()).loss.weight.is_meta
+
+
+def test_under_prompt_tuning_the_first_label_counts_in_the_divisor(tmp_path):
+    model = peft.get_peft_model(build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    batch = batch_for("llama")
+    expected = outcome(model, model(**batch).loss)
+    trainer = trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2)
+    assert_same(one_step(trainer), expected)
+    print("STOCK", one_step(trainer_for(model, batch, tmp_path, cls=transformers.Trainer, gradient_accumulation_steps=2))["loss"], expected["loss"], (batch["labels"] != -100).sum()); assert 0
