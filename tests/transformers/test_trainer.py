@@ -417,4 +417,3 @@ def test_under_prompt_tuning_the_first_label_counts_in_the_divisor(tmp_path):
     expected = outcome(model, model(**batch).loss)
     trainer = trainer_for(model, batch, tmp_path, gradient_accumulation_steps=2)
     assert_same(one_step(trainer), expected)
-    print("STOCK", one_step(trainer_for(model, batch, tmp_path, cls=transformers.Trainer, gradient_accumulation_steps=2))["loss"], expected["loss"], (batch["labels"] != -100).sum()); assert 0
