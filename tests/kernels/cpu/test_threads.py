@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +28,11 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.fixture
+def own_pool(monkeypatch):
+    monkeypatch.setattr(launching, "_run_on_openmp", None)
+
+
 def large_problem(shape):
     torch.manual_seed(0)
     return torch.randn(shape, requires_grad=True), torch.randint(shape[1], shape[:1] + shape[2:])
@@ -37,14 +43,17 @@ def losses_and_gradient(x, target):
     return losses, gradient_of(losses.sum(), x)
 
 
-@pytest.mark.parametrize("shape", [(301, 5003), (3, 300_001), (3, 19, 151, 131), (2, 20_000, 37)])
+@pytest.mark.parametrize("shape", [(301, 5003), (4, 300_001), (3, 19, 151, 131), (2, 20_000, 37)])
 def test_the_bits_do_not_depend_on_the_threads(threads, shape):
     x, target = large_problem(shape)
     threads(1)
     alone = losses_and_gradient(x, target)
-    threads(3)
+    threads(2)  # OpenMP's
+    assert all(map(torch.equal, alone, losses_and_gradient(x, target)))
+    threads(3)  # more than are useful, so our own
     shared = losses_and_gradient(x, target)
     assert torch.get_num_threads() == 3
+    threads(1)
     assert any(thread.name.startswith("xentw") for thread in threading.enumerate())
     assert all(map(torch.equal, alone, shared))
     expected = F.cross_entropy(x.double(), target, label_smoothing=0.1, reduction="none")
@@ -73,6 +82,34 @@ def test_nor_do_those_of_the_softmax_and_the_draw(threads):
 LARGE_SHAPE = (1 << 12, 1 << 12)
 
 
+def test_a_large_kernel_runs_on_the_threads_of_torch(threads):
+    threads(3)
+    torch.zeros(1 << 20).add_(1)  # which starts them
+    existing, workers = {int(task.name) for task in Path("/proc/self/task").iterdir()}, {}
+
+    def kernel(worker, layout):
+        _, number = worker
+        workers.setdefault(number, threading.get_native_id())
+
+    launching.launch(kernel, LARGE_SHAPE, owners=[])
+    ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("xentw")}
+    assert sorted(workers) == [0, 1, 2]
+    assert len({*workers.values()} & existing - ours) == 3
+
+
+def test_an_interruption_on_the_threads_of_torch_reaches_the_caller(threads):
+    threads(2)
+    pending = [KeyboardInterrupt]
+
+    def kernel(worker, layout):
+        if threading.get_ident() == threading.main_thread().ident and pending:
+            raise pending.pop()
+
+    with pytest.raises(KeyboardInterrupt):
+        launching.launch(kernel, LARGE_SHAPE, owners=[])
+
+
+@pytest.mark.usefixtures("own_pool")
 def test_an_interruption_just_after_work_is_handed_out_waits_for_that_work(threads, monkeypatch):
     threads(2)
     started, events = threading.Event(), []
@@ -93,6 +130,7 @@ def test_an_interruption_just_after_work_is_handed_out_waits_for_that_work(threa
     assert events == ["the helper has finished"]
 
 
+@pytest.mark.usefixtures("own_pool")
 def test_work_that_has_not_begun_when_the_call_ends_never_runs_and_holds_no_memory(threads, monkeypatch):
     threads(2)
     jobs, workers, owners = [], [], [torch.zeros(1)]
@@ -105,6 +143,7 @@ def test_work_that_has_not_begun_when_the_call_ends_never_runs_and_holds_no_memo
     assert memory() is None
 
 
+@pytest.mark.usefixtures("own_pool")
 def test_a_process_that_can_start_no_thread_works_alone(threads, monkeypatch):
     x, target = large_problem((300, 5000))
     expected = losses_and_gradient(x, target)
@@ -138,13 +177,11 @@ def test_a_gradients_memory_is_never_reused():
 FORKS = """
 import os, sys, threading, torch, xentw
 assert not {"numba", "triton", "fairseq", "torch_xla"} & set(sys.modules)
-torch.set_num_threads(3)
+torch.set_num_threads(2)
 pooled = lambda: any(thread.name.startswith("xentw") for thread in threading.enumerate())
 x, y = torch.empty(300, 5000).normal_(), torch.arange(300)
-xentw.cross_entropy(x[:3], y[:3])
-assert not pooled()
 expected = xentw.cross_entropy(x, y)
-assert pooled() and torch.get_num_threads() == 3
+assert not pooled() and torch.get_num_threads() == 2
 if os.fork() == 0:
     os._exit(0 if xentw.cross_entropy(x, y) == expected and pooled() else 1)
 print("child", os.wait()[1])
@@ -159,6 +196,7 @@ INTERRUPTED_AND_OUTLIVED = """
 import signal, threading, time, torch, xentw
 from xentw.kernels.cpu import launching
 torch.set_num_threads(2)
+run_on_openmp, launching._run_on_openmp = launching._run_on_openmp, None
 y = torch.arange(400)
 
 def submit_and_press_control_c(pool, job, submit=launching._Pool.submit):
@@ -170,7 +208,9 @@ def submit_and_press_control_c(pool, job, submit=launching._Pool.submit):
 def after_the_main_thread():
     threading.main_thread().join()
     torch.set_num_threads(3)
-    print("late", xentw.cross_entropy(torch.zeros(400, 5000), y))
+    on_our_own = xentw.cross_entropy(torch.zeros(400, 5000), y)
+    launching._run_on_openmp = run_on_openmp
+    print("late", on_our_own, xentw.cross_entropy(torch.zeros(400, 5000), y))
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 xentw.cross_entropy(torch.zeros(400, 5000), y)
@@ -186,4 +226,4 @@ threading.Thread(target=after_the_main_thread).start()
 @pytest.mark.slow
 def test_control_c_interrupts_a_loss_and_a_thread_may_outlive_the_main_one():
     output = run("python", "-c", INTERRUPTED_AND_OUTLIVED, fresh=True, timeout=200).output
-    assert output.splitlines()[-2:] == ["interrupted", "late tensor(8.5172)"]
+    assert output.splitlines()[-2:] == ["interrupted", "late tensor(8.5172) tensor(8.5172)"]

@@ -5,12 +5,19 @@ record has a function beside it that packs its fields in order, and a kernel nam
 
 A kernel is serial, and runs without the GIL. Numba's own `parallel=True` changes torch's thread count and kills forked
 children, and is no faster. The standard library's pool refuses work once the main thread has ended.
+
+After each of torch's operators its OpenMP threads spin for milliseconds, and would take half of every core from threads
+of ours. So a kernel that can use all of them runs on them. Our own pool serves smaller kernels, forked children, and
+systems without GNU's interface to OpenMP.
 """
 
 import contextlib
+import ctypes
 import functools
+import itertools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -208,8 +215,19 @@ def _pool() -> _Pool:
     return _Pool()
 
 
+_OpenMPJob = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_run_on_openmp = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if sys.platform == "linux" else None
+
+
+def _forget_threads() -> None:
+    """A forked child inherits both pools without their threads, and OpenMP would wait for its own for ever."""
+    global _run_on_openmp
+    _run_on_openmp = None
+    _pool.cache_clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool without its threads
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def launch(
@@ -234,7 +252,34 @@ def launch(
         kernel((np.zeros(1, np.int64), 0), layout, *others)
         return
 
-    helpers = _pool().grow_to(min(torch.get_num_threads(), useful) - 1)
+    def work(worker: Worker) -> None:
+        kernel(worker, layout, *others)
+
+    threads = torch.get_num_threads()
+    if _run_on_openmp is not None and 1 < threads <= useful:
+        _share_with_torch(work, threads, _run_on_openmp)
+    else:
+        _share_with_pool(work, min(threads, useful), owners)
+
+
+def _share_with_torch(work: Callable[[Worker], None], threads: int, run_on_openmp: Callable[..., int]) -> None:
+    claimed, numbers = np.zeros(threads, np.int64), itertools.count()
+    errors: list[BaseException] = []
+
+    def take_part(_: int | None) -> None:
+        try:
+            work((claimed, next(numbers)))
+        except BaseException as error:  # also an interruption, which ctypes would only print
+            errors.append(error)
+
+    run_on_openmp(_OpenMPJob(take_part), None, threads, 0)
+    if errors:
+        raise errors[0]
+    work((claimed, 0))  # Nothing is left, unless an interruption kept the only thread from starting.
+
+
+def _share_with_pool(work: Callable[[Worker], None], threads: int, owners: list[object]) -> None:
+    helpers = _pool().grow_to(threads - 1)
     claimed = np.zeros(1 + helpers, np.int64)
     # A helper works while it holds its lock. Once this thread holds that, the helper has finished, or never starts.
     locks = [threading.Lock() for _ in range(helpers)]
@@ -243,13 +288,13 @@ def launch(
         if lock.acquire(blocking=False):
             # A kernel can only fail to compile, which the caller's own call reports.
             with contextlib.suppress(Exception):
-                kernel((claimed, me), layout, *others)
+                work((claimed, me))
             lock.release()
 
     try:
         for me, lock in enumerate(locks, start=1):
             _pool().submit(functools.partial(help_out, me, lock, owners))
-        kernel((claimed, 0), layout, *others)
+        work((claimed, 0))
     finally:
         claimed[:] = _ALL_CLAIMED  # after an interruption, the helpers stop at the end of their tasks
         for lock in locks:
