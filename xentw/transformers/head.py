@@ -1,4 +1,4 @@
-"""Calling a model while its head returns `DeferredLogits`, and saying once how that went."""
+"""Calling a model while its head returns `LogitsStandIn`, and saying once how that went."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from xentw._compat.torch import hooks_of
-from xentw.transformers.logits import DeferredLogits, HeadCall
+from xentw.transformers.logits import HeadCall, LogitsStandIn
 from xentw.transformers.models import PLAIN_TENSORS, head_of, is_sharded, unwrapped
 
 Result = TypeVar("Result")
@@ -153,7 +153,7 @@ class _Deferral:
         self.with_gradients = torch.is_grad_enabled()
 
     @torch.compiler.disable
-    def forward(self, input: Tensor) -> Tensor | DeferredLogits | HeadTensors:
+    def forward(self, input: Tensor) -> Tensor | LogitsStandIn | HeadTensors:
         weight, bias = self.linear.weight, self.linear.bias
         are_plain = all(tensor is None or type(tensor) in PLAIN_TENSORS for tensor in (input, weight, bias))
         if not are_plain or torch.is_grad_enabled() != self.with_gradients:
@@ -166,10 +166,10 @@ class _Deferral:
     @torch.compiler.disable
     def after_sharding(
         self, module: nn.Module, arguments: object, output: Tensor | HeadTensors
-    ) -> Tensor | DeferredLogits:
+    ) -> Tensor | LogitsStandIn:
         return self._defer(*output) if isinstance(output, tuple) else output
 
-    def _defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLogits:
+    def _defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LogitsStandIn:
         call = HeadCall(hidden, weight, bias)
         self.calls.append(call)
-        return DeferredLogits(call)
+        return LogitsStandIn(call)

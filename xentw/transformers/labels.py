@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xentw._compat.torch import as_subclass
 from xentw.engine.options import InputKind
-from xentw.transformers.logits import LOSSES, DeferredLogits, map_arguments
+from xentw.transformers.logits import LOSSES, LogitsStandIn, map_arguments
 
 IGNORED = -100  # transformers' label for a position with no loss
 NOWHERE = -1  # the origin of a label that the model made up, such as the padding after a shift
@@ -33,7 +33,7 @@ _WRITES = frozenset("__setitem__ copy_".split())
 class LossCall:
     """A model's call of `F.cross_entropy` or `F.nll_loss`."""
 
-    scores: Tensor | DeferredLogits
+    scores: Tensor | LogitsStandIn
     labels: "TrackedLabels"
     input_kind: InputKind
     reduction: str

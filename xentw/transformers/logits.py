@@ -95,7 +95,7 @@ class _Form:
     cap: float | None = None
 
 
-class DeferredLogits:
+class LogitsStandIn:
     """One of a head call's values, not yet computed."""
 
     def __init__(self, call: HeadCall, form: _Form | None = None, position: int = 0) -> None:
@@ -132,7 +132,7 @@ class ClassScores:
     autocast: Callable[[], AbstractContextManager[object]] = nullcontext  # the one under which the head was called
 
 
-def class_scores(scores: Tensor | DeferredLogits, *, may_cap: bool = True) -> ClassScores:
+def class_scores(scores: Tensor | LogitsStandIn, *, may_cap: bool = True) -> ClassScores:
     """A projection and the cap that follows it; or, where those would not be the same, the logits and no cap."""
     if isinstance(scores, Tensor):
         return ClassScores(source=_classes_last(scores))
@@ -167,16 +167,16 @@ def _classes_last(logits: Tensor) -> Tensor:
 
 
 def _computed(value: Any, needed_by: str) -> Any:
-    return value._call.value(value._position, needed_by) if isinstance(value, DeferredLogits) else value
+    return value._call.value(value._position, needed_by) if isinstance(value, LogitsStandIn) else value
 
 
-def _outline(logits: DeferredLogits) -> Tensor:
+def _outline(logits: LogitsStandIn) -> Tensor:
     """A tensor of the logits' shape, dtype and device, which holds one number."""
     form = logits._form
     return form.hidden.new_empty((), dtype=form.dtype).expand(*form.hidden.shape[:-1], len(logits._call.weight))
 
 
-def _attribute(logits: DeferredLogits, name: str) -> Any:
+def _attribute(logits: LogitsStandIn, name: str) -> Any:
     facts = "device dim dtype is_cpu is_cuda is_floating_point ndim numel shape size".split()
     if name in facts and not logits._call.values:
         return getattr(_outline(logits), name)
@@ -188,9 +188,9 @@ def _attribute(logits: DeferredLogits, name: str) -> Any:
 @torch.compiler.disable
 def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if name in _RULES and args:
-        is_swapped = name in _COMMUTING and not isinstance(args[0], DeferredLogits)
+        is_swapped = name in _COMMUTING and not isinstance(args[0], LogitsStandIn)
         logits, *others = reversed(args) if is_swapped else args
-        if isinstance(logits, DeferredLogits) and logits._call.is_pending():
+        if isinstance(logits, LogitsStandIn) and logits._call.is_pending():
             operation = _Operation(
                 func=func, others=tuple(others), kwargs=kwargs, logits_come_last=is_swapped, parent=logits._position
             )
@@ -198,7 +198,7 @@ def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any)
             if form is not None:
                 call = logits._call
                 call.steps.append(operation)
-                return DeferredLogits(call, form, len(call.steps))
+                return LogitsStandIn(call, form, len(call.steps))
     real = partial(_computed, needed_by=name)
     return func(*map_arguments(real, args), **map_arguments(real, kwargs))
 
@@ -206,7 +206,7 @@ def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any)
 # Each rule gives the form of the operation's result, or None if that needs the real logits.
 
 
-def _scale(power: int, logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _scale(power: int, logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form, number = logits._form, operation.operand()
     if not isinstance(number, (int, float)) or not 0 < number < math.inf:
         return None
@@ -214,7 +214,7 @@ def _scale(power: int, logits: DeferredLogits, operation: _Operation) -> _Form |
     return replace(form, scale=form.scale * factor) if form.cap is None else replace(form, cap=form.cap * factor)
 
 
-def _add(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _add(logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form, weight, bias = logits._form, logits._call.weight, operation.operand()
     if not isinstance(bias, Tensor) or type(bias) not in PLAIN_TENSORS or form.cap is not None:
         return None
@@ -227,7 +227,7 @@ def _add(logits: DeferredLogits, operation: _Operation) -> _Form | None:
     return replace(form, bias=total, dtype=torch.promote_types(form.dtype, bias.dtype))
 
 
-def _tanh(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _tanh(logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form = logits._form
     # An added bias may hold -inf, which tanh would revive and the loss's cap keeps as a mask.
     has_added_bias = form.bias is not logits._call.bias
@@ -236,9 +236,9 @@ def _tanh(logits: DeferredLogits, operation: _Operation) -> _Form | None:
     return replace(form, cap=1.0)
 
 
-def _cast(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _cast(logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form = logits._form
-    if any(isinstance(item, DeferredLogits) for item in operation.others) or "memory_format" in operation.kwargs:
+    if any(isinstance(item, LogitsStandIn) for item in operation.others) or "memory_format" in operation.kwargs:
         return None
     cast = operation(form.hidden.new_empty(0, dtype=form.dtype))
     if not isinstance(cast, Tensor) or cast.device != form.hidden.device:
@@ -246,7 +246,7 @@ def _cast(logits: DeferredLogits, operation: _Operation) -> _Form | None:
     return replace(form, dtype=cast.dtype) if cast.dtype in (logits._call.dtype, torch.float32) else None
 
 
-def _reshape(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _reshape(logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form, outline = logits._form, _outline(logits)
     if any(isinstance(item, torch.dtype) for item in operation.others) or "dtype" in operation.kwargs:
         return None
@@ -256,7 +256,7 @@ def _reshape(logits: DeferredLogits, operation: _Operation) -> _Form | None:
     return replace(form, hidden=form.hidden.reshape(*shape[:-1], form.hidden.shape[-1]))
 
 
-def _select(logits: DeferredLogits, operation: _Operation) -> _Form | None:
+def _select(logits: LogitsStandIn, operation: _Operation) -> _Form | None:
     form = logits._form
     (given,) = operation.others
     index = given if isinstance(given, tuple) else (given,)
@@ -270,7 +270,7 @@ def _select(logits: DeferredLogits, operation: _Operation) -> _Form | None:
 
 
 _COMMUTING = ("add", "mul", "radd", "rmul")
-_RULES: dict[str, Callable[[DeferredLogits, _Operation], _Form | None]] = {
+_RULES: dict[str, Callable[[LogitsStandIn, _Operation], _Form | None]] = {
     **dict.fromkeys(("mul", "rmul"), partial(_scale, 1)),
     **dict.fromkeys(("div", "truediv"), partial(_scale, -1)),
     **dict.fromkeys(("add", "radd"), _add),
@@ -287,7 +287,7 @@ def _method(name: str, func: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in "add mul sub truediv pow matmul".split():
     for _variant in (_name, f"r{_name}"):
-        setattr(DeferredLogits, f"__{_variant}__", _method(_variant, getattr(Tensor, f"__{_variant}__")))
-    setattr(DeferredLogits, f"__i{_name}__", _method(f"i{_name}", getattr(operator, f"i{_name}")))
+        setattr(LogitsStandIn, f"__{_variant}__", _method(_variant, getattr(Tensor, f"__{_variant}__")))
+    setattr(LogitsStandIn, f"__i{_name}__", _method(f"i{_name}", getattr(operator, f"i{_name}")))
 for _name in "abs eq ge getitem gt le lt ne neg setitem".split():
-    setattr(DeferredLogits, f"__{_name}__", _method(_name, getattr(operator, _name)))
+    setattr(LogitsStandIn, f"__{_name}__", _method(_name, getattr(operator, _name)))
