@@ -1,5 +1,6 @@
 """The criterion with a live teacher."""
 
+import copy
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ import xentw
 from tests.support.building import LANGUAGE_MODEL, LSTM, MASKED_LM, assert_same_step, build, logged, step
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, load_checkpoint
-from tests.support.teachers import DISTILLATION, WIDER, distillation, save_teacher, teach
+from tests.support.teachers import DISTILLATION, WIDER, distillation, opened, save_teacher, teach
 from tests.support.training import TRANSFORMER, train
 from xentw.criterions.teachers.checkpoint import _digest
 
@@ -37,7 +38,11 @@ def test_a_weighted_step_equals_the_function_on_both_models_outputs(data, monoli
     def by_hand(model, sample):
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):  # for adaptive softmax
             sides = [each.get_normalized_probs(each(**sample["net_input"]), True) for each in (model, teacher)]
-        options = {"weight": criterion.class_weight, "position_weight": sample["position_weight"], "ignore_index": 1}
+        options = {
+            "weight": criterion.xentw.weighting.class_weight,
+            "position_weight": sample["position_weight"],
+            "ignore_index": 1,
+        }
         options |= {"alpha": 0.7, "distillation_temperature": 2, "divergence": "reverse_kl", "label_smoothing": 0.1}
         loss = xentw.distillation_loss(
             *sides, sample["target"], dim=-1, reduction="sum", backend="reference", **options
@@ -56,13 +61,13 @@ def test_only_one_of_two_masked_language_models_may_score_every_position(monolin
     built = build(monolingual_data, model=MASKED_LM)
     criterion = distillation(built.task, tmp_path / "teacher.pt")
     expected = step(criterion, built.model, built.sample)
-    for model in (built.model, criterion.teacher.members[0].model):
+    for model in (built.model, criterion.xentw_teacher.members[0].model):
         model.forward = model.forward  # a `forward` of its own is not asked for the masked positions alone
         assert_same_step(step(criterion, built.model, built.sample), expected)
         del model.forward
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_with_alpha_0_a_run_equals_the_main_criterions(data, tmp_path, teacher):
     flags = ["--max-update", "8", "--label-smoothing", "0.1", "--dropout", "0.3", "--optimizer", "sgd", "--lr", "0.2"]
     plain = train(data, tmp_path / "plain", *flags)
@@ -79,27 +84,28 @@ def test_the_teacher_is_frozen_fused_and_leaves_the_student_alone(data, teacher)
     generator, random_state = built.task.sequence_generator, torch.get_rng_state()
     criterion = distillation(built.task, teacher).train()
     calls = []
-    scores = criterion.teacher.scores
-    criterion.teacher.scores = lambda *arguments, **options: calls.append(scores(*arguments, **options)) or calls[-1]
+    scores = criterion.xentw_teacher.scores
+    criterion.xentw_teacher.scores = lambda *arguments, **options: (
+        calls.append(scores(*arguments, **options)) or calls[-1]
+    )
     criterion(built.model, built.sample)[0].backward()
     assert isinstance(calls[0], xentw.Projection)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert built.task.sequence_generator is generator
     assert not criterion.state_dict()
-    assert not any(module.training for module in criterion.teacher.members[0].model.modules())
-    assert not any(each.requires_grad for each in criterion.teacher.members[0].model.parameters())
+    assert not any(module.training for module in criterion.xentw_teacher.members[0].model.modules())
+    assert not any(each.requires_grad for each in criterion.xentw_teacher.members[0].model.parameters())
 
 
-def test_the_teacher_follows_the_students_precision(data, teacher):
-    built = build(data)
-    full = distillation(built.task, teacher)(built.model, built.sample)[0]
-    criterion = distillation(built.task, teacher).bfloat16()
-    half = criterion(built.model.bfloat16(), built.sample)[0]
-    assert {parameter.dtype for parameter in criterion.teacher.members[0].model.parameters()} == {torch.bfloat16}
+def test_the_teacher_follows_the_students_precision(student, teacher):
+    full = distillation(student.task, teacher)(student.model, student.sample)[0]
+    criterion = distillation(student.task, teacher).bfloat16()
+    half = criterion(copy.deepcopy(student.model).bfloat16(), student.sample)[0]
+    assert {parameter.dtype for parameter in criterion.xentw_teacher.members[0].model.parameters()} == {torch.bfloat16}
     assert half.item() == pytest.approx(full.item(), rel=0.02)
 
 
-def one_position(student, tmp_path, data, rows, **flags):
+def one_position(student, teacher, rows, **flags):
     """The divergence that the criterion logs where the student's logits are 1, 0, -1, and each teacher's a row."""
 
     def always(model, row):
@@ -108,11 +114,10 @@ def one_position(student, tmp_path, data, rows, **flags):
         head.bias.data.fill_(-60)[4:7] = torch.tensor(row)
         model.decoder.output_projection = head
 
-    save_teacher(tmp_path / "teacher.pt", data, TRANSFORMER)
-    criterion = distillation(student.task, ":".join([str(tmp_path / "teacher.pt")] * len(rows)), **flags)
-    for member, row in zip(criterion.teacher.members, rows, strict=True):
+    criterion = distillation(student.task, ":".join([str(teacher)] * len(rows)), **flags)
+    for member, row in zip(criterion.xentw_teacher.members, rows, strict=True):
         always(member.model, row)
-    model = build(data).model
+    model = copy.deepcopy(student.model)
     always(model, [1.0, 0, -1])
     log = criterion(model, student.sample).logging_output
     return log["distillation_loss"].item() / log["sample_size"]
@@ -126,13 +131,13 @@ def one_position(student, tmp_path, data, rows, **flags):
         ([[0.0, 2, 1]], {"distillation_divergence": "jsd", "distillation_jsd_beta": 0.1}, 0.065748),
     ],
 )
-def test_known_values_of_an_ensemble_and_of_jensen_shannon(student, data, tmp_path, rows, flags, expected):
-    assert one_position(student, tmp_path, data, rows, **flags) == pytest.approx(expected, abs=2e-6)
+def test_known_values_of_an_ensemble_and_of_jensen_shannon(student, teacher, rows, flags, expected):
+    assert one_position(student, teacher, rows, **flags) == pytest.approx(expected, abs=2e-6)
 
 
 def test_an_ensembles_digest_ignores_its_order_and_one_models_is_that_of_earlier_releases(student, teacher, ensemble):
     backwards = ":".join(reversed(ensemble.split(":")))
-    one, two, turned = (distillation(student.task, each).teacher.digest for each in (teacher, ensemble, backwards))
+    one, two, turned = (opened(student.task, each).digest for each in (teacher, ensemble, backwards))
     assert one != two == turned
     assert one == _digest(load_checkpoint(teacher.parent, teacher.name)["model"])
     known = {"b": torch.ones(2), "a": torch.tensor(3)}
@@ -180,6 +185,11 @@ def test_a_trained_teacher_may_move_change_and_go(data, tmp_path, teacher):
     assert run("fairseq-generate", *student, "--max-len-b", 3).output.count("\nH-") == 20
 
 
+def test_a_live_teacher_is_refused_beside_a_sampled_gradient(student, teacher):
+    with pytest.raises(ValueError, match=r"--gradient-samples cannot serve a live teacher.*xentw teach"):
+        distillation(student.task, teacher, gradient_samples=8)
+
+
 @pytest.mark.parametrize(
     ("path", "flags", "message"),
     [
@@ -190,7 +200,6 @@ def test_a_trained_teacher_may_move_change_and_go(data, tmp_path, teacher):
         ("absent.pt", {"distillation_divergence": "rdrop"}, "--distillation-divergence must be"),
         ("absent.pt", {"distillation_divergence": "jsd", "distillation_jsd_beta": 1}, "beta must be above 0 and below"),
         ("absent.pt", {"distillation_jsd_beta": 0.1}, "does nothing without --distillation-divergence jsd"),
-        ("absent.pt", {"gradient_samples": 8}, "--gradient-samples cannot serve a live teacher.*xentw teach"),
         ("absent.pt:", {}, "has an empty name"),
         (".", {}, "it has no teacher.json"),
         (".", {"teacher_data": "."}, "--teacher-data does nothing beside a saved teacher"),

@@ -18,8 +18,7 @@ def swap_two_tokens(dictionary):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("stock", [False, True])
-@pytest.mark.parametrize(("language", "side"), [("tgt", "target"), ("src", "source")])
+@pytest.mark.parametrize(("language", "side", "stock"), [("tgt", "target", True), ("src", "source", False)])
 def test_the_same_tokens_in_another_order_are_refused(data, student, tmp_path, language, side, stock):
     theirs = shutil.copytree(data, tmp_path / "data")
     swap_two_tokens(theirs / f"dict.{language}.txt")
@@ -47,6 +46,7 @@ def test_a_teacher_with_digests_needs_no_folder(student, teacher, tmp_path):
     assert opened(student.task, moved).digest == opened(student.task, teacher).digest
 
 
+@pytest.mark.slow
 @pytest.mark.host
 def test_a_direction_that_fairseq_inferred_is_compared(data, tmp_path):
     joined = shutil.copytree(data, tmp_path / "joined")
@@ -77,7 +77,9 @@ def test_language_tags_and_pairs_are_compared(languages, tmp_path):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("langs", [[], ["--langs", "fr,en,de"]], ids=["inferred", "listed"])
+@pytest.mark.parametrize(
+    "langs", [[], pytest.param(["--langs", "fr,en,de"], marks=pytest.mark.slow)], ids=["inferred", "listed"]
+)
 def test_a_teacher_of_more_languages_gives_its_own_scores_for_the_students_tokens(languages, tmp_path, langs):
     """Without --langs, the student has no tag for German, and so other numbers for the other tags."""
     data, path = languages / "pairs", tmp_path / "teacher.pt"

@@ -25,11 +25,12 @@ MULTILINGUAL = "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr -
 TASKS = {
     "backwards": "-s de -t en",
     "truncated": "-s en -t de --truncate-source --max-source-positions 5",
+    "weighted": "--task translation_w -s en -t de",
     "mbart": "--task translation_from_pretrained_bart -s en -t de --langs en,de,fr --prepend-bos --upsample-primary 1",
     "tags in front": MULTILINGUAL,
     "tags for eos": f"{MULTILINGUAL} --lang-tok-replacing-bos-eos --lang-tok-style mbart --langs fr,en,de",
 }
-SLOW_TASKS = ("backwards", "truncated", "mbart", "tags in front")
+SLOW_TASKS = ("backwards", "truncated", "weighted", "mbart", "tags in front")
 
 
 def written(folder):
@@ -80,6 +81,21 @@ def test_a_saved_ensemble_is_its_likeliest_classes_and_one_more_for_the_rest(dat
         criterion = distillation(student.task, tmp_path, distillation_divergence=divergence)
         found = criterion(student.model, sample).logging_output["distillation_loss"]
         assert found.item() == pytest.approx(terms[sample["target"] != 1].sum().item(), rel=1e-5)
+
+
+def test_the_rest_of_a_sure_teacher_is_kept_however_small(data, student, teacher, tmp_path):
+    state = torch.load(teacher, weights_only=True)
+    state["model"]["decoder.output_projection.weight"] *= 8
+    torch.save(state, tmp_path / "sure.pt")
+    folder = teach(data, tmp_path / "sure.pt", tmp_path / "saved", top_k=8)
+    live, saved = (
+        opened(student.task, path).scores(student.sample, student.model, fuse=False)
+        for path in (tmp_path / "sure.pt", folder)
+    )
+    kept = student.sample["target"] != 1
+    expected = live.double().log_softmax(-1).sort(descending=True).values[..., 8:].logsumexp(-1)[kept]
+    assert expected.min() < -20
+    torch.testing.assert_close(saved.log_rest[kept].double(), expected, rtol=0, atol=1e-3)
 
 
 def test_it_is_fused_and_sampling_changes_only_the_gradient(student, saved):

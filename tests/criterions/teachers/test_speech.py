@@ -69,7 +69,7 @@ def spoken(languages, tmp_path_factory):
         rows = []
         for row, target in enumerate(targets):
             frames = 40 + 3 * generator.randrange(5) + number
-            audio = folder / f"{split}{row}.npy"
+            audio = folder / f"{split}-{row}.npy"
             np.save(audio, np.random.default_rng([number, row]).normal(size=(frames, 4)).astype(np.float32))
             rows.append(dict(zip(COLUMNS, (row, audio, frames, sentence("abc"), target, "de"), strict=True)))
         write_manifest(folder / f"{split}.tsv", rows)
@@ -154,7 +154,7 @@ def test_two_recordings_under_one_name_are_refused(copied, tmp_path):
     save_teacher(tmp_path / "teacher.pt", copied, SPEECH)
     shutil.copy(copied / "train.tsv", copied / "valid.tsv")
     edit_manifest(copied / "valid.tsv", audio="other.npy")
-    with pytest.raises(ValueError, match=r"train0\.npy and other\.npy have the same id"):
+    with pytest.raises(ValueError, match=r"train-0\.npy and other\.npy have the same id"):
         teach(copied, tmp_path / "teacher.pt", tmp_path / "saved")
 
 

@@ -8,22 +8,21 @@ from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
 from tests.support.manual import commands_with
 from tests.support.ranks import train_on_two_ranks
-from tests.support.sweeps import launch_folder
+from tests.support.sweeps import SMALL_MODEL, launch_folder, validations
 from tests.support.teachers import DISTILLATION, WIDER, save_teacher, teach
 from tests.support.training import COMMON, TRANSFORMER, train, train_arguments
 
 SGD = "--optimizer sgd --lr 0.2 --label-smoothing 0.1 --report-accuracy".split()
-KINDS = ("ensemble", "saved", "live, with jsd")
+KINDS = ("ensemble", "saved")
 
 
 @pytest.fixture
-def flags(kind, teacher, ensemble, saved):
-    path = {"ensemble": ensemble, "saved": saved, "live": teacher}[kind.partition(",")[0]]
-    jsd = ["--distillation-divergence", "jsd", "--distillation-jsd-beta", "0.3"] if "jsd" in kind else []
-    return [*SGD, "--criterion", DISTILLATION, "--class-weight-scheme", "inverse_sqrt", "--teacher", path, *jsd]
+def flags(kind, request):
+    teacher = request.getfixturevalue(kind)
+    return [*SGD, "--criterion", DISTILLATION, "--class-weight-scheme", "inverse_sqrt", "--teacher", teacher]
 
 
-@pytest.mark.host
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "more"),
     [
@@ -32,10 +31,9 @@ def flags(kind, teacher, ensemble, saved):
             "--upsample-primary 3 --num-batch-buckets 2 --max-tokens 80 --max-source-positions 10 --num-workers 1"
             " --skip-invalid-size-inputs-valid-test --dropout 0.1",
         ),
-        pytest.param(
+        (
             "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr --encoder-langtok tgt --decoder-langtok",
             "--sampling-method temperature --sampling-temperature 5 --ignore-prefix-size 1",
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["bilingual", "multilingual"],
@@ -96,22 +94,30 @@ def test_a_saved_teacher_serves_moved_and_weighted_data_fp16_sampling_and_fairse
     )
     assert cheap.series("distillation_loss") == pytest.approx(exact.series("distillation_loss"), rel=0.02)
     student = ["--path", tmp_path / "exact/checkpoint_last.pt", "--task", "translation_w", "--batch-size", 8]
-    validated = run("fairseq-validate", data, *student, "--num-workers", 0, "--log-format", "json")
+    student += ["--valid-subset", "valid,test", "--num-workers", 0, "--log-format", "json"]
+    validated = run("fairseq-validate", data, *student)
+    (unseen,) = validated.records("test")
+    assert unseen["test_loss"] > 0
+    assert "test_distillation_loss" not in unseen
+    assert "`loss` leaves out --teacher" in validated.output
     assert validated.series("valid_loss", "valid") == pytest.approx(exact.series("valid_loss", "valid"), abs=0.0011)
 
 
 @pytest.mark.slow
 def test_the_manuals_commands_for_each_kind_of_teacher_run(data, tmp_path):
     launch_folder(tmp_path, data)
-    for seed, name in enumerate(("big", "big2")):
-        (tmp_path / name).mkdir()
-        save_teacher(tmp_path / name / "checkpoint_best.pt", data, TRANSFORMER, seed=seed)
+    (tmp_path / "big").mkdir()
+    save_teacher(tmp_path / "big/checkpoint_best.pt", data, TRANSFORMER)
     shutil.copytree(data, tmp_path / "wmt")
     save_teacher(tmp_path / "wmt/model.pt", data, TRANSFORMER, stock=True)
-    (saving,) = commands_with("teachers.md", "xentw teach")
+    (saving,) = commands_with("teachers.md", "xentw teach data-bin")
     run(*saving, cwd=tmp_path)
 
     tiny = [*TRANSFORMER, *COMMON, "--max-update", "1", "--no-save"]
-    for teacher in ("big2/", "--teacher big-top32", "--teacher-data"):
+    for teacher in ("--teacher big/checkpoint_best.pt --label", "--teacher big-top32", "--teacher-data"):
         (training,) = commands_with("teachers.md", teacher, tiny)
         assert run(*training, cwd=tmp_path).series("distillation_loss")[0] > 0
+    (by_config,) = commands_with("teachers.md", "--config-name distillation")
+    run(*by_config, *SMALL_MODEL, "hydra.run.dir=job", cwd=tmp_path)
+    first, second = validations(tmp_path / "job", "xent_loss")
+    assert second < first

@@ -19,6 +19,7 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from numpy.typing import NDArray
 
 from xentw.corpora.settings import settings
+from xentw.corpora.shards import load_apart
 from xentw.criterions.teachers.inputs import option
 from xentw.criterions.teachers.teacher import Limit
 
@@ -46,10 +47,11 @@ def corpora_of(task: FairseqTask, split: str) -> list[Corpus]:
     folders = utils.split_paths(options.data)
     if split != option(options, "train_subset"):
         folders = folders[:1]
-    return [
-        _parallel(Path(folder), split, options.source_lang, options.target_lang, partial(_load, task, split, folder))
-        for folder in folders
-    ]
+    corpora = []
+    for folder in folders:
+        load = partial(load_apart, task, split, data=folder, upsample_primary=1, num_batch_buckets=0)
+        corpora.append(_parallel(Path(folder), split, options.source_lang, options.target_lang, load))
+    return corpora
 
 
 def lengths_of(dataset: FairseqDataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -102,20 +104,6 @@ def _parallel(folder: Path, split: str, source: str, target: str, load: Callable
         return found
 
     return Corpus(name=f"{folder / split} ({source} to {target})", load=load, digests=digests)
-
-
-def _load(task: TranslationTask, split: str, folder: str) -> FairseqDataset:
-    options = copy.deepcopy(settings(task))
-    options.data = folder
-    options.upsample_primary = 1
-    options.num_batch_buckets = 0
-    task = copy.copy(task)
-    task.cfg = task.args = options
-    task.datasets = {}
-    # xentw's own tasks only add weights to their parent's data, and those take long to read.
-    loader: type[TranslationTask] = next(cls for cls in type(task).__mro__ if not cls.__module__.startswith("xentw."))
-    loader.load_dataset(task, split, epoch=1, combine=True)
-    return task.datasets[split]
 
 
 def _multilingual(task: TranslationMultiSimpleEpochTask, split: str) -> list[Corpus]:

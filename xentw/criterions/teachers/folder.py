@@ -82,6 +82,7 @@ class Manifest:
     pairs: int = 0  # how many the parts hold
     digests: dict[str, str] = dataclasses.field(default_factory=dict)  # of the files, by name
     is_complete: bool = False
+    has_exact_rest: bool = True  # Format 1 took the rest as 1 less a float32 sum, so a small one is noise.
 
 
 def pair_keys(sample: Mapping[str, Any], pad: int, reads: str) -> NDArray[np.bytes_]:
@@ -113,6 +114,7 @@ def read_manifest(folder: Path) -> Manifest:
         if version == 1:
             sizes = fields.pop("sizes")
             fields["digests"] = dict.fromkeys(sizes)
+            fields["has_exact_rest"] = False
             fields["recipe"]["reads"] = TOKENS
         manifest = _manifest(fields) if version <= VERSION else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -158,8 +160,7 @@ class Reader:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder.absolute()
-        self.recipe = manifest.recipe
-        self._parts = manifest.parts
+        self.manifest = manifest
         self._open: dict[str, NDArray[Any]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -174,7 +175,8 @@ class Reader:
         places = self._array(_PLACES)[np.searchsorted(self._array(_KEYS), keys)]
         rows = []
         for part, start, length in zip(places["part"].tolist(), places["start"].tolist(), lengths, strict=True):
-            rows.append(self._array(_entries_file(self._parts[part]))[start : start + length].copy())
+            entries = self._array(_entries_file(self.manifest.parts[part]))
+            rows.append(entries[start : start + length].copy())
         return np.concatenate(rows)
 
     def _array(self, name: str) -> NDArray[Any]:

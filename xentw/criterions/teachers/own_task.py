@@ -1,13 +1,11 @@
 """The task under which `xentw teach` reads the data: the teacher's own, but for the flags that the user gives."""
 
-import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from fairseq import options, tasks, utils
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.tasks import TASK_REGISTRY, FairseqTask
-from omegaconf import DictConfig
 
 from xentw.corpora.settings import Flags
 from xentw.criterions.flags import flag_name
@@ -22,8 +20,8 @@ _INHERITED = """
 """.split()
 
 
-def students_task(saved: Flags, data: str, train_subset: str, flags: Sequence[str]) -> tuple[FairseqTask, DictConfig]:
-    """The task of a teacher's `saved` options on the folders `data`, and its whole config. `flags` overrule `saved`."""
+def students_task(saved: Flags, data: str, train_subset: str, flags: Sequence[str]) -> tuple[FairseqTask, Namespace]:
+    """The task of a teacher's `saved` options on the folders `data`, and all its flags. `flags` overrule `saved`."""
     for folder in utils.split_paths(data):
         if not Path(folder).is_dir():
             raise FileNotFoundError(f"{folder}: no such folder")
@@ -39,11 +37,8 @@ def students_task(saved: Flags, data: str, train_subset: str, flags: Sequence[st
     arguments, left_over = options.parse_args_and_arch(parser, words, parse_known=True)
     if unknown := [word for word in left_over if word in flags]:
         raise ValueError(f"neither this command nor the task {name} takes {' '.join(unknown)}")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Hydra's, about the way in which fairseq calls it
-        cfg = convert_namespace_to_omegaconf(arguments)
     try:
-        return tasks.setup_task(cfg.task), cfg
+        return tasks.setup_task(arguments), arguments
     except Exception as error:  # fairseq's tasks raise all kinds, the bare one too
         raise ValueError(f"the task {name} cannot be set up on {data}: {error}. Add training's task flags") from error
 

@@ -41,7 +41,7 @@ class _Lookup:
         """The log-probabilities travel as float64, the one floating type that --fp16 and --bf16 do not round."""
         if not sample or _IN_SAMPLE in sample:
             return sample
-        recipe = self.reader.recipe
+        recipe = self.reader.manifest.recipe
         if recipe.reads != TOKENS and UTTERANCES not in sample:
             raise Refusal("this task's batches do not say which utterances they hold: use a live teacher")
         keys = pair_keys(sample, self.pad, recipe.reads)
@@ -58,8 +58,12 @@ class _Lookup:
         log_probs = torch.full(classes.shape, -math.log(recipe.class_count), dtype=torch.float64)
         classes[kept] = top.classes
         log_probs[kept] = top.log_probs
+        entries = {"classes": classes, "log_probs": log_probs}
+        if self.reader.manifest.has_exact_rest:
+            entries["log_rest"] = torch.full(kept.shape, -math.inf, dtype=torch.float64)
+            entries["log_rest"][kept] = top.log_rest
         others = {name: value for name, value in sample.items() if name != UTTERANCES}
-        return others | {_IN_SAMPLE: {"classes": classes, "log_probs": log_probs}}
+        return others | {_IN_SAMPLE: entries}
 
 
 class SavedTeacher(Teacher):
@@ -92,7 +96,8 @@ class SavedTeacher(Teacher):
             return None
         entries = self.with_entries(sample)[_IN_SAMPLE]  # In training, the data loader has added them.
         device = sample["target"].device
-        return TopK(entries["classes"].to(device), entries["log_probs"].to(device, torch.float32))
+        logs = {name: values.to(device, torch.float32) for name, values in entries.items() if name != "classes"}
+        return TopK(entries["classes"].to(device), **logs)
 
     def _holds_loaded_splits(self, model: BaseFairseqModel) -> bool:
         """Under `fairseq-validate`, a split is scored with the teacher in all of its batches, or in none."""
@@ -105,7 +110,7 @@ class SavedTeacher(Teacher):
 
     def _first_gap(self, split: str, limit: Limit | None) -> str | None:
         """Name a sentence of `split`, within `limit`, that the folder lacks, and the remedy. None if it has all."""
-        recipe = self._reader.recipe
+        recipe = self._reader.manifest.recipe
         saved_limit = tuple(recipe.max_positions)
         reads_alike = recipe.reads == TOKENS and recipe.truncated_at == truncation_of(self._task)
         for corpus in corpora_of(self._task, split):

@@ -54,7 +54,7 @@ def save_teacher(job: Job) -> str:
     """Write `job.folder`, or finish it if the same job was interrupted, and say what it holds."""
     first, *_ = checkpoint_paths(job.teacher)
     options = read_teacher(first)["cfg"].task
-    student, cfg = students_task(options, job.data, job.splits[0], job.task_flags)
+    student, flags = students_task(options, job.data, job.splits[0], job.task_flags)
     speech.name_utterances(student)
     corpora = [corpus for split in job.splits for corpus in corpora_of(student, split)]
 
@@ -64,7 +64,7 @@ def save_teacher(job: Job) -> str:
     elif Inputs.of_options(options).kind == TRANSLATION:
         reads = SRC_TEXT
         task = speech.text_task(first, student, job.teacher_data)
-        corpora = [speech.transcribed(corpus, task, cfg) for corpus in corpora]
+        corpora = [speech.transcribed(corpus, task, flags) for corpus in corpora]
     else:
         reads = AUDIO
         speech.check_ids(corpora)
@@ -148,7 +148,7 @@ def _entries(teacher: LiveTeacher, sample: Sample, recipe: Recipe, job: Job, pad
     sample = utils.apply_to_sample(place, sample)
     top = xentw.top_k(teacher.run(sample, fuse=True), recipe.top_k, temperature=recipe.temperature)
     kept = sample["target"] != pad
-    top = xentw.TopK(top.classes[kept], top.log_probs[kept])
-    if top.log_probs.isnan().any():
+    assert top.log_rest is not None
+    if top.log_probs[kept].isnan().any() or top.log_rest[kept].isnan().any():
         raise ValueError("the teacher's scores are NaN: its parameters are not finite, or they overflow under --fp16")
-    return pack(top, recipe.class_count)
+    return pack(top, recipe.class_count)[kept.cpu().numpy()]

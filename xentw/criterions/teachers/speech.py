@@ -7,6 +7,7 @@ A student's audio may be augmented, so it cannot be part of a key as a source se
 import copy
 import dataclasses
 import hashlib
+from argparse import Namespace
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -16,7 +17,6 @@ from fairseq.data import Dictionary, FairseqDataset, LanguagePairDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset, SpeechToTextDatasetItem
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
-from omegaconf import DictConfig
 
 from xentw.checkpoints.dictionaries import dictionary_digests
 from xentw.corpora.settings import settings
@@ -93,10 +93,10 @@ def text_task(path: str, student: SpeechToTextTask, teacher_data: str | None) ->
     return task
 
 
-def transcribed(corpus: Corpus, teacher: FairseqTask, cfg: DictConfig) -> Corpus:
-    """A manifest's `src_text` and targets. The `--tokenizer` and `--bpe` in `cfg` split the text for `teacher`."""
+def transcribed(corpus: Corpus, teacher: FairseqTask, flags: Namespace) -> Corpus:
+    """A manifest's `src_text` and targets. The `--tokenizer` and `--bpe` in `flags` split the text for `teacher`."""
     manifest = without_audio(corpus.load())
-    splitters = (teacher.build_tokenizer(cfg.tokenizer), teacher.build_bpe(cfg.bpe))
+    splitters = (teacher.build_tokenizer(flags), teacher.build_bpe(flags))
     dictionary: Dictionary = teacher.source_dictionary
     sources = []
     for name, text, target in zip(manifest.ids, manifest.src_texts, manifest.tgt_texts, strict=True):
