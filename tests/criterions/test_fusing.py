@@ -366,6 +366,15 @@ def test_a_view_of_some_positions_is_the_projection_of_those():
         torch.testing.assert_close(view(defer(hidden, weight, bias)).clone(), view(F.linear(hidden, weight, bias)))
 
 
+def test_the_values_can_be_read_without_an_operator():
+    hidden, weight = torch.randn(4, 5, 3), torch.randn(7, 3)
+    expected = F.linear(hidden, weight)
+    assert (defer(hidden, weight, None).numpy() == expected.numpy()).all()
+    assert torch.equal(defer(hidden, weight, None).data, expected)
+    logits = defer(hidden, weight, None)
+    assert logits.data_ptr() == logits.scores().data_ptr() != 0
+
+
 def test_reshaping_the_logits_in_place_names_the_flag():
     with pytest.raises(RuntimeError, match="by transpose_, so train with --fuse-projection off"):
         defer(torch.randn(4, 4, 3), torch.randn(7, 3), None).transpose_(0, 1)

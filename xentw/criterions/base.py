@@ -120,3 +120,8 @@ class XentwCriterion(FairseqCriterion):
 def batch_loss(loss: Tensor, sample_size: int | Tensor, logging_output: LoggingOutput) -> BatchLoss:
     """With a copy of the sample size, since the trainer zeroes a dummy batch's in place."""
     return BatchLoss(loss, sample_size.clone() if isinstance(sample_size, Tensor) else sample_size, logging_output)
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum of a loss that may have one value a position, without its gradient."""
+    return values.detach().sum() if values.dim() else values.detach()

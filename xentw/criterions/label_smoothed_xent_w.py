@@ -23,6 +23,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from fairseq.criterions import FairseqCriterion, register_criterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import BaseFairseqModel
@@ -34,12 +35,12 @@ from xentw.checkpoints.distribution import raw_scores
 from xentw.checks import check_number
 from xentw.corpora.settings import Flags
 from xentw.criterions import ported
-from xentw.criterions.base import BatchLoss, XentwCriterion, batch_loss
-from xentw.criterions.batch import Batch, Terms
+from xentw.criterions.base import BatchLoss, XentwCriterion, batch_loss, total
+from xentw.criterions.batch import Batch, Scored, Terms
 from xentw.criterions.config import LabelSmoothedXentWConfig
 from xentw.criterions.flags import check_choices
-from xentw.criterions.model_output.running import READ_BY_A_TERM, NetOutput, Sample, run_model
-from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs, total
+from xentw.criterions.model_output.running import READ_BY_A_TERM, ModelOutput, NetOutput, Sample, run_model
+from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs
 from xentw.criterions.reports.tokens import log_token_reports
 from xentw.criterions.teachers import FACT
 from xentw.criterions.terms import rdrop
@@ -123,7 +124,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
             if port.has_own_loss:
                 scored = port.score(self, seen, output, reduce)
             else:
-                scored = ours.score(self, seen, output, reduce)
+                scored = self.xentw_score(seen, output, reduce)
         if ours.rdrop is not None:
             scored = rdrop.folded(scored) if makes_two_passes else rdrop.repeated(scored)
         outcome, kept = scored.outcome, scored.target != pad
@@ -157,6 +158,42 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
             ours.check_fused(output)
             ours.log_once(f"{READ_BY_A_TERM}, so all of them are computed: --fuse-projection off may be faster")
         return batch_loss(outcome.loss, sample_size, log)
+
+    def xentw_score(self, sample: Sample, output: ModelOutput, reduce: bool, target: Tensor | None = None) -> Scored:
+        """Make the `Batch`, and `evaluate` it. `target` replaces the model's own targets."""
+        ours, model, prefix = self.xentw, output.model, self.ignore_prefix_size
+        if target is None:
+            target = model.get_targets(sample, output.net_output)
+            if prefix:  # masked, because slicing the scores would copy them
+                in_prefix = torch.arange(target.shape[1], device=target.device) < prefix
+                target = target.masked_fill(in_prefix, self.padding_idx)
+
+        ours.prepare(self, target.device, reduce=reduce, predict=self.report_accuracy or ours.has_bands)
+        ours.weighting.check_model(model)
+        ours.cross_entropy.label_smoothing = self.eps
+        ours.cross_entropy.input_kind = output.input_kind
+        if ours.gradient_samples is not None:  # Validation, and fairseq's search for a NaN, may not be fused.
+            ours.cross_entropy.gradient_samples = ours.gradient_samples if output.why_not_fused is None else None
+
+        weight = ours.weighting.position_weight(sample)
+        if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
+            weight = weight.reshape(target.shape[:1] + (1,) * (target.dim() - 1))
+        masked = None if output.masked is None else output.masked.nonzero(as_tuple=True)
+        if masked is not None and weight is not None:
+            weight = weight.expand_as(target)[masked]
+        scored_target = target if masked is None else target[masked]
+        batch = Batch(
+            model=model, sample=sample, output=output, target=scored_target, position_weight=weight, reduce=reduce
+        )
+        if self.training and not ours.has_trained:  # A checkpoint can be validated whatever flags it has.
+            ours.check_first_batch(batch)
+
+        outcome, terms = self.evaluate(batch)
+        if masked is not None:
+            outcome = LossOutput(*(_spread(values, masked, target.shape) for values in outcome))
+        if not reduce:
+            outcome = outcome._replace(loss=ported.as_column(outcome.loss, prefix))
+        return Scored(batch=batch, target=target, outcome=outcome, terms=terms)
 
     def evaluate(self, batch: Batch) -> tuple[LossOutput, Terms]:
         """The loss to train, and the terms to log. A term named `loss` or `nll_loss` is logged in place of that one.
@@ -215,3 +252,10 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
         if name == "cross_entropy" and name not in dir(self):
             return self.xentw.cross_entropy
         return super().__getattr__(name)
+
+
+def _spread(values: Tensor | None, masked: tuple[Tensor, ...], shape: torch.Size) -> Any:
+    """Put the values of the masked positions back among all positions. A sum stays as it is."""
+    if values is None or not values.dim():
+        return values
+    return values.new_zeros(shape).index_put(masked, values)

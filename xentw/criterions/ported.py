@@ -32,7 +32,7 @@ from xentw.criterions.flags import changed_flags, chosen, is_flag
 from xentw.criterions.model_output.deferred import autocast_dtype
 from xentw.criterions.model_output.running import ModelOutput, NetOutput, Sample, read_output
 from xentw.criterions.refusing import Refusal
-from xentw.criterions.token_loss import TERMS, LabelSmoothedXentWWithTermsConfig, as_column
+from xentw.criterions.token_loss import TERMS, LabelSmoothedXentWWithTermsConfig
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
@@ -128,7 +128,7 @@ class Port:
     def _score(self, criterion: FairseqCriterion, sample: Sample, output: ModelOutput, reduce: bool) -> Scored:
         """Score what an overridden `get_lprobs_and_target` gives, or else the model's own output."""
         if not self._has_own_log_probs:
-            return criterion.xentw.score(criterion, sample, output, reduce)
+            return criterion.xentw_score(sample, output, reduce)
 
         log_probs, target = criterion.get_lprobs_and_target(output.model, output.net_output, sample)
         sentences, prefix = len(sample["target"]), criterion.ignore_prefix_size
@@ -145,7 +145,7 @@ class Port:
         given = dataclasses.replace(
             output, input_kind="log_probs", given_log_probs=log_probs, obstacle="get_lprobs_and_target is overridden"
         )
-        return criterion.xentw.score(criterion, sample, given, reduce, target)
+        return criterion.xentw_score(sample, given, reduce, target)
 
     def _check_own_forward(
         self, criterion: FairseqCriterion, arguments: Sequence[object], keywords: dict[str, object], _: object
@@ -154,6 +154,11 @@ class Port:
             return
         flags = dict.fromkeys(self._need_forward + self._need_loss + _data_weights([*arguments, *keywords.values()]))
         _refuse(criterion, list(flags), f"{self._name}.forward never calls xentw's compute_loss")
+
+
+def as_column(values: Tensor, prefix: int) -> Tensor:
+    """The stock criterion's layout, from sentences x time: a row for each position after the prefix."""
+    return (values[:, prefix:] if prefix else values).reshape(-1, 1)
 
 
 def _refuse(criterion: FairseqCriterion, flags: list[str], cause: str) -> None:

@@ -14,13 +14,13 @@ from omegaconf import II
 from torch import Tensor
 
 from xentw.checkpoints.distribution import raw_scores
-from xentw.criterions.base import BatchLoss, WeightedLoss, XentwCriterion, batch_loss
+from xentw.criterions.base import BatchLoss, WeightedLoss, XentwCriterion, batch_loss, total
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import flag
 from xentw.criterions.model_output.running import Sample
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.labels import label_counts, log_label_reports
-from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs, total
+from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs
 
 
 @dataclass(frozen=True, kw_only=True)

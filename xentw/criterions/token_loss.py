@@ -1,22 +1,18 @@
 """What the flags settle for `label_smoothed_xent_w`, once: its cross entropy, its terms, its reports and its fusing."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask
-from torch import Tensor
 
-from xentw import LossOutput
 from xentw.corpora.settings import Flags
 from xentw.criterions.base import WeightedLoss
-from xentw.criterions.batch import Batch, Scored
+from xentw.criterions.batch import Batch
 from xentw.criterions.config import LabelSmoothedXentWConfig
 from xentw.criterions.flags import changed_flags, chosen, flag_name
 from xentw.criterions.model_output.fusing import is_being_diagnosed
-from xentw.criterions.model_output.running import ModelOutput, Sample
+from xentw.criterions.model_output.running import ModelOutput
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.tokens import TokenReports
 from xentw.criterions.terms.alignment import AlignmentConfig, AlignmentTerm
@@ -59,7 +55,7 @@ class TokenLoss(WeightedLoss):
         def build(term: type[_Term]) -> _Term | None:
             if not issubclass(config_class, term.config):
                 return None
-            if getattr(cfg, term.switch) or term is named_term:
+            if getattr(cfg, term.switch) != getattr(term.config, term.switch) or term is named_term:
                 return term(cfg, task)
             if flags := changed_flags(term.config, cfg):
                 raise ValueError(f"{', '.join(flags)} does nothing without {flag_name(term.switch)}")
@@ -77,6 +73,7 @@ class TokenLoss(WeightedLoss):
             if issubclass(config_class, term.config) and getattr(cfg, term.switch)
         ]
         self.reports = TokenReports(self.weighting.bands, median_ppl=cfg.report_median_ppl, pad=pad)
+        self.has_bands = self.weighting.bands is not None
         self.gradient_samples = cfg.gradient_samples
         self.fuse = chosen(cfg.fuse_projection)
         if cfg.recompute_logits and self.fuse == "auto":
@@ -85,54 +82,9 @@ class TokenLoss(WeightedLoss):
         # CTC spells out a language tag too, so under fairseq's convention the tag counts, as it does there.
         counts_tags = self.ctc is not None and cfg.smoothing_convention == "fairseq"
         self.counts_as_stock = counts_tags or not issubclass(config_class, LabelSmoothedXentWConfig)
-        self._has_trained = False
+        self.has_trained = False
 
-    def score(
-        self,
-        criterion: FairseqCriterion,
-        sample: Sample,
-        output: ModelOutput,
-        reduce: bool,
-        target: Tensor | None = None,
-    ) -> Scored:
-        """Make the `Batch`, and have `criterion` evaluate it. `target` replaces the model's own targets."""
-        model, prefix = output.model, criterion.ignore_prefix_size
-        if target is None:
-            target = model.get_targets(sample, output.net_output)
-            if prefix:  # masked, because slicing the scores would copy them
-                in_prefix = torch.arange(target.shape[1], device=target.device) < prefix
-                target = target.masked_fill(in_prefix, criterion.padding_idx)
-
-        predict = criterion.report_accuracy or self.weighting.bands is not None
-        self.prepare(criterion, target.device, reduce=reduce, predict=predict)
-        self.weighting.check_model(model)
-        self.cross_entropy.label_smoothing = criterion.eps
-        self.cross_entropy.input_kind = output.input_kind
-        if self.gradient_samples is not None:  # Validation, and fairseq's search for a NaN, may not be fused.
-            self.cross_entropy.gradient_samples = self.gradient_samples if output.why_not_fused is None else None
-
-        weight = self.weighting.position_weight(sample)
-        if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
-            weight = weight.reshape(target.shape[:1] + (1,) * (target.dim() - 1))
-        masked = None if output.masked is None else output.masked.nonzero(as_tuple=True)
-        if masked is not None and weight is not None:
-            weight = weight.expand_as(target)[masked]
-        scored_target = target if masked is None else target[masked]
-        batch = Batch(
-            model=model, sample=sample, output=output, target=scored_target, position_weight=weight, reduce=reduce
-        )
-        if self.training and not self._has_trained:  # A checkpoint can be validated whatever flags it has.
-            self._check_first_batch(batch)
-            self._has_trained = True
-
-        outcome, terms = criterion.evaluate(batch)
-        if masked is not None:
-            outcome = LossOutput(*(_spread(values, masked, target.shape) for values in outcome))
-        if not reduce:
-            outcome = outcome._replace(loss=as_column(outcome.loss, prefix))
-        return Scored(batch=batch, target=target, outcome=outcome, terms=terms)
-
-    def _check_first_batch(self, batch: Batch) -> None:
+    def check_first_batch(self, batch: Batch) -> None:
         """Raise `Refusal` for a flag that this model or data cannot serve."""
         module = self.cross_entropy
         if batch.output.input_kind != "logits" and (module.z_loss or module.softcap):
@@ -143,6 +95,7 @@ class TokenLoss(WeightedLoss):
         for term in (self.rdrop, self.alignment):
             if term is not None:
                 term.check_first_batch(batch)
+        self.has_trained = True
 
     def check_fused(self, output: ModelOutput) -> None:
         """Raise `Refusal` if training has a flag that needs the fused projection, and `output` is not that."""
@@ -156,15 +109,3 @@ class TokenLoss(WeightedLoss):
         if self.cross_entropy.recompute:
             raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
         raise Refusal(f"--fuse-projection on is not possible: {reason}. Use auto or off.")
-
-
-def as_column(values: Tensor, prefix: int) -> Tensor:
-    """The stock criterion's layout, from sentences x time: a row for each position after the prefix."""
-    return (values[:, prefix:] if prefix else values).reshape(-1, 1)
-
-
-def _spread(values: Tensor | None, masked: tuple[Tensor, ...], shape: torch.Size) -> Any:
-    """Put the values of the masked positions back among all positions. A sum stays as it is."""
-    if values is None or not values.dim():
-        return values
-    return values.new_zeros(shape).index_put(masked, values)

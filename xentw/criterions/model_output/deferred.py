@@ -88,6 +88,9 @@ class DeferredLogits(Tensor):
     def tolist(self) -> list[Any]:
         return self._values("tolist").tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.view_as(self._values("numpy")).numpy(force=force)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

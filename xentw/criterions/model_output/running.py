@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from fairseq.models import BaseFairseqModel
 from fairseq.models.roberta import RobertaEncoder, RobertaModel
 from torch import Tensor
@@ -13,7 +14,6 @@ from torch import Tensor
 from xentw import Projection
 from xentw.criterions.model_output.deferred import DeferredLogits
 from xentw.criterions.model_output.fusing import call_deferring, layers_of
-from xentw.criterions.model_output.softmax_probe import normalises_by_softmax
 from xentw.engine.sources import Source
 
 Sample = dict[str, Any]  # a batch, as a fairseq task makes it
@@ -117,7 +117,7 @@ def read_output(
 
     `obstacle` is the reason to give if the logits are not deferred.
     """
-    if not normalises_by_softmax(model, net_output):
+    if not _normalises_by_softmax(model, net_output):
         obstacle = "get_normalized_probs is not a plain softmax"
         if _adaptive_softmax(model) is not None:
             obstacle = "the model uses adaptive softmax"
@@ -146,3 +146,44 @@ def _takes_masked_tokens(model: RobertaModel) -> bool:
         and encoder_class.forward is RobertaEncoder.forward
         and getattr(encoder_class, "output_layer", None) is RobertaEncoder.output_layer
     )
+
+
+class _Probe(Tensor):
+    """Has no values. It allows a cast to float32, and one log-softmax over the last axis. Any other use raises."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> "_Probe":
+        probe, *others = args
+        if isinstance(probe, _Probe) and func is Tensor.float:
+            return probe
+        if probe is _LOGITS and func in (F.log_softmax, torch.log_softmax, Tensor.log_softmax):
+            given = {**dict(zip(("dim", "dtype"), others, strict=False)), **(kwargs or {})}
+            if given["dim"] == -1 and given.get("dtype") in (None, torch.float32):
+                return _LOG_PROBS
+        raise NotImplementedError(func)
+
+
+_LOGITS = torch.empty(0).as_subclass(_Probe)
+_LOG_PROBS = torch.empty(0).as_subclass(_Probe)
+
+
+def _normalises_by_softmax(model: BaseFairseqModel, net_output: Sequence[object]) -> bool:
+    """Whether the model's log-probabilities are the log-softmax of `net_output[0]`, and nothing else.
+
+    Names prove nothing: many models override `get_normalized_probs` only to call the original, and pointer-generator's
+    output looks just like logits.
+    """
+    if type(net_output) not in (tuple, list):
+        return False
+    try:
+        return model.get_normalized_probs((_LOGITS, *net_output[1:]), log_probs=True) is _LOG_PROBS
+    except torch.cuda.OutOfMemoryError:  # the trainer recovers from this one
+        raise
+    except Exception:  # whatever went wrong, nothing is proven
+        return False

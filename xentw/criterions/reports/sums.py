@@ -14,11 +14,6 @@ from torch import Tensor
 LoggingOutput = dict[str, Tensor | int | float]
 
 
-def total(values: Tensor) -> Tensor:
-    """The sum of a loss that may have one value a position, without its gradient."""
-    return values.detach().sum() if values.dim() else values.detach()
-
-
 def sum_outputs(logging_outputs: Sequence[LoggingOutput]) -> dict[str, Tensor]:
     """Each key's sum, in float64 on the CPU. A missing key counts as 0.
 
