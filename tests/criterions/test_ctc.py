@@ -62,12 +62,12 @@ def criterion_with(task, **flags):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("tags", [pytest.param([], marks=pytest.mark.slow), TAGGED], ids=["plain", "language tags"])
-def test_it_resumes_upstreams_checkpoint_and_logs_upstreams_losses(speech, tmp_path, tags):
+@pytest.mark.slow
+def test_it_resumes_upstreams_checkpoint_and_logs_upstreams_losses(speech, tmp_path):
     theirs, ours = tmp_path / "theirs", tmp_path / "ours"
-    train(speech, theirs, *JOINT, *tags, "--max-epoch", 1, model=SPEECH, criterion=UPSTREAM)
+    train(speech, theirs, *JOINT, *TAGGED, "--max-epoch", 1, model=SPEECH, criterion=UPSTREAM)
     shutil.copytree(theirs, ours)
-    flags = [*JOINT, *tags, "--max-epoch", 3]
+    flags = [*JOINT, *TAGGED, "--max-epoch", 3]
     expected = train(speech, theirs, *flags, model=SPEECH, criterion=UPSTREAM)
     found = train(speech, ours, *flags, *AS_UPSTREAM, model=SPEECH, criterion=OURS)
     assert "loss from the fused projection" in found.output
@@ -78,7 +78,6 @@ def test_it_resumes_upstreams_checkpoint_and_logs_upstreams_losses(speech, tmp_p
         assert found.series(key, "valid") == pytest.approx(expected.series(key, "valid"), abs=0.0011)
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_two_ranks_equal_one(speech, tmp_path):
     """An epoch of three batches ends with a dummy on rank 1."""

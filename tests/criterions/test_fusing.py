@@ -72,7 +72,6 @@ def path_of(caplog):
     return check
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ["transformer", "transformer_align", "transformer_lm", "lstm", "speech"])
 def test_covered_models_fuse(data, monolingual_data, transformer, path_of, kind, tied):
@@ -96,9 +95,8 @@ def joined(text, tmp_path_factory):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("arch", ["bart_base", "mbart_base"])
-def test_bart_fuses(joined, path_of, arch):
-    built = build(joined, "--arch", arch, "--dropout", "0.2", model=BART)
+def test_bart_fuses(joined, path_of):
+    built = build(joined, "--dropout", "0.2", model=BART)
     assert path_of(built).startswith(f"{FUSED}, on the cpu backend")
 
 

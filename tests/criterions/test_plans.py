@@ -119,7 +119,6 @@ def test_sampling_moves_neither_dropout_nor_validation(data, tmp_path):
     assert logged(sampled, "valid") == logged(exact, "valid")
 
 
-@pytest.mark.host
 def test_a_resumed_sampled_run_equals_the_unbroken_one(data, tmp_path):
     flags = [*SAMPLED, "--dropout", 0.3, "--update-freq", 2, "--save-interval-updates", 3, "--max-update", 6]
     unbroken = train(data, tmp_path / "unbroken", *flags)

@@ -38,6 +38,7 @@ def two_passes(model, sample, masked_only=False):
 
 
 @needs_upstream
+@pytest.mark.slow
 def test_without_dropout_a_run_logs_upstreams_losses(data, tmp_path):
     flags = ["--max-update", "8", "--label-smoothing", "0.1", "--rdrop-alpha", "5", "--no-save", *HARDLY_ANY_DROPOUT]
     upstream = train(data, tmp_path, *flags, criterion=UPSTREAM)
@@ -147,7 +148,6 @@ def test_wav2vecs_list_of_sentences_is_doubled(data):
     assert_same_step(step(rdrop(built.task), built.model, built.sample), expected)
 
 
-@pytest.mark.host
 @pytest.mark.slow
 def test_the_manuals_commands_run_with_a_tiny_model(data, tmp_path):
     launch_folder(tmp_path, data)

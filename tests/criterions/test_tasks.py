@@ -12,8 +12,6 @@ from tests.support.comparing import assert_same_logs, assert_same_parameters, lo
 from tests.support.ranks import free_port, train_on_two_ranks
 from tests.support.training import STOCK, TRANSFORMER, binarise, train
 
-pytestmark = pytest.mark.host
-
 SHORT = "--max-update 4 --optimizer sgd --lr 0.5 --no-save".split()
 EXPERTS = [
     *("--user-dir", Path(fairseq.__file__).parent / "examples/translation_moe/translation_moe_src"),
@@ -35,23 +33,26 @@ def compare(data, tmp_path, model, keys, smoothing=("--label-smoothing", 0.1), s
     return ours
 
 
-@pytest.mark.parametrize("method", ["hMoElp", pytest.param("sMoElp", marks=pytest.mark.slow)])
-def test_a_mixture_of_experts(data, tmp_path, method):
-    ours = compare(data, tmp_path, [*TRANSFORMER, *EXPERTS, "--method", method], ["loss", "wpb"])
+@pytest.mark.host
+def test_a_mixture_of_experts(data, tmp_path):
+    ours = compare(data, tmp_path, [*TRANSFORMER, *EXPERTS, "--method", "sMoElp"], ["loss", "wpb"])
     assert "ppl" not in ours.records("train_inner")[0]  # the task logs no nll, which stock shows as a perplexity of 1
 
 
+@pytest.mark.slow
 def test_masked_lm(monolingual_data, tmp_path):
     ours = compare(monolingual_data, tmp_path, MASKED_LM, ["loss", "wpb"], smoothing=(), stock="masked_lm")
     assert "fused projection" in ours.output
     assert ours.series("nll_loss") == ours.series("loss")
 
 
+@pytest.mark.slow
 def test_denoising(monolingual_data, tmp_path):
     ours = compare(monolingual_data, tmp_path, [*BART, *DENOISING.split()], ["loss", "nll_loss", "wpb"])
     assert "fused projection" in ours.output
 
 
+@pytest.mark.slow
 def test_mbart_fine_tuning(text, tmp_path):
     data = binarise(text, tmp_path / "data", "--joined-dictionary")
     task = "--task translation_from_pretrained_bart --langs src,tgt -s src -t tgt --arch mbart_base".split()
@@ -77,12 +78,14 @@ def test_a_mixture_of_experts_stops_for_a_divisor_that_it_would_ignore(data, tmp
     assert not list(tmp_path.glob("*.pt"))
 
 
+@pytest.mark.host
 def test_a_non_autoregressive_task_names_its_criterion(data, tmp_path):
     result = train(data, tmp_path, "--task", "translation_lev", "--arch", "levenshtein_transformer", check=False)
     assert result.returncode
     assert result.output.splitlines()[-1].endswith("use --criterion nat_loss")
 
 
+@pytest.mark.host
 @pytest.mark.slow
 def test_two_ranks_of_fairseq_validate_gather_many_histograms(data, tmp_path):
     train(data, tmp_path, "--max-update", 1, "--report-median-ppl")

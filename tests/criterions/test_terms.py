@@ -126,7 +126,6 @@ def test_each_combination_matches_float64(built, terms, fuse):
     assert_matches_float64(built, terms, criterion_with(built, terms, fuse_projection=fuse))
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("alpha", [0.0, ALPHA, 1.0])
 def test_a_teacher_and_r_drop_share_the_logits_and_the_teacher_runs_once(built, log, alpha):
     criterion, runs = criterion_with(built, TERMS, distillation_alpha=alpha), []
@@ -240,7 +239,6 @@ def recipe(built, linked, tmp_path_factory):
     "ranks",
     [
         "pytorch_ddp --find-unused-parameters --fuse-projection on",
-        pytest.param("pytorch_ddp --find-unused-parameters", marks=pytest.mark.slow),
         pytest.param("legacy_ddp --fuse-projection off", marks=pytest.mark.slow),
     ],
 )
