@@ -165,6 +165,7 @@ OBJECTIVES = {
     "jsd": compared(mixture=0.5),
     "jsd, cap": compared(mixture=0.5),
     "rdrop": compared(symmetric=True),
+    "rdrop, cap": compared(symmetric=True),
     "saved": saved_teacher,
     "saved, cap": saved_teacher,
     "token_scores": token_scores,

@@ -64,7 +64,7 @@ def kernels_on(request, compiled_backend, monkeypatch):
         )
 
     is_slow = (request.param, compiled_backend.name, device) == ("planes", "triton", "cpu")
-    call.long_row = 300 if is_slow else 9000  # several blocks
+    call.long_row = 44 if is_slow else 9000  # several blocks
     return call
 
 

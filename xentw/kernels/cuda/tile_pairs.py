@@ -232,7 +232,8 @@ def gradients(
     forward, reverse = weight * forward_share, weight * reverse_share
     divergence = column(line(entry, REVERSE, count), inside)
     if mixture is None:
-        value = _pull(s, t, (log2_s - log2_t) * LN_2, forward, reverse, divergence)
+        log_ratio = (log2_s - log2_t) * LN_2
+        value = _pull(s, t, log_ratio, forward, reverse, divergence)
     else:
         value = times(s * reverse, log2_s * LN_2 - log_mixture(s, t, mixture) - divergence)
     if compared is not None:
@@ -240,11 +241,12 @@ def gradients(
     mass = mass_from(start, prior, share, pad, classes, BLOCK, VECTOR)
     own = own_gradient(u, c == y, mass, table + index, count, inside, upstream * own_share, scale, NORMALIZE)
     value = tl.where(kept, through_cap(value + own, u, softcap), 0.0)
+    # Both are computed before either is stored, or all that the second needs would have to stay in registers.
+    if second_table is not None:
+        other = _pull(t, s, -log_ratio, reverse, forward, column(line(entry, FORWARD, count), inside))
+        own = own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE)
+        other = tl.where(kept, through_cap(other + own, v, softcap), 0.0)
+        at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
+        tl.store(second_out + at, other.to(second_out.dtype.element_ty), mask=stored)
     at = place(group, position, c, dense, out_stride, VECTOR, PLANAR)
     tl.store(out + at, value.to(out.dtype.element_ty), mask=stored)
-    if second_table is not None:
-        value = _pull(t, s, (log2_t - log2_s) * LN_2, reverse, forward, column(line(entry, FORWARD, count), inside))
-        own = own_gradient(v, c == y, mass, second_table + index, count, inside, upstream * own_share, scale, NORMALIZE)
-        value = tl.where(kept, through_cap(value + own, v, softcap), 0.0)
-        at = place(group, position, c, dense, second_out_stride, VECTOR, PLANAR)
-        tl.store(second_out + at, value.to(second_out.dtype.element_ty), mask=stored)
