@@ -1,6 +1,7 @@
 """A backend on a device, called with CPU tensors."""
 
 import os
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -87,7 +88,6 @@ def gradient_of(loss, *leaves, upstream=None):
 def use_triton_interpreter():
     """Run Triton kernels on CPU tensors. The interpreter cuts floats off to bfloat16; make it round, as a GPU does."""
     os.environ["TRITON_INTERPRET"] = "1"
-    import numpy
     import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -113,7 +113,8 @@ def use_triton_interpreter():
 
     def launch_quietly(*given, **named):
         adapted.clear()
-        with numpy.errstate(all="ignore"):  # Like a GPU, it computes on in lanes that are masked.
+        with warnings.catch_warnings():  # Like a GPU, it computes on with NaN, which NumPy would warn of.
+            warnings.simplefilter("ignore", RuntimeWarning)
             return launch(*given, **named)
 
     interpreter.GridExecutor.__call__ = launch_quietly
