@@ -222,6 +222,8 @@ def test_numbers_are_read_as_python_reads_them(read):
         ("My export\n1,1\n2,2\n3,5", "sentence", "line 2: a decimal comma, or an index"),
         ("id\n0\n1\n2", "sentence", "which of the columns 'id' holds the weights"),
         ("id,count,quality\n0,9,0.5\n1,7,2\n2,8,1", "sentence", "columns 'id', 'count', 'quality' holds the weights"),
+        ("id,count,quality\n0,9,50%\n1,7,20%\n2,8,10%", "sentence", "columns 'id', 'count', 'quality' holds"),
+        ('[{"count": 9}, {"count": 7, "weight": 2}, {"count": 8}]', "sentence", "entry 1: .*'null' is not a number"),
         ("Weights, cleaned\n0,5\n2,0\n1,0\n", "sentence", "line 2: '0,5' may be one number or two"),
         ('0\n0.5\n""\n2.0\n', "sentence", "line 3: the weight '\"\"' is not a number"),
         ("0\n0.5\n2.0\n1.0\n", "sentence", "got 4; is the first line a header without a name"),

@@ -72,7 +72,9 @@ class Table:
         """The columns headed `weight`, or else as in `class_weight`, or else all columns of numbers beside `keys`."""
         exact = [column for column in self.named(WEIGHT) if self.headings[column].lower() == "weight"]
         others = (column for column in range(len(self.headings)) if column not in keys)
-        of_numbers = [column for column in others if any(_holds_numbers(row.cell(column)) for row in self.sample)]
+        cells = ((column, row.cell(column)) for column in others for row in self.sample)
+        # A column of `85%` counts too, so that the counts beside it are not taken for the only numbers.
+        of_numbers = sorted({column for column, cell in cells if _holds_numbers(cell) or cell[:1].isdigit()})
         return exact or self.named(WEIGHT) or of_numbers
 
     def only(self, columns: Sequence[int], name: str) -> int:
@@ -250,7 +252,8 @@ def _json_table(path: Path) -> Table:
     elif isinstance(data, dict):
         headings, entries = ["", "weight"], list(map(list, data.items()))
     elif are_objects:
-        headings, entries = list(data[0]), [[record.get(key) for key in data[0]] for record in data]
+        headings = list(dict.fromkeys(key for record in data[:_SAMPLE_LINES] for key in record))
+        entries = [[record.get(key) for key in headings] for record in data]
     else:
         headings, entries = [], data
     sample = list(_json_rows(entries[:_SAMPLE_LINES]))
