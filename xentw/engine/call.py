@@ -86,6 +86,7 @@ class Call(Options):
     uniforms: Tensor | None = None  # the random numbers of a sampled gradient
     plan: Plan = "measure"
     kept: Tensor | None = None  # the positions that are projected; None for all
+    projected: int = 0  # how many they are
     projects_ignored: bool = False  # some of those may be ignored
 
 

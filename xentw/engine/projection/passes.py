@@ -12,7 +12,7 @@ from torch import Tensor
 from xentw.engine.call import Call, FlatTensors, Rows, Side, SideGradients
 from xentw.engine.objectives.objective import Block, Objective, Statistics
 from xentw.engine.projection import accumulate, plans, sample
-from xentw.engine.projection.plans import classes_in_a_block, count_rows
+from xentw.engine.projection.plans import classes_in_a_block
 from xentw.engine.projection.products import (
     hidden_states,
     in_callers_rows,
@@ -35,14 +35,13 @@ def forward(objective: Objective, sides: list[Side]) -> tuple[Statistics, FlatTe
     call = objective.call
     plans.choose(call, sides)
     carried: FlatTensors
-    with no_autocast(call.target):
-        if call.plan == "keep":
-            block, carried = _all_logits(call, sides)
-            statistics = objective.measure(block)
-        elif call.plan == "accumulate":
-            statistics, carried = _accumulate(objective, sides, None, GradOutput())
-        else:
-            statistics, carried = _measure_by_chunks(objective, sides)
+    if call.plan == "keep":
+        block, carried = _all_logits(call, sides)
+        statistics = objective.measure(block)
+    elif call.plan == "accumulate":
+        statistics, carried = _accumulate(objective, sides, None, GradOutput())
+    else:
+        statistics, carried = _measure_by_chunks(objective, sides)
     if call.kept is not None:
         statistics = _among_ignored(statistics, call.kept, call)
     return statistics, carried
@@ -53,26 +52,26 @@ def backward(
 ) -> FlatTensors:
     """The gradients of each side's tensors. Logits or sums that are not `carried` are made again, to the same bits."""
     call = objective.call
-    with no_autocast(call.target):
-        if call.plan == "accumulate":
-            if not carried:
-                _, carried = _accumulate(objective, sides, statistics, GradOutput())
-            if call.may_read_values and call.reduction == "sum" and grad_output.values == 1:
-                grad_output = GradOutput()  # which saves a pass over the weight's gradient
-            return accumulate.scaled(carried, sides, grad_output, in_place=True)
-        if call.plan == "recompute" and len(sides) > 2:  # An ensemble is mixed from whole rows.
-            _, sums = _accumulate(objective, sides, statistics, grad_output)
-            return accumulate.scaled(sums, sides, GradOutput(), in_place=True)
+    if call.plan == "accumulate":
+        if not carried:
+            _, carried = _accumulate(objective, sides, statistics, GradOutput())
+        if call.may_read_values and call.reduction == "sum" and grad_output.values == 1:
+            grad_output = GradOutput()  # which saves a pass over the weight's gradient
+        return accumulate.scaled(carried, sides, grad_output, in_place=True)
+    if call.plan == "recompute" and len(sides) > 2:  # An ensemble is mixed from whole rows.
+        _, sums = _accumulate(objective, sides, statistics, grad_output)
+        return accumulate.scaled(sums, sides, GradOutput(), in_place=True)
 
-        if call.kept is not None:
-            statistics, grad_output = _of_rows(statistics, grad_output, call.kept)
-        if call.plan == "sample":
-            drawn = [part[: count_rows(call)] for part in carried if part is not None]
+    if call.kept is not None:
+        statistics, grad_output = _of_rows(statistics, grad_output, call.kept)
+    if call.plan == "sample":
+        drawn = [part[: call.projected] for part in carried if part is not None]
+        with no_autocast(call.target):
             return sample.backward_from_sample(objective, sides[0], statistics, drawn, grad_output)
-        if call.plan == "keep":
-            gradients = _backward_from_logits(objective, sides, statistics, carried, grad_output)
-        else:
-            gradients = _backward_by_blocks(objective, sides, statistics, grad_output)
+    if call.plan == "keep":
+        gradients = _backward_from_logits(objective, sides, statistics, carried, grad_output)
+    else:
+        gradients = _backward_by_blocks(objective, sides, statistics, grad_output)
 
     flat: list[Tensor | None] = []
     for side, (rows, weight, bias) in zip(sides, gradients, strict=True):
@@ -82,7 +81,7 @@ def backward(
 
 def _all_logits(call: Call, sides: list[Side]) -> tuple[Block, FlatTensors]:
     """The block of all kept rows, and the tensors in which its scores lie."""
-    first, second = _new_buffers(call, sides, count_rows(call), call.classes)
+    first, second = _new_buffers(call, sides, call.projected, call.classes)
     block = _block(call, _with_heads(call, sides), call.kept, first, second)
     return block, [first, block.second if second is None else second]
 
@@ -133,7 +132,11 @@ def _backward_from_logits(
     of_scores = objective.gradients(block, statistics, grad_output)
 
     trained, gradients = sides[: len(of_scores)], _new_gradients(call, sides, is_summed=False)
-    _write_heads(call, gradients, of_scores, _projected_rows(call, trained, statistics), None)
+    ignored, hidden = _ignored(call, sides, statistics), []
+    for side in trained:
+        hidden.append(hidden_states(side, call.kept, ignored) if side.wants_weight else side.rows)
+    _write_heads(call, gradients, of_scores, hidden, None)
+    del hidden
     _write_rows(gradients, of_scores, _with_heads(call, trained), None)
     return gradients
 
@@ -143,7 +146,7 @@ def _backward_by_blocks(
 ) -> list[SideGradients]:
     call = objective.call
     step = classes_in_a_block(call, sides)
-    first, second = _new_buffers(call, sides, count_rows(call), step)
+    first, second = _new_buffers(call, sides, call.projected, step)
     gradients = _new_gradients(call, sides, is_summed=step < call.classes)
     # Hidden states are gathered once. Logits are gathered a block at a time, since they are as large as all blocks.
     ignored = _ignored(call, sides, statistics)
@@ -166,7 +169,7 @@ def _backward_by_blocks(
 
 def _chunks(call: Call, sides: list[Side], heads: list[Side]) -> Iterator[tuple[slice, Block]]:
     """Each chunk's place among the kept rows, and its scores, in the same buffers. There is one, even of no rows."""
-    count, step = count_rows(call), plans.rows_in_a_chunk(call, sides)
+    count, step = call.projected, plans.rows_in_a_chunk(call, sides)
     first, second = _new_buffers(call, sides, min(step, count), call.classes)
     for start in range(0, max(count, 1), step):
         span = slice(start, min(start + step, count))
@@ -180,7 +183,8 @@ def _block(call: Call, heads: list[Side], rows: Rows | None, first: Tensor, seco
         block.second = scores_of(heads[1], rows, second)
     elif call.comparison is not None and len(heads) > 2:
         members = [Side(hidden_states(head, rows), head.weight, head.bias, head.dtype) for head in heads[1:]]
-        block.second = mixed(members, call.comparison.temperature).rows.contiguous()
+        with no_autocast(call.target):
+            block.second = mixed(members, call.comparison.temperature).rows.contiguous()
     return block
 
 
@@ -209,7 +213,7 @@ def _new_gradients(call: Call, sides: list[Side], *, is_summed: bool) -> list[Si
         rows = weight = bias = None
         if side.wants_rows:
             dtype = arithmetic_dtype(side.dtype) if is_summed and side.weight is not None else side.rows.dtype
-            rows = allocate((count_rows(call), side.rows.shape[1]), dtype, device)
+            rows = allocate((call.projected, side.rows.shape[1]), dtype, device)
         owns_head = side is sides[0] or not call.shares_head
         if owns_head and side.weight is not None and side.wants_weight:
             weight = allocate(side.weight.shape, side.weight.dtype, device)
@@ -224,12 +228,6 @@ def _ignored(call: Call, sides: list[Side], statistics: Statistics) -> Tensor | 
     if call.projects_ignored and (sides[0].wants_weight or sides[-1].wants_weight):
         return statistics.rows.checked_target == call.classes
     return None
-
-
-def _projected_rows(call: Call, sides: list[Side], statistics: Statistics) -> list[Tensor]:
-    """The hidden states that each side's weight gradient is made from. Where none is, they are left as they are."""
-    ignored = _ignored(call, sides, statistics)
-    return [hidden_states(side, call.kept, ignored) if side.wants_weight else side.rows for side in sides]
 
 
 def _write_heads(

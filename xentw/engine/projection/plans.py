@@ -54,6 +54,7 @@ def choose(call: Call, sides: list[Side]) -> None:
         call.kept = _find_kept_rows(call)
     else:
         call.projects_ignored = call.ignore_index is not None
+    call.projected = (call.target if call.kept is None else call.kept).shape[0]
     call.plan = plan_of(call, sides)
 
 
@@ -80,21 +81,16 @@ def ignored_rows(call: Call) -> Tensor | None:
     return call.target == call.ignore_index if call.chosen is None else (call.chosen == call.ignore_index).all(1)
 
 
-def count_rows(call: Call) -> int:
-    """The number of rows that are projected."""
-    return (call.target if call.kept is None else call.kept).shape[0]
-
-
 def rows_in_a_chunk(call: Call, sides: list[Side]) -> int:
     """Evened out, so that the last chunk is no sliver."""
-    rows = max(count_rows(call), 1)
+    rows = max(call.projected, 1)
     chunks = -(-rows // _most_rows(call, sides, call.plan))
     return -(-rows // chunks)
 
 
 def classes_in_a_block(call: Call, sides: list[Side]) -> int:
     budget = CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
-    most = budget.block_bytes // max(count_rows(call) * _bytes_a_score(call, sides), 1)
+    most = budget.block_bytes // max(call.projected * _bytes_a_score(call, sides), 1)
     most = max(most // budget.class_multiple, 1) * budget.class_multiple
     blocks = max(-(-call.classes // most), 1)
     return max(-(-call.classes // (blocks * budget.class_multiple)), 1) * budget.class_multiple
@@ -131,7 +127,7 @@ def _operations(call: Call, sides: list[Side]) -> int:
 def _keeping_takes_less(call: Call, sides: list[Side]) -> bool:
     """Whether "keep" has no higher peak than "accumulate"."""
     budget = CPU_BUDGET if call.target.is_cpu else DEVICE_BUDGET
-    rows, row_bytes = count_rows(call), _row_bytes(call, sides)
+    rows, row_bytes = call.projected, _row_bytes(call, sides)
     if rows * row_bytes <= budget.block_bytes:  # One chunk would hold them all.
         return True
     gradients = _gradient_bytes(call, sides, rows)

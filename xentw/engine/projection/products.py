@@ -98,7 +98,7 @@ def in_callers_rows(gradient: Tensor, call: Call, side: Side) -> Tensor:
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[object]:
-    """Turn autocast off on the device of `like`, since every dtype is chosen here."""
+    """Turn autocast off on the device of `like`. It leaves alone a matmul that is given its `out`."""
     kind = like.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return nullcontext()
@@ -163,7 +163,8 @@ def _multiply_in_slabs(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -
         right_part = right[span].to(dtype)
         for first_row in range(0, count, row_step):
             rows = slice(first_row, first_row + row_step)
-            part = left[rows, span].to(dtype) @ right_part
+            with no_autocast(out):
+                part = left[rows, span].to(dtype) @ right_part
             if add or start:
                 out[rows].add_(part)
             else:
