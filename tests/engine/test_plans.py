@@ -6,7 +6,7 @@ import torch
 import xentw
 from xentw.losses.modules import describe
 
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,8 @@ BF16, FP32 = torch.bfloat16, torch.float32
         (10240, BF16, "both", {}, "accumulate"),
         (8192, BF16, "both", {"reduction": "none"}, "keep"),
         (32768, BF16, "both", {"reduction": "none"}, "recompute"),
+        (8192, FP16, "both", {}, "keep"),
+        (10240, FP16, "both", {}, "recompute"),
         (512, BF16, "both", {"recompute": True}, "recompute"),
         (512, BF16, "both", {"gradient_samples": 64}, "sample"),
         (512, BF16, "both", {"gradient_samples": 128256}, "keep"),

@@ -187,6 +187,16 @@ def test_each_term_is_told_apart(backend, kind, fused):
         assert_near(found.second_nll, F.cross_entropy(second, target, ignore_index=1, reduction="none"))
 
 
+def test_rdrops_divergence_alone(backend, source):
+    first, module = S.clone().requires_grad_(), xentw.CrossEntropyLoss(backend=backend.name)
+    comparison = Comparison(symmetric=True, alpha=5, with_cross_entropy=False)
+    scores, target, second = map(backend.move, (source(first), Y, T))
+    found = evaluate_terms(module, scores, target, second=second, comparison=comparison).loss
+    whole, own = (expected_pair_loss(first, T, Y, kind="rdrop", alpha=alpha) for alpha in (5, 0))
+    assert_near(found, whole - own)
+    assert_near(gradient_of(found, first), gradient_of(whole - own, first))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_float64_passes_gradcheck_twice(kind):
     target, options = random_problem(5, (4,), 5)

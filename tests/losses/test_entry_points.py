@@ -45,6 +45,19 @@ def test_evaluate_tells_of_each_position(backend, fused):
     assert module.evaluate(source, target).prediction is None
 
 
+def test_an_output_unpacks_into_four_and_keeps_the_rest_when_it_is_changed():
+    output = xentw.LossOutput(*torch.arange(8.0))._replace(loss=torch.tensor(9.0))
+    assert list(output) == [9, 1, 2, 3]
+    assert [output.entropy, output.cross_entropy, output.divergence, output.second_nll] == [4, 5, 6, 7]
+
+
+def test_the_details_may_be_changed_before_the_backward_pass():
+    logits = X.clone().requires_grad_()
+    output = xentw.CrossEntropyLoss(reduction="sum").evaluate(logits, Y, predict=True)
+    output.nll.div_(2), output.prediction.add_(1)
+    assert_near(gradient_of(output.loss, logits), 0.25 - F.one_hot(Y, 4))
+
+
 def test_a_module_follows_every_change_to_its_options_and_weights():
     module, x = xentw.CrossEntropyLoss(torch.ones(4), convention="weighted", label_smoothing=0.1), torch.randn(3, 4)
     module(x, Y)
@@ -119,6 +132,9 @@ def test_spatial_softmax_scales_only_the_gradient():
         ({"label_smoothing": torch.nan}, ValueError, "not nan"),
         ({"label_smoothing": "0.1"}, TypeError, "must be a number, not str"),
         ({"temperature": 0}, ValueError, "temperature must be finite and above 0, not 0"),
+        ({"temperature": torch.nn.Parameter(torch.tensor(1.0))}, TypeError, "divide the logits by it, or the hidden"),
+        ({"temperature": torch.ones(3)}, TypeError, "divide the logits by it, or the hidden states"),
+        ({"z_loss": torch.nn.Parameter(torch.tensor(0.0))}, TypeError, "z_loss must be a number"),
         ({"softcap": 0}, ValueError, "softcap must be finite and above 0, not 0"),
         ({"softcap": 1, "input_kind": "probs"}, ValueError, "softcap needs logits"),
         ({"target": None}, TypeError, "target must be a tensor"),

@@ -177,3 +177,81 @@ def test_top_k_matches_float64_a_chunk_at_a_time(kind):
     assert watch.largest <= 6 * 112
     with pytest.raises(ValueError, match="at most the number of classes, 100"):
         xentw.top_k(given, 101)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 2.0])
+def test_top_k_knows_its_rest_and_its_cap(temperature):
+    torch.manual_seed(0)
+    logits = torch.randn(2, 3, 30) * 9
+    given = logits.clone()
+    found = xentw.top_k(given, 4, temperature=temperature, softcap=20)
+    expected = (20 * (logits.double() / 20).tanh() / temperature).log_softmax(-1).sort(descending=True).values
+    assert_near(found.log_probs, expected[..., :4])
+    assert_near(found.log_rest, expected[..., 4:].logsumexp(-1))
+    assert found.temperature == temperature
+    assert torch.equal(given, logits)
+
+
+def test_a_stored_top_k_keeps_its_rest_and_its_temperature(tmp_path):
+    saved = xentw.top_k(T, 2, temperature=2)
+    torch.save(saved, tmp_path / "top.pt")
+    torch.serialization.add_safe_globals([xentw.TopK])
+    loaded = torch.load(tmp_path / "top.pt", weights_only=torch.__version__ >= "2.6")
+    assert (len(loaded), loaded.log_rest, loaded.temperature) == (2, saved.log_rest, 2)
+
+
+def test_distilling_at_another_temperature_than_top_ks_raises():
+    with pytest.raises(ValueError, match=r"made at temperature 1\.0, but distillation_temperature is 2\.0"):
+        xentw.distillation_loss(S, xentw.top_k(S, 2), distillation_temperature=2)
+    same = xentw.distillation_loss(S, xentw.top_k(S, 2, temperature=2), distillation_temperature=2)
+    assert same.item() == pytest.approx(0, abs=1e-6)
+
+
+def test_the_reverse_kl_from_a_sure_teacher_uses_its_true_rest(backend, source):
+    student, teacher = S.clone().requires_grad_(), torch.tensor([[16.0, 0, -0.3]])  # a rest of 2e-7
+    found = backend.distillation_loss(source(student), xentw.top_k(teacher, 1), divergence="reverse_kl")
+    exact = student.detach().double().requires_grad_()
+    saved = (torch.tensor([[0]]), teacher.double().log_softmax(1)[:, :1])
+    expected = expected_pair_loss(exact, saved, torch.tensor([0]), kind="reverse_kl", alpha=1)
+    assert_near(found, expected)
+    assert_near(gradient_of(found, student), gradient_of(expected, exact))
+
+
+@pytest.mark.parametrize("kind", DIVERGENCES)
+@pytest.mark.parametrize(
+    ("classes", "log_probs", "meant"),
+    [
+        ([0, 2], [math.log(0.6), -9999], [0.6, 0]),
+        ([0, 0], [math.log(0.6), -9999], [0.6, 0]),
+        ([0, 1, 2], [math.log(0.51), math.log(0.306), math.log(0.204)], [0.5, 0.3, 0.2]),
+    ],
+    ids=["padded", "padded with its own class", "adding up to 1.02"],
+)
+def test_other_programs_log_probabilities(backend, kind, classes, log_probs, meant):
+    student, classes = S.clone().requires_grad_(), torch.tensor([classes])
+    found = backend.distillation_loss(student, xentw.TopK(classes, torch.tensor([log_probs])), divergence=kind)
+    exact, saved = student.detach().double().requires_grad_(), (classes, torch.tensor([meant]).double().log())
+    expected = expected_pair_loss(exact, saved, torch.tensor([0]), kind=kind, alpha=1)
+    assert_near(found, expected, floor=1)
+    assert_near(gradient_of(found, student), gradient_of(expected, exact), floor=1)
+
+
+@pytest.mark.parametrize("kind", ["logits", "projection", "saved"])
+def test_a_teacher_and_a_target_from_inference_mode(backend, source, kind):
+    def teaching():
+        teacher = T.to(backend.device).clone()
+        made = {"logits": teacher, "projection": xentw.Projection(teacher, torch.eye(3, device=backend.device))}
+        return made.get(kind, xentw.top_k(teacher, 2)), torch.tensor([0], device=backend.device)
+
+    with torch.inference_mode():
+        inferred = teaching()
+    student = S.clone().requires_grad_()
+    found, expected = (backend.distillation_loss(source(student), *given) for given in (inferred, teaching()))
+    assert torch.equal(gradient_of(found, student), gradient_of(expected, student))
+
+
+@pytest.mark.parametrize("kind", DIVERGENCES)
+def test_a_teacher_has_a_cap_of_its_own(backend, source, kind):
+    found = divergence_of(backend, source(S), source(T), divergence=kind, teacher_softcap=1.5)
+    expected = expected_pair_loss(S, 1.5 * (T.double() / 1.5).tanh(), torch.tensor([0]), kind=kind, alpha=1)
+    assert found == pytest.approx(expected.item(), abs=2e-6)

@@ -55,7 +55,7 @@ def test_random_problems_match_float64(backend, seed):
     with forced(PLANS[seed % 4 - 1]) as plan:
         found = backend.token_scores(given, classes, entropy=entropy, dim=dim, **options, **plan)
         assert (found.entropy is not None) == entropy
-        found, expected = found[: 1 + entropy], expected[: 1 + entropy]
+        found, expected = [*found[: 1 + entropy], found.logsumexp], [*expected[: 1 + entropy], expected[2]]
         upstreams = [torch.randn(part.shape) for part in found]
         gradients = torch.autograd.grad(found, leaves, upstreams)
     for part, right in zip(found, expected, strict=True):
@@ -106,12 +106,18 @@ def test_the_classes_may_be_reused_before_the_backward_pass(compiled_backend):
     assert gradient_of(found, logits)[0].tolist() == pytest.approx([-0.1, -0.2, -0.3, 0.6])
 
 
+def test_the_scores_may_be_changed_in_place():
+    logits = P.clone().requires_grad_()
+    log_probs, _ = xentw.token_scores(logits, torch.tensor([3]))
+    assert gradient_of(log_probs.mul_(2).sum(), logits)[0].tolist() == pytest.approx([-0.2, -0.4, -0.6, 1.2])
+
+
 def test_double_backward(backend):
     logits = P.clone().requires_grad_()
     results = []
     for scores in (
         backend.token_scores(logits, torch.tensor([[3]]), entropy=True),
-        expected_scores(logits, torch.tensor([[3]])),
+        expected_scores(logits, torch.tensor([[3]]))[:2],
     ):
         (first,) = torch.autograd.grad(sum(part.sum() for part in scores), logits, create_graph=True)
         results.append(gradient_of(first.square().sum(), logits))

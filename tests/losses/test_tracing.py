@@ -108,6 +108,14 @@ def test_a_recorded_backward_pass(name):
         assert_near(value, expected, floor=1)
 
 
+@pytest.mark.parametrize("name", ["every option", "fused"])
+def test_a_backward_pass_that_alone_is_recorded(name):
+    tensors = inputs(6)
+    loss = FAMILY[name](tensors)
+    recorded = make_fx(lambda upstream: torch.autograd.grad(loss, tensors.logits, upstream))(torch.tensor(1.0))
+    assert_near(recorded(torch.tensor(3.0))[0], results(FAMILY[name], inputs(6))[1], floor=1)
+
+
 def test_make_fx_records_the_fused_kernels(backend):
     arguments = torch.zeros(2, 3), torch.zeros(4, 3), torch.tensor([0, 1])
     recorded = make_fx(lambda *given: backend.linear_cross_entropy(*given))(*arguments)

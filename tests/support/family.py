@@ -19,6 +19,12 @@ def _saved_teacher(t):
     return xentw.TopK(classes, (t.position_weight[..., None] / 2).expand(classes.shape).log())
 
 
+def _token_scores(t):
+    scores = xentw.token_scores(xentw.Projection(t.logits, t.matrix), t.target, entropy=True, ignore_index=1)
+    log_probs, entropy = scores
+    return log_probs + entropy + scores.logsumexp
+
+
 FAMILY = {
     "plain": lambda t: xentw.cross_entropy(t.logits[0], t.target[0].int(), ignore_index=None, denominator=3),
     "smoothed": lambda t: xentw.cross_entropy(t.logits, t.target, dim=-1, ignore_index=1, label_smoothing=0.1),
@@ -48,9 +54,8 @@ FAMILY = {
     "saved teacher, fused": lambda t: xentw.distillation_loss(
         xentw.Projection(t.logits, t.matrix), _saved_teacher(t), t.target, distillation_temperature=3, **_ALL
     ),
-    "token scores, fused": lambda t: sum(
-        xentw.token_scores(xentw.Projection(t.logits, t.matrix), t.target, entropy=True, ignore_index=1)
-    ),
+    "token scores, fused": _token_scores,
+    "top k": lambda t: xentw.distillation_loss(t.logits, xentw.top_k(t.logits.flip(0), 2), t.target, dim=-1),
     "fused, none": lambda t: xentw.linear_cross_entropy(t.logits, t.matrix, t.target, ignore_index=1, reduction="none"),
 }
 

@@ -114,11 +114,12 @@ def _divergence(student, teacher, kind, temperature, beta):
 
 
 def expected_scores(logits, classes, *, ignore_index=-100, temperature=1.0, softcap=None):
-    """The log-probabilities and the entropy. The classes are last, and `classes` has an axis of K."""
-    log_probs = (capped(logits.double(), softcap) / temperature).log_softmax(-1)
+    """The log-probabilities, the entropy and the logsumexp. The classes are last, and `classes` has an axis of K."""
+    scores = capped(logits.double(), softcap) / temperature
+    log_probs = scores.log_softmax(-1)
     kept = torch.ones_like(classes, dtype=torch.bool) if ignore_index is None else classes != ignore_index
     entropy = -(log_probs.exp() * log_probs).sum(-1)
-    return log_probs.gather(-1, classes * kept) * kept, entropy * kept.any(-1)
+    return log_probs.gather(-1, classes * kept) * kept, entropy * kept.any(-1), scores.logsumexp(-1) * kept.any(-1)
 
 
 def expected_pair_loss(first, second, target, *, kind, alpha, distillation_temperature=1.0, jsd_beta=0.5, **options):

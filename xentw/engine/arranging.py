@@ -26,6 +26,7 @@ def arrange(call: Call, input: Source, second: Second | None) -> list[Side]:
     """Check the call, flatten its positions, and complete it in place. Returns its sides."""
     check_options(call)
     shape, axis, call.dtype = extent_of(input, call.dim, call.input_kind)
+    call.loss_dtype = torch.float64 if call.dtype == torch.float64 else torch.float32
     call.positions = shape[:axis] + shape[axis + 1 :]
     call.classes = call.all_classes = call.compared_classes = shape[axis]
     if call.shard is not None:
@@ -177,7 +178,7 @@ def tensors_of(source: Second | None) -> list[Tensor | None]:
 
 def _arrange_positions(call: Call, axis: int) -> None:
     """Give the target and the position weights one axis of positions, and put the denominator on the device."""
-    target, dtype = call.target, arithmetic_dtype(call.dtype)
+    target, dtype = call.target, call.loss_dtype
     if call.gives_scores:  # a copy, since the backward pass reads it, and by then the caller may have changed it
         entries = target.shape[-1] if target.dim() > len(call.positions) else 1
         call.chosen = target.reshape(-1, entries).to(torch.int64, copy=True, memory_format=torch.contiguous_format)
@@ -275,7 +276,7 @@ def _arrange_top_k(call: Call, teacher: TopK, temperature: float) -> None:
             f"the TopK was made at temperature {teacher.temperature}, but distillation_temperature is {temperature}: "
             "use the same one for both"
         )
-    dtype = arithmetic_dtype(call.dtype)
+    dtype = call.loss_dtype
     call.top_classes = as_matrix(classes).long().contiguous()
     call.top_log_probs = detached(as_matrix(log_probs)).to(dtype).contiguous()
     if log_rest is not None:

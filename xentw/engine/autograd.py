@@ -23,6 +23,7 @@ from xentw.kernels.interface import GradOutput
 # A plain backward pass does not read these tensors of a call, so by then the caller may have reused them.
 _REUSABLE = ("target", "position_weight", "divisor", "weight", "smoothing_prior")
 _CALL_TENSORS = (*_REUSABLE, "chosen", "top_classes", "top_log_probs", "top_log_rest", "kept", "uniforms")
+_NO_TENSORS = dict.fromkeys(_CALL_TENSORS)
 
 
 class KernelLoss(torch.autograd.Function):
@@ -158,9 +159,9 @@ def _save(
         named["prior"] = formula.prior.clone()
     if isinstance(reciprocal, Tensor):
         named["reciprocal"], reciprocal = reciprocal, None
-    settings = dict(vars(call))
+    settings = vars(call) | _NO_TENSORS
     for name in _CALL_TENSORS:
-        tensor = settings.pop(name)
+        tensor = getattr(call, name)
         if tensor is not None and name in _REUSABLE:
             named[name] = tensor.data
             vars(named[name])["origin"] = (tensor, version_of(tensor))  # for `_check_unchanged`
@@ -184,9 +185,10 @@ def _load(ctx: Any) -> tuple[Objective, list[Side], Statistics, Tensor | float |
     """What `_save` was given."""
     saved, of_sides = ctx.saved_tensors, 3 * len(ctx.dtypes)
     named = dict(zip(ctx.names, saved, strict=False))
-    call = Call(target=named["target"], **ctx.settings)
-    for name in _CALL_TENSORS:
-        setattr(call, name, named.get(name))
+    call = Call(target=named["target"])
+    vars(call).update(ctx.settings)
+    for name in named.keys() & _NO_TENSORS.keys():
+        setattr(call, name, named[name])
     formula = replace(ctx.formula, prior=named["prior"]) if "prior" in named else ctx.formula
     sides = sides_from(saved[-of_sides:], ctx.dtypes, ctx.needs_input_grad[2:])
     carried = []

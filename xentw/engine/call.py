@@ -67,6 +67,7 @@ class Call(Options):
     all_classes: int = 0
     compared_classes: int = 0  # the first so many are compared with the second side's
     dtype: torch.dtype = torch.float32  # of the first side's scores
+    loss_dtype: torch.dtype = torch.float32  # of the arithmetic: float32, or float64 for float64 scores
     divisor: Tensor | None = None  # `denominator`, on the device
     chosen: Tensor | None = None  # positions x K, if the call gives scores
     top_classes: Tensor | None = None  # positions x K, of a teacher that is a `TopK`

@@ -17,7 +17,6 @@ from xentw.engine.projection import plans, sample
 from xentw.engine.route import Route, choose_route
 from xentw.engine.sources import Ensemble, Projection, Second, Source, TopK
 from xentw.engine.values import check_range, check_values
-from xentw.kernels.interface import arithmetic_dtype
 from xentw.kernels.tables import ComparisonTable
 
 
@@ -31,7 +30,7 @@ def evaluate(call: Call, input: Source, second: Second | None = None) -> tuple[T
         return on_mesh(call, input, second, run)
     result = run(call, arrange(call, input, second))
     if position_weight is not None and call.may_read_values:
-        check_range("position_weight", position_weight, arithmetic_dtype(call.dtype))
+        check_range("position_weight", position_weight, call.loss_dtype)
     return result
 
 

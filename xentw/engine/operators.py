@@ -20,7 +20,7 @@ from xentw.engine.options import Options
 from xentw.engine.projection import accumulate, plans, sample
 from xentw.engine.route import choose_kernels
 from xentw.engine.sources import logits_of, mixed
-from xentw.kernels.interface import GradOutput, arithmetic_dtype, gradient_strides, is_planar
+from xentw.kernels.interface import GradOutput, gradient_strides, is_planar
 from xentw.kernels.tables import RowTable
 
 Flat = Mapping[str, Any]  # an operator's arguments by name: what the dispatcher hands over is untyped
@@ -31,7 +31,13 @@ _SIDE_NAMES = ("first", "first_weight", "first_bias", "second", "second_weight",
 _CALL = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(Options)}
 _CALL |= dict.fromkeys(("target", "position_weight", "divisor", "chosen", "uniforms"), "Tensor?")
 _CALL |= dict.fromkeys(("top_classes", "top_log_probs", "top_log_rest"), "Tensor?")
-_CALL |= {"dtype": "ScalarType", "predict": "bool", "entropy": "bool", "shares_head": "bool"}
+_CALL |= {
+    "dtype": "ScalarType",
+    "loss_dtype": "ScalarType",
+    "predict": "bool",
+    "entropy": "bool",
+    "shares_head": "bool",
+}
 _CALL_NAMES = tuple(_CALL)
 _COMPARISON = {field.name: _SCHEMA_TYPES[field.type].rstrip("?") + "?" for field in dataclasses.fields(Comparison)}
 _COMPARISON_NAMES = tuple(_COMPARISON)
@@ -134,7 +140,7 @@ def _loss_shapes(*arguments: object) -> tuple[Tensor, ...]:
         floats["per_entry"] = (lines.per_entry, count)
 
     results: dict[str, Tensor | None] = {}
-    for shapes, dtype in ((floats, arithmetic_dtype(call.dtype)), (integers, torch.int64)):
+    for shapes, dtype in ((floats, call.loss_dtype), (integers, torch.int64)):
         results |= {name: call.target.new_empty(shape, dtype=dtype) for name, shape in shapes.items()}
     plan = plans.plan_of(call, sides) if call.is_fused else None
     if plan == "sample":
@@ -185,7 +191,7 @@ def _gradients_shapes(*arguments: object) -> tuple[Tensor, ...]:
 
 def _check_again(call: Call, sides: list[Side]) -> None:
     """A recorded graph may be given other tensors than it was traced with, and kernels read raw memory."""
-    dtype, device = arithmetic_dtype(call.dtype), call.target.device
+    dtype, device = call.loss_dtype, call.target.device
     call.target = call.target.long().contiguous()
     if call.position_weight is not None:
         call.position_weight = call.position_weight.to(device, dtype).contiguous()
@@ -198,6 +204,8 @@ def _check_again(call: Call, sides: list[Side]) -> None:
         if (entries := getattr(call, name)) is not None:
             setattr(call, name, entries.to(dtype if "log" in name else torch.int64).contiguous())
             counts.append(len(entries))
+    if call.uniforms is not None:
+        counts.append(call.uniforms.shape[-1])
     if set(counts) != {count}:
         raise ValueError("both sides must have one shape and class axis")
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from xentw.engine.call import Call, FlatTensors, Side
-from xentw.engine.objectives.objective import row_formula
+from xentw.engine.objectives.objective import row_formula, row_terms
 from xentw.engine.objectives.saved_teacher import with_the_others
 from xentw.engine.outcome import LossOutput, weighted_and_reduced
 from xentw.engine.sources import TopK, logits_of, mixed
-from xentw.engine.terms import make_divergence, row_terms
+from xentw.engine.terms import make_divergence
 from xentw.engine.terms.kullback_leibler import relative_entropies
 from xentw.engine.terms.protocols import Distribution, Row
 from xentw.engine.values import faults_of
@@ -58,7 +58,7 @@ def evaluate(call: Call, sides: list[Side]) -> LossOutput:
         faults = faults_of(call.top_classes, call.top_log_probs, call.classes)
         broken = broken | (torch.stack(list(faults.values())).any(0) & ~targets.ignored)
     weight = targets.weights[:, 0] if targets.shares is None else (targets.shares * targets.weights).sum(1)
-    sound = poison(broken | (weight < 0), arithmetic_dtype(call.dtype))[:, None]
+    sound = poison(broken | (weight < 0), call.loss_dtype)[:, None]
 
     first = capped(raw_first * sound, formula.softcap)
     loss, nll = _cross_entropy(call, formula, first, targets)
@@ -123,7 +123,7 @@ def _token_scores(call: Call, chosen: Tensor, side: Side) -> Tensor:
 
 
 def _targets(call: Call, formula: RowFormula) -> _Targets:
-    target, classes, dtype = call.target, call.classes, arithmetic_dtype(call.dtype)
+    target, classes, dtype = call.target, call.classes, call.loss_dtype
     if target.dim() == 1:
         checked = arithmetic.check_targets(target, classes, formula.ignore_index)
         weights = arithmetic.target_weight(checked, classes, formula, dtype)[:, None]

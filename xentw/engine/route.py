@@ -68,8 +68,7 @@ def choose_kernels(call: Call, sides: list[Side]) -> None:
         families.append("sample")
     call.backend = choose_backend(named, device, call.dtype, call.classes, families)
     if len(sides) > 1:
-        is_mixed = len(sides) > 2 and call.dtype != torch.float64
-        second_dtype = torch.float32 if is_mixed else sides[1].dtype
+        second_dtype = call.loss_dtype if len(sides) > 2 else sides[1].dtype  # An ensemble is mixed in that.
         if choose_backend(named, device, second_dtype, call.classes, families) != call.backend:
             call.backend = "lean"
     if named == "auto" and call.backend == "cpu" and call.all_classes > MOST_CPU_CLASSES:

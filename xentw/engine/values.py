@@ -7,12 +7,12 @@ from torch import Tensor
 
 from xentw.engine.call import Call
 from xentw.engine.options import Options
-from xentw.kernels.interface import SAVED_EXCESS, SAVED_PADDING, arithmetic_dtype
+from xentw.kernels.interface import SAVED_EXCESS, SAVED_PADDING
 
 
 def check_values(call: Call, loss: Tensor | None) -> None:
     """Raise for a bad weight, target or saved teacher. A `loss` without NaN proves the last two sound."""
-    check_class_values(call, arithmetic_dtype(call.dtype))
+    check_class_values(call, call.loss_dtype)
     ignore_index = call.ignore_index
     is_soft = call.target.dim() > 1
     kept = torch.ones(len(call.target), dtype=torch.bool, device=call.target.device)

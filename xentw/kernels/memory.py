@@ -27,7 +27,8 @@ def on_huge_pages(tensor: Tensor) -> Tensor:
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    return tensor if tensor.nbytes < _LARGE_BYTES else on_huge_pages(tensor)
 
 
 def empty_statistics(target: Tensor, predict: bool) -> tuple[Tensor, Tensor, Tensor | None]:

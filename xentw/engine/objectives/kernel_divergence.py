@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from xentw.engine.call import Call
-from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics
+from xentw.engine.objectives.objective import Block, Objective, Shapes, Statistics, row_terms
 from xentw.engine.objectives.teaching import pair_formula
 from xentw.engine.sharded.classes import statistics_over_ranks
 from xentw.kernels import arithmetic
@@ -31,15 +31,16 @@ class KernelDivergence(Objective):
             combined = statistics_over_ranks(self, block, pair)
             rows, second_rows, partial = combined.rows, combined.second_rows, combined.pair
 
-        rows.table = self.with_row_terms(rows.table)
-        if second_rows is not None:
-            second_rows = self.with_row_terms(second_rows)
+        if terms := row_terms(self.call):
+            rows.table = self.with_row_terms(rows.table, terms)
+            second_rows = None if second_rows is None else self.with_row_terms(second_rows, terms)
         if partial is None:
             table = self.kernels.pair_statistics(pair, rows, second_rows, self.formula)
         else:
             ignored = rows.checked_target == self.call.classes
             table = arithmetic.finish_pair(partial, rows.table, second_rows, ignored, pair.formula)
-        return Statistics(rows=rows, second_rows=second_rows, term=table.buffer, entropy=self.entropy(block, rows))
+        entropy = self.entropy(block, rows) if self.call.entropy else None
+        return Statistics(rows=rows, second_rows=second_rows, term=table.buffer, entropy=entropy)
 
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         assert statistics.term is not None

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from xentw.engine.call import Call, Rows
 from xentw.engine.sharded.classes import statistics_over_ranks
-from xentw.engine.terms import have_a_kernel, row_terms
-from xentw.engine.terms.protocols import Coefficients, Row
+from xentw.engine.terms import have_a_kernel
+from xentw.engine.terms.focal import Focal
+from xentw.engine.terms.protocols import Coefficients, Row, RowTerm
+from xentw.engine.terms.z_loss import ZLoss
 from xentw.kernels import load_backend, load_shortcuts
 from xentw.kernels.arithmetic import poison
-from xentw.kernels.interface import NO_INDEX, GradOutput, RowFormula, RowStatistics, arithmetic_dtype
+from xentw.kernels.interface import NO_INDEX, GradOutput, RowFormula, RowStatistics
 from xentw.kernels.tables import ComparisonTable, LossTable, RowTable
 
 BUFFER_NAMES = ("rows", "checked_target", "prediction", "second_rows", "term", "per_entry", "entropy")
@@ -55,11 +57,15 @@ class Statistics:
 
     def buffers(self) -> dict[str, Tensor]:
         """The tensors that are present, by their BUFFER_NAMES."""
-        rows = self.rows
-        second_rows = None if self.second_rows is None else self.second_rows.buffer
-        tensors = (rows.table.buffer, rows.checked_target, rows.prediction, second_rows)
-        named = zip(BUFFER_NAMES, (*tensors, self.term, self.per_entry, self.entropy), strict=True)
-        return {name: buffer for name, buffer in named if buffer is not None}
+        buffers = {"rows": self.rows.table.buffer, "checked_target": self.rows.checked_target}
+        if self.rows.prediction is not None:
+            buffers["prediction"] = self.rows.prediction
+        if self.second_rows is not None:
+            buffers["second_rows"] = self.second_rows.buffer
+        for name, buffer in (("term", self.term), ("per_entry", self.per_entry), ("entropy", self.entropy)):
+            if buffer is not None:
+                buffers[name] = buffer
+        return buffers
 
     @staticmethod
     def from_buffers(buffers: Mapping[str, Tensor]) -> "Statistics":
@@ -107,8 +113,9 @@ class Objective:
             rows = statistics_over_ranks(self, block, None).rows
         else:
             rows = self.row_statistics(block, block.first, predict=self.call.predict)
-        rows.table = self.with_row_terms(rows.table)
-        return Statistics(rows=rows, entropy=self.entropy(block, rows))
+        if terms := row_terms(self.call):
+            rows.table = self.with_row_terms(rows.table, terms)
+        return Statistics(rows=rows, entropy=self.entropy(block, rows) if self.call.entropy else None)
 
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
         """The gradient of the block's first scores, and under R-Drop that of its second, from their statistics."""
@@ -131,13 +138,12 @@ class Objective:
         return statistics.losses().loss.clone()
 
     def row_statistics(self, block: Block, scores: Tensor, *, predict: bool) -> RowStatistics:
-        weight = None if self.call.position_weight is None else block.own(self.call.position_weight)
-        return self.kernels.row_statistics(scores, block.own(self.call.target), weight, self.formula, predict=predict)
+        target, weight = self.call.target, self.call.position_weight
+        if block.rows is not None:
+            target, weight = target[block.rows], None if weight is None else weight[block.rows]
+        return self.kernels.row_statistics(scores, target, weight, self.formula, predict=predict)
 
-    def with_row_terms(self, table: RowTable) -> RowTable:
-        terms = row_terms(self.call)
-        if not terms:
-            return table
+    def with_row_terms(self, table: RowTable, terms: list[RowTerm]) -> RowTable:
         if self.call.backend == "triton" and have_a_kernel(terms):
             load_shortcuts().apply_row_terms(table, self.formula.scale, self.call.focal_gamma, self.call.z_loss)
             return table
@@ -149,10 +155,8 @@ class Objective:
             row.loss = term.loss(row)
         return table.replace(loss=row.loss, a=coefficients.a, b=coefficients.b, k=coefficients.k)
 
-    def entropy(self, block: Block, rows: RowStatistics) -> Tensor | None:
-        """Of the distribution that `nll` is of, if the call asks for it."""
-        if not self.call.entropy:
-            return None
+    def entropy(self, block: Block, rows: RowStatistics) -> Tensor:
+        """Of the distribution that `nll` is of."""
         softmax = self.kernels.softmax_statistics(
             block.first, rows.checked_target, softcap=self.formula.softcap, scale=self.formula.scale
         )
@@ -231,6 +235,16 @@ def row_formula(call: Call) -> RowFormula:
     )
 
 
+def row_terms(call: Call) -> list[RowTerm]:
+    """The row terms that the options ask for, in the order in which they apply."""
+    terms: list[RowTerm] = []
+    if call.focal_gamma:
+        terms.append(Focal(call.focal_gamma))
+    if call.z_loss:
+        terms.append(ZLoss(call.z_loss))
+    return terms
+
+
 def row_factors(statistics: Statistics, grad_output: GradOutput) -> Tensor:
     """The upstream gradient of each position, and NaN where its loss is NaN."""
     loss = statistics.losses().loss
@@ -252,4 +266,4 @@ def has_no_softmax(log_sum: Tensor) -> Tensor:
 
 
 def _class_vector(vector: Tensor, call: Call) -> Tensor:
-    return vector.to(call.target.device, arithmetic_dtype(call.dtype)).contiguous()
+    return vector.to(call.target.device, call.loss_dtype).contiguous()

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from xentw.engine.call import Call, FlatTensors, Rows, Side, SideGradients
 from xentw.engine.projection.products import hidden_states, into_hidden, into_weight
-from xentw.kernels.interface import GradOutput, arithmetic_dtype
+from xentw.kernels.interface import GradOutput
 from xentw.kernels.lean import is_compiled
 from xentw.kernels.memory import allocate
 
 
 def new_sums(call: Call, sides: list[Side], empty: Callable[..., Tensor] = allocate) -> list[SideGradients]:
     """Room for the sums. The first chunk overwrites them, which saves zeroing a tensor of the weight's size."""
-    dtype, device = arithmetic_dtype(call.dtype), call.target.device
+    dtype, device = call.loss_dtype, call.target.device
     sums = []
     for side in sides:
         rows = weight = bias = None

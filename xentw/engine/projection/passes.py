@@ -201,7 +201,7 @@ def _with_heads(call: Call, sides: list[Side], classes: slice | None = None) -> 
 
 def _new_buffers(call: Call, sides: list[Side], rows: int, classes: int) -> tuple[Tensor, Tensor | None]:
     first = new_buffer(sides[0], rows, min(classes, call.classes))
-    if not plans.has_second_buffer(call, sides):
+    if len(sides) != 2 or not plans.has_second_buffer(call, sides[1]):
         return first, None
     return first, new_buffer(sides[1], rows, min(classes, call.compared_classes))
 
@@ -271,7 +271,9 @@ def _write_rows(
 
 def _of_rows(statistics: Statistics, grad_output: GradOutput, rows: Rows) -> tuple[Statistics, GradOutput]:
     """The statistics and the upstream gradient of some positions."""
-    buffers = {name: buffer[..., rows].contiguous() for name, buffer in statistics.buffers().items()}
+    buffers = statistics.buffers()
+    for name, buffer in buffers.items():
+        buffers[name] = buffer[..., rows].contiguous()
     if grad_output.values is not None and grad_output.values.dim():
         grad_output = GradOutput(values=grad_output.values[..., rows].contiguous(), factor=grad_output.factor)
     return Statistics.from_buffers(buffers), grad_output

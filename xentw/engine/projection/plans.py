@@ -96,11 +96,9 @@ def classes_in_a_block(call: Call, sides: list[Side]) -> int:
     return max(-(-call.classes // (blocks * budget.class_multiple)), 1) * budget.class_multiple
 
 
-def has_second_buffer(call: Call, sides: list[Side]) -> bool:
+def has_second_buffer(call: Call, second: Side) -> bool:
     """Whether the second scores are made in a buffer. A teacher's logits are read where they are."""
-    if len(sides) != 2 or call.comparison is None:
-        return False
-    return call.comparison.symmetric or sides[1].weight is not None
+    return second.weight is not None or (call.comparison is not None and call.comparison.symmetric)
 
 
 def _find_kept_rows(call: Call) -> Tensor | None:
@@ -156,8 +154,10 @@ def _row_bytes(call: Call, sides: list[Side]) -> int:
 def _bytes_a_score(call: Call, sides: list[Side]) -> int:
     """For one class of one row, in a block of all sides."""
     if len(sides) > 2:
-        return call.dtype.itemsize + _MIXING_COPIES * arithmetic_dtype(call.dtype).itemsize
-    return call.dtype.itemsize + (sides[1].dtype.itemsize if has_second_buffer(call, sides) else 0)
+        return call.dtype.itemsize + _MIXING_COPIES * call.loss_dtype.itemsize
+    if len(sides) == 2 and has_second_buffer(call, sides[1]):
+        return call.dtype.itemsize + sides[1].dtype.itemsize
+    return call.dtype.itemsize
 
 
 def _gradient_bytes(call: Call, sides: list[Side], rows: int) -> _GradientBytes:

@@ -44,7 +44,7 @@ def statistics_over_ranks(objective: "Objective", block: "Block", pair: Pair | N
     """
     call, formula, shard = objective.call, objective.formula, objective.call.shard
     assert shard is not None
-    dtype = arithmetic_dtype(call.dtype)
+    dtype = call.loss_dtype
     target = block.own(call.target)
     position_weight = None if call.position_weight is None else block.own(call.position_weight)
     checked_target = arithmetic.check_targets(target, shard.all_classes, formula.ignore_index)

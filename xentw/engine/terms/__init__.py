@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from xentw.engine.options import Options
 from xentw.engine.terms.focal import Focal
 from xentw.engine.terms.jensen_shannon import JensenShannon
 from xentw.engine.terms.kullback_leibler import ForwardKL, ReverseKL
@@ -20,16 +19,6 @@ DIVERGENCES = tuple(_DIVERGENCES)
 
 def make_divergence(name: str, parameter: float) -> Divergence:
     return _DIVERGENCES[name](parameter)
-
-
-def row_terms(options: Options) -> list[RowTerm]:
-    """Those that the options ask for, in the order in which they apply."""
-    terms: list[RowTerm] = []
-    if options.focal_gamma:
-        terms.append(Focal(options.focal_gamma))
-    if options.z_loss:
-        terms.append(ZLoss(options.z_loss))
-    return terms
 
 
 def have_a_kernel(terms: list[RowTerm]) -> bool:
