@@ -10,6 +10,9 @@ from tests.support.commands import run
 from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
 
+SLOW = pytest.mark.slow
+QUICK = ("every option", "module", "saved teacher, fused", "token scores, fused")
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
@@ -23,7 +26,7 @@ def check(function, compiler, rows=6, device="cpu"):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in FAMILY])
 def test_fullgraph(name):
     check(FAMILY[name], "aot_eager")
 
@@ -34,7 +37,7 @@ def test_fullgraph_on_the_reference():
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("name", ["every option", "fused"])
+@pytest.mark.parametrize("name", [pytest.param("every option", marks=SLOW), "fused"])
 def test_changing_shapes_stop_recompiling(name):
     # Importing torch-xla, as fairseq does where it is installed, turns dynamic shapes off.
     limit = "recompile_limit" if hasattr(torch._dynamo.config, "recompile_limit") else "cache_size_limit"
@@ -55,6 +58,7 @@ def test_a_compiled_loss_still_checks_its_targets():
         loss(torch.zeros(2, 4), torch.tensor([0, 7]))
 
 
+@SLOW
 def test_the_first_call_may_be_a_compiled_one():
     code = "import torch, xentw; print(torch.compile(xentw.cross_entropy, fullgraph=True, backend='eager')"
     assert "tensor(1.3863)" in run("python", "-c", code + "(torch.zeros(2, 4), torch.tensor([0, 1])))").output

@@ -7,7 +7,7 @@ from tests.support.family import FAMILY, inputs, results
 from tests.support.oracle import assert_near
 
 
-@pytest.mark.parametrize("name", ["every option", "fused"])
+@pytest.mark.parametrize("name", [pytest.param("every option", marks=pytest.mark.slow), "fused"])
 def test_compiling_with_breaks_allowed(name):
     torch.compiler.reset()
     compiled = torch.compile(FAMILY[name], backend="aot_eager")

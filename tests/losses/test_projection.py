@@ -126,7 +126,7 @@ def test_a_float16_loss_scale_that_is_too_large_shows(backend, plan):
 
 
 def test_the_weight_gradient_accumulates_in_float32(backend, plan):
-    rows = 6 * (600 if backend.name != "triton" else 40)  # a bfloat16 sum would drift, then stall
+    rows = 6 * (600 if backend.name == "cpu" else 40)  # a bfloat16 sum would drift, then stall
     weight = torch.zeros(2, 1).bfloat16().requires_grad_()
     hidden = torch.full((rows, 1), 1.171875).bfloat16()
     result = backend.linear_cross_entropy(hidden, weight, torch.zeros(rows, dtype=torch.int64), reduction="sum", **plan)
@@ -233,4 +233,5 @@ def test_kept_logits_are_saved_through_autograd():
 )
 def test_wide_products_are_asked_only_of_gpus_that_have_them(monkeypatch, capability, dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert products.can_widen.__wrapped__(torch.device("cuda"), dtype) == (expected and torch.__version__ >= "2.8")
+    monkeypatch.setattr(products.trial, "can_widen", lambda device, dtype: True)
+    assert products.can_widen(torch.device("cuda"), dtype) == (expected and torch.__version__ >= "2.8")

@@ -83,6 +83,3 @@ def weighted_and_reduced(output: LossOutput, call: Call, ignored: Tensor) -> Los
     return LossOutput(
         loss, output.nll, weight, output.prediction, output.entropy, cross_entropy, divergence, output.second_nll
     )
-
-
-Outcome = LossOutput  # TEMPORARY

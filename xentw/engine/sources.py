@@ -81,27 +81,6 @@ class Ensemble:
 Second: TypeAlias = Source | Ensemble | TopK  # a teacher, or R-Drop's second pass
 
 
-@dataclass(kw_only=True)
-class Distillation:
-    """The settings are those of `xentw.distillation_loss`."""
-
-    teacher: Source | Ensemble | TopK
-    alpha: float = 0.5
-    divergence: str = "forward_kl"
-    temperature: float = 1.0
-    jsd_beta: float = 0.5
-    shared_classes: bool = False  # admit a teacher of more or fewer classes, and compare those that both have
-
-
-@dataclass(kw_only=True)
-class RDrop:
-    second: Source
-    alpha: float = 1.0
-
-
-Pairing: TypeAlias = Distillation | RDrop
-
-
 def rows_of(source: Source | Ensemble) -> Tensor:
     """A tensor of the source that has one row a position."""
     if isinstance(source, Ensemble):
@@ -127,11 +106,3 @@ def mixed(members: Sequence[Side], temperature: float) -> Side:
     for member in others:
         total = torch.logaddexp(total, (logits_of(member).to(dtype) / temperature).log_softmax(-1))
     return Side(total * temperature, None, None, dtype)
-
-
-def some_classes(source: Source, classes: slice) -> Source:
-    """Views of a source whose classes come last."""
-    if not isinstance(source, Projection):
-        return source[..., classes]
-    bias = None if source.bias is None else source.bias[classes]
-    return Projection(source.hidden, source.weight[classes], bias)

@@ -10,7 +10,7 @@ from xentw.engine.arranging import check_options
 from xentw.engine.call import Call, Comparison
 from xentw.engine.options import Convention, InputKind, Options, Reduction
 from xentw.engine.outcome import LossOutput, with_details
-from xentw.engine.sources import Pairing, Projection, RDrop, Second
+from xentw.engine.sources import Projection, Second
 from xentw.engine.values import check_class_values
 from xentw.kernels.choice import BackendName
 from xentw.losses.keywords import Keywords, ModuleKeywords
@@ -29,7 +29,6 @@ class _LossModule(ExactBuffers):
     recompute: bool = False
     gradient_samples: int | None = None
     input_kind: InputKind = "logits"
-    dim: int | None = None
 
     def __init__(
         self,
@@ -63,7 +62,7 @@ class _LossModule(ExactBuffers):
         self.backend = backend
         self.recompute = recompute
         self.gradient_samples = gradient_samples
-        options = Options(**self._options())
+        options = Options(**_options_of(self))
         check_options(options)
         if not is_traced(weight, smoothing_prior):
             check_class_values(options)
@@ -71,17 +70,6 @@ class _LossModule(ExactBuffers):
     def extra_repr(self) -> str:
         names = [name for name in ModuleKeywords.__annotations__ if name != "smoothing_prior"]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTION_NAMES}
-
-    def _call(self, target: Tensor, position_weight: Tensor | None, denominator: float | Tensor | None) -> Call:
-        call = Call(
-            target=target, dim=self.dim, position_weight=position_weight, denominator=denominator, **self._options()
-        )
-        if not self.training:  # As dropout does, it draws only in training.
-            call.gradient_samples = None
-        return call
 
 
 class CrossEntropyLoss(_LossModule):
@@ -109,7 +97,7 @@ class CrossEntropyLoss(_LossModule):
         super().__init__(weight, **options)
         self.dim = dim
         self.input_kind = input_kind
-        check_options(Options(**self._options()))
+        check_options(Options(**_options_of(self)))
 
     def forward(
         self,
@@ -120,7 +108,7 @@ class CrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
     ) -> Tensor:
         """The arguments and the result are those of `cross_entropy`."""
-        loss, _ = entry.evaluate(self._call(target, position_weight, denominator), input)
+        loss, _ = entry.evaluate(_call_of(self, target, position_weight, denominator, self.dim), input)
         return loss
 
     def evaluate(
@@ -165,7 +153,7 @@ class LinearCrossEntropyLoss(_LossModule):
         denominator: float | Tensor | None = None,
     ) -> Tensor:
         """The arguments and the result are those of `linear_cross_entropy`."""
-        call = self._call(target, position_weight, denominator)
+        call = _call_of(self, target, position_weight, denominator, None)
         loss, _ = entry.evaluate(call, Projection(hidden, linear_weight, linear_bias))
         return loss
 
@@ -181,12 +169,9 @@ def evaluate_terms(
     entropy: bool = False,
     second: Second | None = None,
     comparison: Comparison | None = None,
-    pairing: Pairing | None = None,
 ) -> LossOutput:
     """A loss under a module's options, with each term apart: what the criterions and trainers log."""
-    if pairing is not None:
-        second, comparison = _old(pairing)
-    call = module._call(target, position_weight, denominator)
+    call = _call_of(module, target, position_weight, denominator, module.dim)
     call.predict, call.entropy, call.comparison = predict, entropy, comparison
     call.details = True
     loss, output = entry.evaluate(call, scores, second)
@@ -198,21 +183,28 @@ def describe(
     module: CrossEntropyLoss,
     scores: Tensor | Projection,
     target: Tensor,
-    pairing: Pairing | None = None,
     *,
     second: Second | None = None,
     comparison: Comparison | None = None,
 ) -> str:
     """The backend and the plan of that call, in words. It may wait for the device, so ask once."""
-    if pairing is not None:
-        second, comparison = _old(pairing)
-    call = module._call(target, None, None)
+    call = _call_of(module, target, None, None, module.dim)
     call.comparison = comparison
     return entry.describe_call(call, scores, second)
 
 
-def _old(pairing: Pairing) -> tuple[Second, Comparison]:
-    if isinstance(pairing, RDrop):
-        return pairing.second, Comparison(symmetric=True, alpha=pairing.alpha)
-    settings = dict(vars(pairing))
-    return settings.pop("teacher"), Comparison(**settings)
+def _options_of(module: _LossModule) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in _OPTION_NAMES}
+
+
+def _call_of(
+    module: _LossModule,
+    target: Tensor,
+    position_weight: Tensor | None,
+    denominator: float | Tensor | None,
+    dim: int | None,
+) -> Call:
+    call = Call(target=target, dim=dim, position_weight=position_weight, denominator=denominator, **_options_of(module))
+    if not module.training:  # As dropout does, it draws only in training.
+        call.gradient_samples = None
+    return call

@@ -65,7 +65,7 @@ def backward(
     if call.kept is not None:
         statistics, grad_output = _of_rows(statistics, grad_output, call.kept)
     if call.plan == "sample":
-        drawn = [part[: call.projected] for part in carried if part is not None]
+        drawn = [part if call.kept is None else part[: call.projected] for part in carried if part is not None]
         with no_autocast(call.target):
             return sample.backward_from_sample(objective, sides[0], statistics, drawn, grad_output)
     if call.plan == "keep":
@@ -94,7 +94,7 @@ def _measure_by_chunks(objective: Objective, sides: list[Side]) -> tuple[Statist
     for span, block in _chunks(call, sides, _with_heads(call, sides)):
         parts.append(objective.measure(block))
         if drawn:
-            sample.draw(objective, block, parts[-1], [part[span] for part in drawn])
+            sample.draw(objective, block, parts[-1], drawn if block.rows is None else [part[span] for part in drawn])
     return _joined(parts), drawn
 
 
@@ -106,15 +106,15 @@ def _accumulate(
     sums, heads = accumulate.new_sums(call, sides), _with_heads(call, sides)
     parts = []
     for span, block in _chunks(call, sides, heads):
-        assert block.rows is not None
+        rows = span if block.rows is None else block.rows
         if known is None:
             statistics, gradients = objective.measure_and_differentiate(block)
         else:
-            statistics, upstream = _of_rows(known, grad_output, block.rows)
+            statistics, upstream = _of_rows(known, grad_output, rows)
             gradients = objective.gradients(block, statistics, upstream)
         parts.append(statistics)
         ignored = _ignored(call, sides, statistics)
-        accumulate.add_chunk(call, sums, heads, gradients, block.rows, ignored, is_first=span.start == 0)
+        accumulate.add_chunk(call, sums, heads, gradients, rows, ignored, is_first=span.start == 0)
     return _joined(parts) if known is None else known, [total for totals in sums for total in totals]
 
 
@@ -173,7 +173,8 @@ def _chunks(call: Call, sides: list[Side], heads: list[Side]) -> Iterator[tuple[
     first, second = _new_buffers(call, sides, min(step, count), call.classes)
     for start in range(0, max(count, 1), step):
         span = slice(start, min(start + step, count))
-        yield span, _block(call, heads, span if call.kept is None else call.kept[span], first, second)
+        rows = span if call.kept is None else call.kept[span]
+        yield span, _block(call, heads, call.kept if step >= count else rows, first, second)
 
 
 def _block(call: Call, heads: list[Side], rows: Rows | None, first: Tensor, second: Tensor | None) -> Block:
