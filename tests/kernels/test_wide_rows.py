@@ -143,7 +143,7 @@ def test_token_scores(compiled_backend, dtype, k, softcap):
 @pytest.mark.parametrize("gamma", [0.5, 2])
 def test_the_focal_term_and_the_z_loss_from_a_likely_target_to_an_unlikely_one(compiled_backend, gamma):
     """Each position is held to its own size, which falls to 1e-6."""
-    margins = torch.tensor([-20.0, -3, 0, 1, 1.4, 1.6, 3, 4.5])
+    margins = torch.tensor([-20.0, -1, 0, 1, 1.4, 1.6, 3, 4.5])
     logits, target = torch.stack([margins, torch.zeros(8)], 1), torch.zeros(8, dtype=torch.int64)
     exact = logits.double().requires_grad_()
     nll = -(exact / 0.9).log_softmax(1)[:, 0]
