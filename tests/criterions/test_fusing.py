@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import importlib.util
 import inspect
 import logging
 import pickle
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -371,6 +373,18 @@ def test_the_values_can_be_read_without_an_operator():
     assert torch.equal(defer(hidden, weight, None).data, expected)
     logits = defer(hidden, weight, None)
     assert logits.data_ptr() == logits.scores().data_ptr() != 0
+
+
+@pytest.mark.parametrize("name", ["watching hook", "projection hook"], ids=["fused", "not fused"])
+def test_a_step_leaves_no_hidden_states_for_the_garbage_collector(transformer, request, name):
+    model, states = change(copy.deepcopy(transformer.model), name), []
+    model.decoder.output_projection.register_forward_pre_hook(lambda _, inputs: states.append(weakref.ref(inputs[0])))
+    criterion = criterion_for(transformer.task)
+    step(criterion, model, transformer.sample)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    step(criterion, model, transformer.sample)
+    assert states[-1]() is None
 
 
 def test_reshaping_the_logits_in_place_names_the_flag():
