@@ -72,7 +72,7 @@ def test_over_a_grid_of_uniforms_the_entries_average_to_the_gradient(compiled_ba
 
 
 @pytest.mark.parametrize("spread", [0.1, 4.0], ids=["flat", "confident"])
-@pytest.mark.parametrize(("count", "samples"), [(4501, 1), (4096, 300), (33001, 64), (70001, 64)])
+@pytest.mark.parametrize(("count", "samples"), [(4501, 1), (4096, 300), (20001, 64), (70001, 64)])
 def test_long_rows_are_drawn_where_the_running_sum_passes_a_point(compiled_backend, spread, count, samples):
     torch.manual_seed(samples)
     scores, uniform = spread * torch.randn(3, count), torch.tensor([0, 0.3, 1 - 2**-24])
@@ -122,12 +122,15 @@ def test_no_rows_draw_nothing(compiled_backend):
     assert found.shape == (0, 9)
 
 
+def moved(backend, sample):
+    return SampledGradient(**{name: backend.move(getattr(sample, name)) for name in SampledGradient.__slots__})
+
+
 def products(backend, sample, count, weight, hidden):
-    kernels = load_backend(backend.name)
-    fields = {name: backend.move(getattr(sample, name)) for name in SampledGradient.__slots__}
-    sample, weight, hidden = SampledGradient(**fields), backend.move(weight), backend.move(hidden)
-    ones = sample.values.new_ones(len(hidden), 1)
-    return [kernels.sample_product(sample, weight), *kernels.transposed_sample_products(sample, count, [hidden, ones])]
+    kernels, sample = load_backend(backend.name), moved(backend, sample)
+    tables = [backend.move(hidden), sample.values.new_ones(len(hidden), 1)]
+    of_rows = kernels.sample_product(sample, backend.move(weight))
+    return [of_rows, *kernels.transposed_sample_products(sample, count, tables)]
 
 
 def assert_products_match(backend, sample, count, width, dtype):
@@ -136,6 +139,8 @@ def assert_products_match(backend, sample, count, width, dtype):
     if sample.by_class is not None:
         gradient += torch.outer(sample.by_position, sample.by_class)
     expected = [gradient @ weight.double(), gradient.T @ hidden.double(), gradient.sum(0)[:, None]]
+    if sample.is_ignored is not None:
+        hidden[sample.is_ignored] = math.nan
     found = products(backend, sample, count, weight, hidden)
     assert [product.dtype for product in found] == [dtype, dtype, torch.float32]
     for product, exact in zip(found, expected, strict=True):
@@ -163,6 +168,14 @@ def test_the_products_match_float64_and_give_the_same_bits_twice(compiled_backen
     assert all(map(torch.equal, results(), results()))
 
 
+def test_the_hidden_state_of_an_ignored_row_may_hold_anything(compiled_backend):
+    sample = random_sample([3, 2, 1], entries=2)
+    sample.by_position, sample.by_class = torch.tensor([1.0, 0, 2]), torch.rand(2)
+    sample.is_ignored = torch.tensor([False, True, False])
+    sample.classes[1], sample.values[1] = 2, 0
+    assert_products_match(compiled_backend, sample, 2, 3, torch.float32)
+
+
 def test_long_bags_are_summed_whole_wherever_they_start_and_end(compiled_backend):
     torch.manual_seed(0)
     lengths = [128, 5, 123, 0, 127, 258, 100, 1200, 259]
@@ -174,7 +187,6 @@ def test_smoothing_over_many_rows_neither_overflows_nor_underflows_float16(compi
     empty = torch.full((1, 1), count, dtype=torch.int32)
     by_position, by_class = torch.tensor([1e3]), torch.full((count,), 1e-8)
     sample = SampledGradient(classes=empty, values=torch.zeros(1, 1), by_position=by_position, by_class=by_class)
-    fields = {name: compiled_backend.move(getattr(sample, name)) for name in SampledGradient.__slots__}
     weight = compiled_backend.move(torch.full((count, 2), 200.0, dtype=torch.float16))
-    product = load_backend(compiled_backend.name).sample_product(SampledGradient(**fields), weight)
+    product = load_backend(compiled_backend.name).sample_product(moved(compiled_backend, sample), weight)
     assert_near(product, torch.full((1, 2), 1.4), 4 * TOLERANCE[torch.float16])

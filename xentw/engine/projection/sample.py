@@ -76,20 +76,25 @@ def backward_from_sample(
         sample.by_position = statistics.rows.table.b * upstream
         sample.by_class = _mass(formula, -_gain(objective), call.classes, values)
 
+    of_weight, of_bias = _into_head(objective, side, sample)
     of_rows = None
-    if side.wants_rows:
-        weight = in_memory(side.weight).contiguous()
-        of_rows = in_callers_rows(kernels.sample_product(sample, weight), call, side)
-    tables = []
-    if side.wants_weight:
-        hidden = (side.rows if call.kept is None else side.rows[call.kept]).to(side.weight.dtype)
-        tables.append(in_memory(hidden).contiguous())
-    if side.wants_bias:
-        tables.append(values.new_ones(values.shape[0], 1))
-    products = kernels.transposed_sample_products(sample, call.classes, tables) if tables else []
-    of_bias = products.pop().squeeze(1).to(side.bias.dtype) if side.wants_bias and side.bias is not None else None
-    of_weight = products.pop() if side.wants_weight else None
+    if side.wants_rows:  # last, so that it is not in memory beside the temporaries of the others
+        of_rows = in_callers_rows(kernels.sample_product(sample, in_memory(side.weight).contiguous()), call, side)
     return [of_rows, of_weight, of_bias]
+
+
+def _into_head(objective: Objective, side: Side, sample: SampledGradient) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the weight and the bias, where they are wanted."""
+    call, tables = objective.call, []
+    assert side.weight is not None
+    if side.wants_weight:
+        hidden = side.rows if call.kept is None else side.rows[call.kept]
+        tables.append(in_memory(hidden.to(side.weight.dtype)).contiguous())
+    if side.wants_bias:
+        tables.append(sample.values.new_ones(sample.values.shape[0], 1))
+    products = objective.kernels.transposed_sample_products(sample, call.classes, tables) if tables else []
+    of_bias = products.pop().squeeze(1).to(side.bias.dtype) if side.wants_bias and side.bias is not None else None
+    return products.pop() if side.wants_weight else None, of_bias
 
 
 def _widths(call: Call) -> list[int]:

@@ -18,6 +18,7 @@ from xentw.kernels.sample import SampledGradient
 PIECE = tl.constexpr(128)  # entries
 STEP = tl.constexpr(8)  # the rows of a table that a program reads at a time
 BLOCK = tl.constexpr(256)  # the columns that a program sums
+_MOST_DENSE_PIECES = 256
 
 
 def sample_product(sample: SampledGradient, weight: Tensor) -> Tensor:
@@ -62,8 +63,10 @@ def _weighted_sum(weights: Tensor | None, table: Tensor) -> Tensor | None:
     if weights is None:
         return None
     count, width = table.shape
-    pieces = weights.new_empty(math.ceil(count / PIECE.value), width)
-    _launch(dense_sums, table, {"weights": weights, "count": count, "pieces": pieces}, sums=pieces.shape[0])
+    length = max(math.ceil(count / _MOST_DENSE_PIECES), 4 * STEP.value)
+    pieces = weights.new_empty(math.ceil(count / length), width)
+    arguments: launching.Arguments = {"weights": weights, "count": count, "length": length, "pieces": pieces}
+    _launch(dense_sums, table, arguments, sums=pieces.shape[0])
     return pieces.sum(0)
 
 
@@ -103,14 +106,17 @@ def _store(
     tl.store(out + row * WIDTH + columns, total.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
-@triton.jit(do_not_specialize=["weights", "count"])
-def dense_sums(table: tl.tensor, weights: tl.tensor, count: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["weights", "count", "length"])
+def dense_sums(
+    table: tl.tensor, weights: tl.tensor, count: tl.tensor, length: tl.tensor, pieces: tl.tensor, WIDTH: tl.constexpr
+) -> None:
     """The weighted sum of each piece of the table's own rows. It skips those of weight 0, such as ignored ones."""
     piece, columns = _locate(WIDTH)
     total = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, PIECE, STEP):
-        rows = piece * PIECE + first + tl.arange(0, STEP)
-        shares = tl.load(weights + rows, mask=rows < count, other=0.0)
+    end = tl.minimum((piece + 1) * length, count)
+    for first in range(0, length, STEP):
+        rows = piece * length + first + tl.arange(0, STEP)
+        shares = tl.load(weights + rows, mask=rows < end, other=0.0)
         total += tl.sum(shares[:, None] * _rows(table, rows, shares != 0, columns, WIDTH), 0)
     _store(pieces, piece, columns, total, None, None, WIDTH)
 

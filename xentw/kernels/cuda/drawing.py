@@ -34,7 +34,7 @@ def draw_entries(
 ) -> None:
     positions, class_count = scores.shape
     # Short rows take short blocks, or the second level would read more than the first.
-    block = 32 if class_count <= 16384 else 64 if class_count <= 65536 else 128
+    block = 32 if class_count <= 16384 else 64 if class_count <= 32768 else 128
     blocks = math.ceil(class_count / block)
     samples = classes.shape[1] - (gradient.a is not None)
     arguments: launching.Arguments = {
