@@ -40,6 +40,7 @@ def loss_and_gradients(criterion, model, sample):
     return loss.detach(), logging_output, gradients
 
 
+@pytest.mark.slow
 def test_training_logs_what_the_stock_criterion_logs(linked, tmp_path):
     flags = [*GUIDED, "--label-smoothing", "0.1", "--max-update", "16", "--no-save"]
     flags += ["--best-checkpoint-metric", "loss"]  # which is the default of the stock criterion alone

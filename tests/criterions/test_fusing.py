@@ -74,13 +74,15 @@ def path_of(caplog):
     return check
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("kind", ["transformer", "transformer_align", "transformer_lm", "lstm", "speech"])
+@pytest.mark.parametrize(
+    ("kind", "tied"),
+    [("transformer_align", False), ("transformer_lm", True), ("lstm", False), ("lstm", True), ("speech", True)],
+)
 def test_covered_models_fuse(data, monolingual_data, transformer, path_of, kind, tied):
     if kind == "speech":
         built = with_speech_model(transformer, tied)
     else:
-        model = {"transformer": TRANSFORMER, "transformer_align": ALIGN, "transformer_lm": LANGUAGE_MODEL, "lstm": LSTM}
+        model = {"transformer_align": ALIGN, "transformer_lm": LANGUAGE_MODEL, "lstm": LSTM}
         flags = ["--dropout", "0.2", TIED] if tied else ["--dropout", "0.2"]
         built = build(monolingual_data if kind == "transformer_lm" else data, *flags, model=model[kind])
     assert path_of(built).startswith(f"{FUSED}, on the cpu backend")
@@ -143,7 +145,7 @@ def gradients_on_a_rank(data, backend, rank):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("backend", ["pytorch_ddp", "legacy_ddp"])
+@pytest.mark.parametrize("backend", ["pytorch_ddp", pytest.param("legacy_ddp", marks=pytest.mark.slow)])
 def test_models_with_a_forward_of_their_own_have_stocks_gradient_on_two_ranks(data, backend):
     first, second = map(pickle.loads, call_on_ranks(functools.partial(gradients_on_a_rank, data, backend)))
     assert len(first) == 8

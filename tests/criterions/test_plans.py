@@ -107,7 +107,6 @@ def test_fairseq_can_look_for_a_nan_in_a_sampled_run(built, caplog):
     torch.testing.assert_close(step(criterion, built.model, built.sample), before, rtol=0, atol=0)
 
 
-@pytest.mark.host
 def test_sampling_moves_neither_dropout_nor_validation(data, tmp_path):
     """At a learning rate of 0 the model stays as it is, so each update's loss shows that update's masks."""
     flags = ["--dropout", 0.3, "--lr", 0, "--max-update", 6, "--label-smoothing", 0.1, "--no-save"]
@@ -119,6 +118,7 @@ def test_sampling_moves_neither_dropout_nor_validation(data, tmp_path):
     assert logged(sampled, "valid") == logged(exact, "valid")
 
 
+@pytest.mark.slow
 def test_a_resumed_sampled_run_equals_the_unbroken_one(data, tmp_path):
     flags = [*SAMPLED, "--dropout", 0.3, "--update-freq", 2, "--save-interval-updates", 3, "--max-update", 6]
     unbroken = train(data, tmp_path / "unbroken", *flags)

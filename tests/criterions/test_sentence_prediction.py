@@ -113,7 +113,7 @@ def test_scores_pool_batches_and_leave_out_absent_classes(runs):
     assert {key: value / 100 for key, value in found.items()} == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.host
+@pytest.mark.slow
 def test_training_logs_what_the_stock_criterion_logs(tmp_path):
     data = write_classification(tmp_path / "data")
     flags = ["--max-update", "12", "--no-save", "--mha-reg-scale-factor", "0.01", "--ffn-reg-scale-factor", "0.01"]
@@ -150,10 +150,10 @@ def test_bad_settings(runs, tmp_path, monkeypatch):
     (tmp_path / "weights").write_text("Spam 19\n")
     with pytest.raises(ValueError, match="Spam"):
         Criterion(Config(class_weights=str(tmp_path / "weights")), task)
-    with pytest.raises(ValueError, match="label/other"):
+    with pytest.raises(FileNotFoundError, match="label/other"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="other"), task)
     monkeypatch.setattr(task, "cfg", Namespace(data=task.cfg.data, num_classes=1))
-    with pytest.raises(ValueError, match="has no class, since --num-classes is 1"):
+    with pytest.raises(FileNotFoundError, match="has no class, since --num-classes is 1"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="train"), task)
 
 

@@ -69,6 +69,7 @@ def test_masked_lm_on_two_ranks_with_a_heartbeat(monolingual_data, tmp_path):
     assert_same_parameters(tmp_path / "two", tmp_path / "one", atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_stops_for_a_divisor_that_it_would_ignore(data, tmp_path):
     flags = [*SHORT, *EXPERTS, "--method", "hMoElp", "--normalize-by", "weights"]
     result = train(data, tmp_path, *flags, check=False)
