@@ -129,10 +129,11 @@ def saved_teacher(scores, target, formula):
 
 
 def token_scores(scores, target, formula):
-    rows, _, entropy = shortcuts.chosen_statistics(scores, target[:, None], formula, entropy=True)
-    shortcuts.chosen_gradient(
-        scores, target[:, None], rows, entropy, formula, empty(3, ROWS), ignore_index=1, first_class=0, overwrite=True
-    )
+    for chosen in (target[:, None], empty(ROWS, ENTRIES, dtype=torch.int64)):
+        rows, values, entropy = shortcuts.chosen_statistics(scores, chosen, formula, entropy=True)
+        shortcuts.chosen_gradient(
+            scores, chosen, rows, entropy, formula, values, ignore_index=1, first_class=0, overwrite=True
+        )
 
 
 def sampled(scores, target, formula):

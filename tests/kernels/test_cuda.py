@@ -91,7 +91,7 @@ MOST_LAUNCHES = {  # The sample's are held beside its other tests.
     "Jensen-Shannon": 14,
     "capped teacher of fewer classes": 12,
     "saved teacher": 18,
-    "token_scores": 18,
+    "token_scores": 17,
 }
 SYNCS = {"item", "_local_scalar_dense", "nonzero", "is_nonzero", "equal", "masked_select"}
 

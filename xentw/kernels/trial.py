@@ -194,11 +194,12 @@ def _entry_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
         return
 
     shortcuts = _shortcuts()
-    of_target, values, entropy = shortcuts.chosen_statistics(scores, target[:, None], plain, entropy=True)
-    yield values[0]
-    upstream = F.pad(problem.numbers[None], (0, 0, 0, 2))
+    chosen = target[:, None].repeat(1, 1 if problem.plain else 2)
+    of_target, values, entropy = shortcuts.chosen_statistics(scores, chosen, plain, entropy=True)
+    yield values[-1]
+    upstream = F.pad(problem.numbers.expand(values.shape) / len(values), (0, 0, 0, 2))
     yield shortcuts.chosen_gradient(
-        scores, target[:, None], of_target, entropy, plain, upstream, ignore_index=1, first_class=0, overwrite=False
+        scores, chosen, of_target, entropy, plain, upstream, ignore_index=1, first_class=0, overwrite=False
     )
     log_probs = (capped(teacher.float(), formula.softcap) * shares.scale).log_softmax(1).gather(1, classes)
     saved, pull = shortcuts.top_k_statistics(scores, classes, log_probs, None, rows, formula, shares)

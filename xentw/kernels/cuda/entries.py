@@ -203,12 +203,15 @@ def compare_with_top_k(
 
 
 @triton.jit
-def _scale_gradient(source: tl.tensor, copy: tl.tensor, count: tl.tensor, inside: tl.tensor, factor: tl.tensor) -> None:
-    """Copy a `RowTable`, with its gradient multiplied by `factor`. Both pointers are into the first line."""
-    for number in tl.static_range(ROW_LINES):
-        value = tl.load(line(source, number, count), mask=inside)
-        is_coefficient = (number == A) | (number == B) | (number == K)
-        tl.store(line(copy, number, count), tl.where(is_coefficient, value * factor, value), mask=inside)
+def _copy_for_gradient(
+    source: tl.tensor, copy: tl.tensor, count: tl.tensor, inside: tl.tensor, a: tl.tensor, factor: tl.tensor
+) -> None:
+    """Copy what a gradient reads of a `RowTable`, with another `a`, and `b` and `k` times `factor`."""
+    tl.store(line(copy, MAXIMUM, count), tl.load(line(source, MAXIMUM, count), mask=inside), mask=inside)
+    tl.store(line(copy, LOG_SUM, count), tl.load(line(source, LOG_SUM, count), mask=inside), mask=inside)
+    tl.store(line(copy, A, count), a, mask=inside)
+    tl.store(line(copy, B, count), factor * tl.load(line(source, B, count), mask=inside), mask=inside)
+    tl.store(line(copy, K, count), factor * tl.load(line(source, K, count), mask=inside), mask=inside)
 
 
 @triton.jit
@@ -263,7 +266,8 @@ def top_k_gradient(
     entry = top_k_table + position
     loss = tl.load(line(entry, LOSS, count), mask=inside)
     upstream = tl.where(loss == loss, upstream_of(position, inside, grad_values, grad_values_stride, factor), loss)
-    _scale_gradient(table + position, scaled_table + position, count, inside, upstream * own_share)
+    a = upstream * own_share * tl.load(line(table + position, A, count), mask=inside)
+    _copy_for_gradient(table + position, scaled_table + position, count, inside, a, upstream * own_share)
     maximum = tl.load(line(entry, OTHERS_MAXIMUM, count), mask=inside)
     log_sum = tl.load(line(entry, OTHERS_LOG_SUM, count), mask=inside)
     slope = tl.load(line(entry, OTHERS_SLOPE, count), mask=inside)
@@ -279,7 +283,7 @@ def top_k_gradient(
     upstream = upstream[:, None]
     value = own_gradient(x, c == y, mass, table + position, count, inside, upstream * own_share, scale, NORMALIZE)
     value += upstream * tl.load(per_entry + place * count.to(tl.int64) + position[:, None], mask=exists)
-    tl.store(columns + at, tl.where(present, c, -1).to(tl.int32), mask=exists)
+    tl.store(columns + at, tl.where(present, c, -1), mask=exists)
     tl.store(values + at, through_cap(value, x, softcap), mask=exists)
 
 
@@ -348,12 +352,15 @@ def chosen_gradient(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`grad_values` has a line for each entry, one for the logsumexp, and one for the entropy unless that is None."""
+    """`grad_values` has a line for each entry, one for the logsumexp, and one for the entropy unless that is None.
+
+    A lone entry is written as a cross entropy's target is, so `columns` is then a checked target, and `values` is None.
+    """
     position, place, inside, exists, at = _tile(count, ENTRIES, ROWS, BLOCK)
     c = tl.load(entries + at, mask=exists, other=0)
     wanted, of_row = exists & (c != ignore_index), grad_values + position
-    k = tl.load(line(of_row, ENTRIES, count), mask=inside)
-    k -= tl.sum(tl.load(of_row[:, None] + place * count.to(tl.int64), mask=wanted, other=0.0), 1)
+    of_entries = tl.sum(tl.load(of_row[:, None] + place * count.to(tl.int64), mask=wanted, other=0.0), 1)
+    k = tl.load(line(of_row, ENTRIES, count), mask=inside) - of_entries
     maximum = tl.load(line(table + position, MAXIMUM, count), mask=inside)
     log_sum = tl.load(line(table + position, LOG_SUM, count), mask=inside)
     tilt = tl.zeros((ROWS,), tl.float32)
@@ -361,18 +368,22 @@ def chosen_gradient(
         tilt = -tl.load(line(of_row, ENTRIES + 1, count), mask=inside)
         k += tilt * tl.load(entropy + position, mask=inside)
         _store_extra(extra + position, count, inside, maximum, log_sum, 0.0, tilt * scale)
-    _scale_gradient(table + position, scaled_table + position, count, inside, k)
-    k *= tl.load(line(table + position, K, count), mask=inside)  # NaN in a row that is not sound
-
-    value = tl.zeros((ROWS, BLOCK), tl.float32)
-    for other in range(ENTRIES):  # Entries that name one class all get their sum, and in the same order.
-        is_same = c == tl.load(entries + position * ENTRIES + other, mask=inside, other=0)[:, None]
-        value += tl.where(is_same, column(of_row + other * count.to(tl.int64), inside), 0.0)
-    c -= first_class
-    present = wanted & (c >= 0) & (c < classes)
-    x = capped(tl.load(scores + position[:, None] * stride + c, mask=present, other=0.0).to(tl.float32), softcap)
-    log_p = (x - maximum[:, None]) * scale - log_sum[:, None]
-    p = tl.exp(log_p)
-    value += p * k[:, None] + times(p, tilt[:, None] * log_p)
-    tl.store(columns + at, tl.where(present, c, -1).to(tl.int32), mask=exists)
-    tl.store(values + at, through_cap(value * scale, x, softcap), mask=exists)
+    own_class = c - first_class
+    present = wanted & (own_class >= 0) & (own_class < classes)
+    if ENTRIES == 1:
+        _copy_for_gradient(table + position, scaled_table + position, count, inside, -of_entries, k)
+        tl.store(columns + at, tl.where(present, own_class, classes + wanted.to(tl.int64)), mask=exists)
+    else:
+        _copy_for_gradient(table + position, scaled_table + position, count, inside, 0.0, k)
+        k *= tl.load(line(table + position, K, count), mask=inside)  # NaN in a row that is not sound
+        value = tl.zeros((ROWS, BLOCK), tl.float32)
+        for other in range(ENTRIES):  # Entries that name one class all get their sum, and in the same order.
+            is_same = c == tl.load(entries + position * ENTRIES + other, mask=inside, other=0)[:, None]
+            value += tl.where(is_same, column(of_row + other * count.to(tl.int64), inside), 0.0)
+        x = tl.load(scores + position[:, None] * stride + own_class, mask=present, other=0.0)
+        x = capped(x.to(tl.float32), softcap)
+        log_p = (x - maximum[:, None]) * scale - log_sum[:, None]
+        p = tl.exp(log_p)
+        value += p * k[:, None] + times(p, tilt[:, None] * log_p)
+        tl.store(columns + at, tl.where(present, own_class, -1), mask=exists)
+        tl.store(values + at, through_cap(value * scale, x, softcap), mask=exists)

@@ -173,16 +173,18 @@ def _gradient(
     count, width = classes.shape
     scaled = torch.empty_like(rows.table.buffer)
     extra = None if extra_scale is None else scaled.new_empty(ExtraGradientTable.height, count)
-    columns, values = classes.new_empty(count, width, dtype=torch.int32), scaled.new_empty(count, width)
+    is_target = width == 1 and kernel is entries.chosen_gradient
+    columns, values = torch.empty_like(classes), None if is_target else scaled.new_empty(count, width)
     arguments.update(classes=scores.shape[1], entries=classes, table=rows.table.buffer)
     arguments.update(scaled_table=scaled, extra=extra, columns=columns, values=values)
     launch_entries(kernel, scores, width, arguments)
 
-    rows = RowStatistics(table=RowTable(scaled), checked_target=rows.checked_target)
+    rows = RowStatistics(table=RowTable(scaled), checked_target=columns if is_target else rows.checked_target)
     if extra is None or extra_scale is None:
         out = cuda.row_gradient(scores, rows, formula, GradOutput(), overwrite=overwrite)
     else:
         table = ExtraGradientTable(extra)
         out = cuda.extended_gradient(scores, rows, formula, table, extra_scale=extra_scale, overwrite=overwrite)
-    launch_entries(entries.put, out, width, {"entries": columns, "values": values})
+    if not is_target:
+        launch_entries(entries.put, out, width, {"entries": columns, "values": values})
     return out
