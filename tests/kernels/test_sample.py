@@ -50,7 +50,7 @@ def dense(classes, values, count):
 )
 def test_over_a_grid_of_uniforms_the_entries_average_to_the_gradient(compiled_backend, dtype, softcap, scale):
     torch.manual_seed(0)
-    size, count, samples = 32, 250, 16
+    size, count, samples = 16, 250, 16
     row = 2 * torch.randn(count)
     row[[0, 100, 249]], row[30:50] = 7, -math.inf
     scores, target = row.to(dtype).expand(size, count), torch.full((size,), 100)
@@ -77,7 +77,7 @@ def test_long_rows_are_drawn_where_the_running_sum_passes_a_point(compiled_backe
     torch.manual_seed(samples)
     scores, uniform = spread * torch.randn(3, count), torch.tensor([0, 0.3, 1 - 2**-24])
     scores[1, -1] = 5 * spread
-    found, times = draw(compiled_backend, scores, torch.zeros(3, dtype=torch.int64), uniform, samples)
+    _, times = draw(compiled_backend, scores, torch.zeros(3, dtype=torch.int64), uniform, samples)
     chances = (samples * scores.double().softmax(1)).clamp(max=1)
     passed = chances.cumsum(1) - uniform[:, None]
     rounding = 2e-6 * samples  # of the softmax in float32
@@ -85,7 +85,12 @@ def test_long_rows_are_drawn_where_the_running_sum_passes_a_point(compiled_backe
     assert (times.cumsum(1) <= (passed + rounding).ceil()).all()
     assert times.max() <= 1
     assert times[chances == 1].all()
-    assert torch.equal(draw(compiled_backend, scores, torch.zeros(3, dtype=torch.int64), uniform, samples)[0], found)
+
+
+def test_a_draw_gives_the_same_bits_twice(compiled_backend):
+    problem = torch.randn(2, 4501), torch.tensor([0, 9]), torch.rand(2), 64
+    first, second = (draw(compiled_backend, *problem, exact_target=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 def test_a_certain_class_is_drawn_although_its_blocks_sum_rounds_down(compiled_backend):

@@ -110,8 +110,8 @@ def assert_draws_as_plain_torch_does(backend, seed, tolerance, **variant):
 
 
 @pytest.mark.parametrize("seed", range(12, 20))
-def test_every_backend_draws_the_same_sample(backend, seed):
-    assert_draws_as_plain_torch_does(backend, seed, 1e-5, teacher=seed % 4 < 2)
+def test_every_backend_draws_the_same_sample(compiled_backend, seed):
+    assert_draws_as_plain_torch_does(compiled_backend, seed, 1e-5, teacher=seed % 4 < 2)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)

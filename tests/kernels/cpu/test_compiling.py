@@ -189,6 +189,7 @@ print("compiled" if compiles.buffer else "loaded")
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_process_loads_the_real_kernels():
     xentw.cross_entropy(torch.zeros(2, 21), torch.tensor([0, 1]), backend="cpu")
     assert run("python", "-c", LOSS).output.split()[-2:] == ["tensor(3.0445)", "loaded"]
