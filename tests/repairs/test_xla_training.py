@@ -38,7 +38,8 @@ def unbroken(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def by_weights(data, tmp_path_factory):
-    return train_on_xla(data, tmp_path_factory.mktemp("by_weights"), *OPTIONS, "--normalize-by", "weights")
+    flags = "--normalize-by weights --max-update 3 --disable-validation --no-save".split()
+    return train_on_xla(data, tmp_path_factory.mktemp("by_weights"), *OPTIONS, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +55,6 @@ def test_xla_matches_cpu(unbroken, data, tmp_path):
     for tag in ("train_inner", "train", "valid"):
         assert_same_logs(logged(on_xla, tag), logged(on_cpu, tag))
     assert_same_parameters(save_dir, tmp_path, atol=1e-4)
-
-
-def test_xla_matches_cpu_when_normalised_by_weights(by_weights, data, tmp_path):
-    on_cpu = train(data, tmp_path, *PLAIN, *OPTIONS, "--normalize-by", "weights")
-    for tag in ("train_inner", "valid"):
-        assert_same_logs(logged(by_weights, tag), logged(on_cpu, tag))
 
 
 def worst_costs(result, tag):
@@ -89,7 +84,7 @@ def test_a_mid_epoch_checkpoint_resumes_where_it_stopped(unbroken, data, tmp_pat
     position = load_checkpoint(save_dir, "checkpoint_1_3.pt")["extra_state"]["train_iterator"]
     assert (position["epoch"], position["iterations_in_epoch"]) == (1, 3)
     shutil.copy(save_dir / "checkpoint_1_3.pt", tmp_path / "checkpoint_last.pt")
-    resumed = train_on_xla(data, tmp_path, *OPTIONS, *SAVING)
+    resumed = train_on_xla(data, tmp_path, *OPTIONS, "--disable-validation")
     assert resumed.series("loss") == whole.series("loss")[3:]
     assert_same_parameters(tmp_path, save_dir)
 

@@ -58,9 +58,12 @@ def resume_stopping(command: ModuleType) -> Patches:
     """Keep the count of `--patience` through a resume, and train no further once a run has reached its limit."""
 
     def unless_finished(call: Call, cfg: DictConfig, trainer: Trainer) -> tuple[list[float | None], bool]:
+        patience = _patience()
+        # Without a best score, a count is that of an earlier job in this process.
+        without_gain = 0 if patience.get("best") is None else patience["num_runs"]
         if _has_made_its_updates(trainer):
             limit = "--max-update"
-        elif trainer.get_num_updates() > 0 and 0 < cfg.checkpoint.patience <= _patience().get("num_runs", 0):
+        elif trainer.get_num_updates() > 0 and 0 < cfg.checkpoint.patience <= without_gain:
             limit = "--patience"
         else:
             return call()
