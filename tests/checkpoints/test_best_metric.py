@@ -89,11 +89,10 @@ def test_the_metric_is_checked_on_xla(data, tmp_path):
     assert "Add --report-accuracy" in train(data, tmp_path, *flags, check=False).output
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("named", "metric", "is_maximized"),
     [
-        (None, "nll_loss", False),
+        pytest.param(None, "nll_loss", False, marks=pytest.mark.host),
         pytest.param("accuracy", "accuracy", True, marks=pytest.mark.slow),
     ],
 )

@@ -43,7 +43,6 @@ def test_a_masked_class_stays_masked_under_the_cap():
     assert capped.tolist() == pytest.approx([3 * math.tanh(1 / 3) / 2, -math.inf])
 
 
-@pytest.mark.host
 def test_a_loaded_model_applies_it_once(translator, data):
     _, path = translator
     tokens = torch.tensor([[4, 5, 6, 2]])

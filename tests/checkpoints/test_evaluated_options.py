@@ -87,7 +87,6 @@ def test_every_option_that_the_installed_fairseq_evaluates_is_checked():
             check_options({name: "len('a')"})
 
 
-@pytest.mark.host
 def test_generating_from_a_checkpoint_with_code_in_its_layers_runs_none(data, tmp_path):
     layers = "--encoder-layers [(8,3)]*2 --decoder-layers [(8,3)] --encoder-embed-dim 8 --decoder-embed-dim 8".split()
     train(

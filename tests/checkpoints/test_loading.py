@@ -19,12 +19,11 @@ from tests.support.released_runs import released_checkpoint
 from tests.support.training import COMMON
 from xentw.checkpoints.loading import read_checkpoint, read_plain
 
-pytestmark = pytest.mark.host
-
 READERS = [read_checkpoint, checkpoint_utils.load_checkpoint_to_cpu, checkpoint_utils.load_ema_from_checkpoint]
 
 
 @pytest.mark.parametrize("read", READERS)
+@pytest.mark.host
 def test_weights_only_is_on_whatever_torchs_default(tmp_path, monkeypatch, read):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the default of torch 2.4 and 2.5
     torch.save({"model": Fraction(1, 2)}, tmp_path / "c.pt")
@@ -47,6 +46,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.host
 def test_a_config_that_was_saved_as_an_omegaconf_object_loads(tmp_path, is_zip):
     def save(state):
         with omegaconf_no_object_check():
@@ -66,6 +66,7 @@ def test_a_config_that_was_saved_as_an_omegaconf_object_loads(tmp_path, is_zip):
         read_checkpoint(tmp_path / "c.pt")
 
 
+@pytest.mark.host
 def test_a_dictionary_and_the_meters_of_early_fairseq_load(tmp_path):
     dictionary, meter = Dictionary(), AverageMeter()
     dictionary.add_symbol("A")

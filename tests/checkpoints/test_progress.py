@@ -13,7 +13,6 @@ PLATEAU += "--lr-shrink 0.5 --max-epoch 6".split()
 PATIENT = "--batch-size 64 --lr 0 --patience 2 --max-epoch 9".split()  # The first score is never beaten.
 
 
-@pytest.mark.host
 def test_the_plateau_schedule_resumes(data, tmp_path):
     whole = train(data, tmp_path / "whole", *PLATEAU, criterion=STOCK)
     assert len(set(whole.series("lr"))) > 1
@@ -30,7 +29,6 @@ def spent(data, tmp_path_factory):
     return train(data, save_dir, *PATIENT, criterion=STOCK), save_dir
 
 
-@pytest.mark.host
 def test_patience_is_counted_through_a_resume_and_stays_spent(spent, data, tmp_path):
     resumed, save_dir = spent
     assert resumed.series("num_updates") == [3]

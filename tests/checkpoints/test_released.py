@@ -27,8 +27,6 @@ from xentw.checkpoints.dictionaries import dictionary_digests
 from xentw.checkpoints.format import Record
 from xentw.checkpoints.loading import read_checkpoint, read_plain
 
-pytestmark = pytest.mark.host
-
 RUNS = [(version, name) for version, names in NAMES.items() for name in names]
 UPGRADE_STEPS = {("v1", "weighted"): ["--class-counts", "dictionary"], ("v2", "distilled"): ["--teacher-data", "data"]}
 
@@ -53,6 +51,7 @@ def resume(folder, version, name, *flags, host=HOST, check=True):
 
 @pytest.mark.parametrize("host", [HOST, OTHER_HOST])
 @pytest.mark.parametrize(("version", "name"), RUNS)
+@pytest.mark.host
 def test_it_opens_whole(layout, monkeypatch, version, name, host):
     monkeypatch.chdir(layout)
     path = released_checkpoint(version, name, host)
@@ -78,7 +77,10 @@ def test_it_opens_whole(layout, monkeypatch, version, name, host):
     ("version", "name"),
     [
         pytest.param(
-            *each, marks=() if each in [("v1", "weighted"), ("v2", "plain"), ("v3", "rdrop")] else pytest.mark.slow
+            *each,
+            marks=pytest.mark.host
+            if each in [("v1", "weighted"), ("v2", "plain"), ("v3", "rdrop")]
+            else pytest.mark.slow,
         )
         for each in RUNS
     ],
@@ -115,6 +117,7 @@ def test_flags_that_did_nothing_in_a_stored_run_are_turned_off():
     assert (criterion["smoothing_prior"], criterion["class_counts"]) == (None, "data")
 
 
+@pytest.mark.host
 def test_the_other_fairseqs_transformer_resumes_with_its_optimizer(folder):
     """The two order their batches differently, so this run stands still, and must end as the checkpoint was."""
     frozen = {"lr": 0.0, "betas": (1 - 1e-12, 1 - 1e-12)}
@@ -143,6 +146,7 @@ def test_the_other_fairseqs_transformer_is_fine_tuned_generates_and_teaches(fold
     assert run("fairseq-train", *arguments, *teaching, cwd=folder).series("num_updates") == [1]
 
 
+@pytest.mark.host
 def test_a_stored_hydra_config_may_list_retired_flags():
     stored = read_plain(released_checkpoint("v2", "classifier"))["cfg"]["criterion"]
     cfg = OmegaConf.create({"criterion": {**stored, "class_counts": "data", "corpus_weights": None}})

@@ -29,7 +29,6 @@ def best_of(save_dir):
     return load_checkpoint(save_dir, "checkpoint_best.pt")["extra_state"]["best"]
 
 
-@pytest.mark.host
 def test_stock_to_ours_and_back_equals_the_unbroken_run(stock, data, tmp_path):
     whole, save_dir = stock
     shutil.copy(save_dir / "checkpoint_1_5.pt", tmp_path / "checkpoint_last.pt")
@@ -136,7 +135,7 @@ def test_changed_weights_are_named_on_a_resume_but_not_in_fine_tuning(data, tmp_
 @pytest.mark.parametrize(
     ("flag", "what"),
     [
-        pytest.param("--class-weights", "class weights or smoothing prior", marks=pytest.mark.host),
+        ("--class-weights", "class weights or smoothing prior"),
         pytest.param("--corpus-weights", "corpus weights", marks=pytest.mark.slow),
     ],
 )

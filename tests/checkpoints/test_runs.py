@@ -8,8 +8,6 @@ from fairseq import tasks
 from tests.support.corpora import TASKS, configure, data_of, write_corpora
 from xentw.checkpoints.runs import Run
 
-pytestmark = pytest.mark.host
-
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):

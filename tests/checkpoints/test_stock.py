@@ -9,7 +9,6 @@ from argparse import Namespace
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-import fairseq
 import pytest
 import torch
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
@@ -27,20 +26,13 @@ ALONE = """
 import json, sys
 sys.modules["xentw"] = None
 from fairseq_cli import train, validate
-{workaround}
 for command, arguments in zip((validate, train), json.loads(sys.argv[1])):
     sys.argv[1:] = arguments
     command.cli_main()
 """
-# fairseq 0.12.2 validates no transformer at all on a current torch.
-NO_FAST_PATH = """
-from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
-TransformerEncoderLayerBase.can_use_fastpath = property(lambda layer: False, lambda layer, value: None)
-"""
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_fairseq_alone_validates_and_resumes_the_copy(data, tmp_path, capsys):
     data = shutil.copytree(data, tmp_path / "data")
     (data / "train.weights").write_text("2\n" * 64)
@@ -60,9 +52,8 @@ def test_fairseq_alone_validates_and_resumes_the_copy(data, tmp_path, capsys):
     validation = [data, "--path", copy, *"--task translation --cpu --batch-size 12 --log-format json".split()]
     validation += ["--num-workers", 0, "--required-batch-size-multiple", 1]
     commands = [validation, train_arguments(data, copy.parent, "--max-update", 4, criterion=STOCK)]
-    script = ALONE.format(workaround=NO_FAST_PATH if fairseq.__version__ == "0.12.2" else "")
     arguments = json.dumps([list(map(str, command)) for command in commands])
-    alone = run("python", "-c", script, arguments, env={"XENTW_AUTOLOAD": 0})
+    alone = run("python", "-c", ALONE, arguments, env={"XENTW_AUTOLOAD": 0})
     nll = alone.series("valid_nll_loss", "valid")[0]
     assert [nll] == pytest.approx(trained.series("valid_nll_loss", "valid"), abs=0.0011)
     assert alone.series("num_updates") == [4]

@@ -70,7 +70,7 @@ def test_no_checkpoint_is_lost_and_the_run_resumes(data, unbroken, halfway, faul
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("checkpoint_1_6.pt", marks=pytest.mark.host),
+        "checkpoint_1_6.pt",
         pytest.param("checkpoint_best.pt", marks=pytest.mark.slow),
     ],
 )

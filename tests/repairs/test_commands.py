@@ -60,7 +60,6 @@ def test_resuming_equals_the_unbroken_run(unbroken, data, tmp_path, checkpoint, 
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_generate_translates_every_sentence_with_and_without_xentw(unbroken, data):
     _, save_dir = unbroken
     with_xentw = translations(run("fairseq-generate", *generation(data, save_dir)))

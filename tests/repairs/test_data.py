@@ -11,8 +11,6 @@ from tests.support.comparing import assert_same_parameters, logged
 from tests.support.ranks import call_in_fork
 from tests.support.training import STOCK, TRANSFORMER, train
 
-pytestmark = pytest.mark.host
-
 MASKED_LM = "--task masked_lm --sample-break-mode eos --mask-prob 0.5".split()
 ROBERTA = "--arch roberta --encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 32".split()
 ROBERTA += "--encoder-attention-heads 2".split()
@@ -48,6 +46,7 @@ def _read_in_every_way(data):
     }
 
 
+@pytest.mark.host
 def test_each_epoch_has_new_masks_as_with_no_workers(monolingual_data):
     read = call_in_fork(_read_in_every_way, monolingual_data)
     assert read["workers"] == read["none"]
@@ -92,6 +91,7 @@ def test_mbart_trains_and_generates(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.host
 def test_denoising_trains(monolingual_data, tmp_path):
     task = "--task denoising --tokens-per-sample 16 --sample-break-mode eos --mask 0.3 --replace-length 1 --rotate 0"
     model = [*TRANSFORMER, "--arch", "bart_base", "--max-source-positions", 32]

@@ -109,7 +109,6 @@ def test_uneven_ranks_give_the_whole_batchs_mean_gradient_and_bits():
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_a_job_whose_rank_was_killed_resumes_to_the_unbroken_result(data, tmp_path):
     flags = [*OPTIONS, "--dropout", 0.1, "--batch-size", 5, "--save-interval-updates", 3, "--no-epoch-checkpoints"]
     broken, whole = tmp_path / "broken", tmp_path / "whole"

@@ -5,7 +5,6 @@ import pytest
 from tests.support.training import STOCK, train
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     "flags", [["--fuse-projection", "on"], pytest.param(["--criterion", STOCK], marks=pytest.mark.slow)]
 )

@@ -24,7 +24,6 @@ def test_with_the_hook_nothing_is_left_to_import(tmp_path, monkeypatch, spelling
 
 
 @pytest.mark.slow
-@pytest.mark.host
 def test_the_bare_name_without_the_hook(data, tmp_path):
     # A wheel puts xentw beside fairseq, which is where fairseq looks. This editable install does not, so lay that out.
     site = tmp_path / "site"

@@ -48,7 +48,6 @@ def test_the_task_and_the_criterion_are_the_checkpoints_and_take_their_flags(wei
     assert SWITCH not in result.output
 
 
-@pytest.mark.host
 def test_a_stock_checkpoint_is_scored_by_bands_with_its_own_smoothing(stock, data):
     in_training, checkpoint = stock
     flags = ["--criterion", CRITERION, "--report-frequency-bands", "--smoothing-convention", "fairseq"]
