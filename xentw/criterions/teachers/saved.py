@@ -60,6 +60,7 @@ class _Lookup:
         log_probs[kept] = top.log_probs
         entries = {"classes": classes, "log_probs": log_probs}
         if self.reader.manifest.has_exact_rest:
+            assert top.log_rest is not None
             entries["log_rest"] = torch.full(kept.shape, -math.inf, dtype=torch.float64)
             entries["log_rest"][kept] = top.log_rest
         others = {name: value for name, value in sample.items() if name != UTTERANCES}
