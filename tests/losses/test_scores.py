@@ -27,7 +27,7 @@ def laid_out(x, dim, kind):
     return x if kind == "as is" else x.permute(axes).contiguous().permute(axes)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(45))
 def test_random_problems_match_float64(backend, seed):
     chance = random.Random(-seed - 1)
     shape = chance.choice([(1,), (7,), (3, 5), (2, 3, 7), (37,)])

@@ -48,7 +48,9 @@ RECORDERS = {
 
 @pytest.mark.host
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["every option", "spatial", "fused", "fused, none", "rdrop, fused"])
+@pytest.mark.parametrize(
+    "name", ["every option", "spatial", "fused", "fused, none", "rdrop, fused", "token scores, fused"]
+)
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_a_recorded_loss_has_its_values_and_gradients(recorder, name):
     function = positional(FAMILY[name])
@@ -175,12 +177,12 @@ def test_a_fake_gpu_runs_no_trial(monkeypatch):
         assert xentw.cross_entropy(logits, target).device.type == "cuda"
 
 
-@pytest.mark.parametrize("name", ["every option", "fused", "distillation"])
+@pytest.mark.parametrize("name", ["every option", "fused", "distillation", "token scores, fused", "top k"])
 def test_torch_func_forward_mode_and_batched_gradients(name):
     tensors = inputs(3)
 
     def loss(logits):
-        return FAMILY[name](SimpleNamespace(**vars(tensors) | {"logits": logits}))
+        return FAMILY[name](SimpleNamespace(**vars(tensors) | {"logits": logits})).sum()
 
     logits = tensors.logits.detach()
     expected = results(FAMILY[name], tensors)[1] / 3

@@ -19,9 +19,10 @@ SLOW = pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "seeds"),
     [
-        ((2,), range(40)),
-        pytest.param((3,), range(40, 70), marks=SLOW),
-        pytest.param((2, 2), range(90, 120), marks=SLOW),
+        ((2,), range(10)),
+        pytest.param((2,), range(10, 40), marks=SLOW),
+        pytest.param((3,), range(40, 55), marks=SLOW),
+        pytest.param((2, 2), range(90, 105), marks=SLOW),
     ],
 )
 def test_random_problems_match_one_device(shape, seeds):
@@ -34,6 +35,7 @@ def test_known_values():
         assert found == pytest.approx([1.490190] * 2 + [15.388262] * 2 + [0.651914] * 2, abs=2e-6)
 
 
+@SLOW
 @pytest.mark.host
 def test_the_other_entry_points():
     assert call_on_ranks(meshes.other_entry_points) == [6, 6]

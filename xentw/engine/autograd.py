@@ -49,7 +49,9 @@ class KernelLoss(torch.autograd.Function):
         if ctx.has_run_backward and objective.call.plan != "sample":  # The first one overwrote the logits or the sums.
             carried = []
         ctx.has_run_backward = True
-        return None, None, *backward_pass(objective, sides, statistics, carried, upstream, reciprocal)
+        # Compiled autograd would follow the pass into the kernels, which read raw memory.
+        run = torch.compiler.disable(backward_pass) if torch.compiler.is_compiling() else backward_pass
+        return None, None, *run(objective, sides, statistics, carried, upstream, reciprocal)
 
 
 def forward_pass(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -107,9 +107,10 @@ class Side:
     wants_bias: bool = False
 
 
-class SideGradients(NamedTuple):
+@dataclass
+class SideGradients:
     """The gradients of a side's tensors, or None where none is wanted."""
 
-    rows: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
+    rows: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xentw._compat.torch import is_traced
+from xentw._compat.torch import detached, is_traced
 from xentw.engine import operators, reference
 from xentw.engine.arranging import arrange, tensors_of
 from xentw.engine.autograd import KernelLoss
@@ -44,6 +44,8 @@ def run(call: Call, sides: list[Side]) -> tuple[Tensor, LossOutput | None]:
             reference.evaluate(call, sides) if route is Route.REFERENCE else _weighted_by_autograd(call, sides, route)
         )
         loss = output.loss
+        if call.details:
+            output = with_details(output, loss, detached)
         if call.may_read_values:
             check_values(call, loss)
     else:

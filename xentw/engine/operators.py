@@ -146,7 +146,7 @@ def _loss_shapes(*arguments: object) -> tuple[Tensor, ...]:
     if plan == "sample":
         results |= zip(_CARRIED_NAMES, sample.new_sample(call), strict=False)
     elif plan == "accumulate":
-        sums = [total for totals in accumulate.new_sums(call, sides, torch.empty) for total in totals]
+        sums = accumulate.flattened(accumulate.new_sums(call, sides, torch.empty))
         results |= zip(_CARRIED_NAMES, sums, strict=False)
     return _padded(RESULT_NAMES, results, call.target)
 

@@ -43,7 +43,7 @@ def choose_route(call: Call, sides: list[Side]) -> Route:
     else:
         choose_kernels(call, sides)
         call.may_keep = True
-        call.may_wait = call.is_fused and can_wait_for(device)
+        call.may_wait = call.is_fused and not call.may_read_values and can_wait_for(device)
         if call.backend != "reference" or call.is_fused or call.is_spread:
             route = Route.KERNELS
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from xentw._compat.torch import ExactBuffers, detached, is_traced
+from xentw._compat.torch import ExactBuffers, is_traced
 from xentw.engine import entry
 from xentw.engine.arranging import check_options
 from xentw.engine.call import Call, Comparison
 from xentw.engine.options import Convention, InputKind, Options, Reduction
-from xentw.engine.outcome import LossOutput, with_details
+from xentw.engine.outcome import LossOutput
 from xentw.engine.sources import Projection, Second
 from xentw.engine.values import check_class_values
 from xentw.kernels.choice import BackendName
@@ -174,9 +174,9 @@ def evaluate_terms(
     call = _call_of(module, target, position_weight, denominator, module.dim)
     call.predict, call.entropy, call.comparison = predict, entropy, comparison
     call.details = True
-    loss, output = entry.evaluate(call, scores, second)
+    _, output = entry.evaluate(call, scores, second)
     assert output is not None
-    return with_details(output, loss, detached)
+    return output
 
 
 def describe(

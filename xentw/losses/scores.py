@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xentw._compat.torch import needs_plain_torch
 from xentw.engine.call import Call
 from xentw.engine.entry import evaluate, holds_dtensor
 from xentw.engine.projection.top_k import likeliest
@@ -73,9 +74,10 @@ def token_scores(
         recompute=recompute,
     )
     lines, _ = evaluate(call, input)
-    # One split has one `cat` for its backward pass. Unlike those of `split`, its parts may be changed in place.
+    # The backward pass of a split is one `cat`. The unsafe one lets the caller change its parts, but `vmap` lacks it.
+    split = torch.split_with_sizes if needs_plain_torch() else torch.unsafe_split_with_sizes
     others = [1, 1] if entropy else [1]
-    log_probs, logsumexp, *entropies = torch.unsafe_split_with_sizes(lines, [lines.shape[0] - len(others), *others])
+    log_probs, logsumexp, *entropies = split(lines, [lines.shape[0] - len(others), *others])
     found = entropies[0].reshape(call.positions) if entropy else None
     return TokenScores(log_probs.T.reshape(classes.shape), found, logsumexp.reshape(call.positions))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xentw._compat.torch import detached
+from xentw._compat.torch import detached, needs_plain_torch
 from xentw.checks import check_number
 from xentw.engine.call import Call
 from xentw.engine.entry import evaluate
@@ -52,9 +52,10 @@ def label_smoothed_nll_loss(
     loss, output = evaluate(call, lprobs)
     assert output is not None
     nll = output.nll
-    if lprobs.requires_grad and type(nll) is not Tensor:  # a DTensor, which cannot be indexed by class
+    wants_gradient = lprobs.requires_grad or needs_plain_torch()  # An exported graph may be asked for one later.
+    if wants_gradient and (type(nll) is not Tensor or target.is_floating_point()):  # Neither can be indexed by class.
         nll = cross_entropy(lprobs, target, ignore_index=ignore_index, reduction="none", dim=-1, input_kind="log_probs")
-    elif lprobs.requires_grad and not nll.requires_grad:
+    elif wants_gradient:
         nll = _with_a_gradient(nll, lprobs, target.long(), ignore_index)
     if reduce:
         return loss, nll.sum()
@@ -64,7 +65,7 @@ def label_smoothed_nll_loss(
 
 
 def _with_a_gradient(nll: Tensor, lprobs: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
-    """The kernels' nll has none. Its zeros and its NaNs stay."""
+    """The engine's nll has none. Its zeros and its NaNs stay."""
     picked = lprobs.gather(-1, target.clamp(0, lprobs.shape[-1] - 1)[..., None])[..., 0]
     is_scored = nll == nll
     if ignore_index is not None:

@@ -29,6 +29,10 @@ def new_sums(call: Call, sides: list[Side], empty: Callable[..., Tensor] = alloc
     return sums
 
 
+def flattened(sums: list[SideGradients]) -> FlatTensors:
+    return [total for totals in sums for total in (totals.rows, totals.weight, totals.bias)]
+
+
 def add_chunk(
     call: Call,
     sums: list[SideGradients],

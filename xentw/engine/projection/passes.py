@@ -74,8 +74,8 @@ def backward(
         gradients = _backward_by_blocks(objective, sides, statistics, grad_output)
 
     flat: list[Tensor | None] = []
-    for side, (rows, weight, bias) in zip(sides, gradients, strict=True):
-        flat += [None if rows is None else in_callers_rows(rows, call, side), weight, bias]
+    for side, totals in zip(sides, gradients, strict=True):
+        flat += [None if totals.rows is None else in_callers_rows(totals.rows, call, side), totals.weight, totals.bias]
     return flat
 
 
@@ -115,7 +115,7 @@ def _accumulate(
         parts.append(statistics)
         ignored = _ignored(call, sides, statistics)
         accumulate.add_chunk(call, sums, heads, gradients, rows, ignored, is_first=span.start == 0)
-    return _joined(parts) if known is None else known, [total for totals in sums for total in totals]
+    return _joined(parts) if known is None else known, accumulate.flattened(sums)
 
 
 def _backward_from_logits(
@@ -131,13 +131,17 @@ def _backward_from_logits(
         block, _ = _all_logits(call, sides)
     of_scores = objective.gradients(block, statistics, grad_output)
 
-    trained, gradients = sides[: len(of_scores)], _new_gradients(call, sides, is_summed=False)
-    ignored, hidden = _ignored(call, sides, statistics), []
+    trained, gradients = sides[: len(of_scores)], _new_head_gradients(call, sides)
+    ignored = _ignored(call, sides, statistics)
+    hidden = []
     for side in trained:
         hidden.append(hidden_states(side, call.kept, ignored) if side.wants_weight else side.rows)
     _write_heads(call, gradients, of_scores, hidden, None)
-    del hidden
-    _write_rows(gradients, of_scores, _with_heads(call, trained), None)
+    del hidden  # before the rows' own gradients are made
+    for side, gradient, totals in zip(trained, of_scores, gradients, strict=False):
+        if side.wants_rows:
+            totals.rows = allocate((call.projected, side.rows.shape[1]), side.rows.dtype, gradient.device)
+            _write_rows(totals.rows, gradient, with_head(side), None)
     return gradients
 
 
@@ -147,7 +151,11 @@ def _backward_by_blocks(
     call = objective.call
     step = classes_in_a_block(call, sides)
     first, second = _new_buffers(call, sides, call.projected, step)
-    gradients = _new_gradients(call, sides, is_summed=step < call.classes)
+    gradients = _new_head_gradients(call, sides)
+    for side, totals in zip(sides, gradients, strict=True):
+        if side.wants_rows:  # That of hidden states is summed over the blocks, in float32.
+            dtype = call.loss_dtype if side.weight is not None and step < call.classes else side.rows.dtype
+            totals.rows = allocate((call.projected, side.rows.shape[1]), dtype, first.device)
     # Hidden states are gathered once. Logits are gathered a block at a time, since they are as large as all blocks.
     ignored = _ignored(call, sides, statistics)
     hidden = [side.rows if side.weight is None else hidden_states(side, call.kept, ignored) for side in sides]
@@ -162,7 +170,9 @@ def _backward_by_blocks(
         block = Block(*scores, rows=call.kept, first_class=start, is_ours=True)
         of_scores = objective.gradients(block, statistics, grad_output)
         _write_heads(call, gradients, of_scores, hidden, classes)
-        _write_rows(gradients, of_scores, heads, classes)
+        for number, totals in enumerate(gradients):
+            if totals.rows is not None:
+                _write_rows(totals.rows, of_scores[number], heads[number], classes)
         del heads, scores, block, of_scores  # before the next ones are made
     return gradients
 
@@ -207,20 +217,16 @@ def _new_buffers(call: Call, sides: list[Side], rows: int, classes: int) -> tupl
     return first, new_buffer(sides[1], rows, min(classes, call.compared_classes))
 
 
-def _new_gradients(call: Call, sides: list[Side], *, is_summed: bool) -> list[SideGradients]:
-    """Room for the gradients, of the kept rows only. That of hidden states is float32 if it is summed over blocks."""
-    device, gradients = call.target.device, []
+def _new_head_gradients(call: Call, sides: list[Side]) -> list[SideGradients]:
+    """Room for the gradients of the weights and the biases. A shared head's are the first side's."""
+    gradients = []
     for side in sides:
-        rows = weight = bias = None
-        if side.wants_rows:
-            dtype = arithmetic_dtype(side.dtype) if is_summed and side.weight is not None else side.rows.dtype
-            rows = allocate((call.projected, side.rows.shape[1]), dtype, device)
-        owns_head = side is sides[0] or not call.shares_head
+        totals, owns_head = SideGradients(), side is sides[0] or not call.shares_head
         if owns_head and side.weight is not None and side.wants_weight:
-            weight = allocate(side.weight.shape, side.weight.dtype, device)
+            totals.weight = allocate(side.weight.shape, side.weight.dtype, side.weight.device)
         if owns_head and side.bias is not None and side.wants_bias:
-            bias = allocate(side.bias.shape, side.bias.dtype, device)
-        gradients.append(SideGradients(rows, weight, bias))
+            totals.bias = allocate(side.bias.shape, side.bias.dtype, side.bias.device)
+        gradients.append(totals)
     return gradients
 
 
@@ -237,7 +243,7 @@ def _write_heads(
     """Write a block's part of the weights' and the biases' gradients. A shared head gets that of both sides."""
     for number in range(1 if call.shares_head else len(of_scores)):
         own = slice(None) if call.shares_head else slice(number, number + 1)
-        _, weight, bias = gradients[number]
+        weight, bias = gradients[number].weight, gradients[number].bias
         if weight is not None:
             _write_weight(weight if classes is None else weight[classes], of_scores[own], hidden[own])
         if bias is not None:
@@ -259,15 +265,12 @@ def _write_weight(out: Tensor, of_scores: list[Tensor], hidden: list[Tensor]) ->
         out[slab] = total
 
 
-def _write_rows(
-    gradients: list[SideGradients], of_scores: list[Tensor], heads: list[Side], classes: slice | None
-) -> None:
+def _write_rows(total: Tensor, of_scores: Tensor, head: Side, classes: slice | None) -> None:
     """Add a block's part to the gradient of hidden states, or write it into that of logits."""
-    for totals, gradient, head in zip(gradients, of_scores, heads, strict=False):
-        if totals.rows is not None and head.weight is not None:
-            into_hidden(gradient, head.weight, totals.rows, add=classes is not None and classes.start > 0)
-        elif totals.rows is not None:
-            totals.rows[:, classes or slice(None)] = gradient
+    if head.weight is None:
+        total[:, classes or slice(None)] = of_scores
+    else:
+        into_hidden(of_scores, head.weight, total, add=classes is not None and classes.start > 0)
 
 
 def _of_rows(statistics: Statistics, grad_output: GradOutput, rows: Rows) -> tuple[Statistics, GradOutput]:
