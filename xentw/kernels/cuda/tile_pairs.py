@@ -218,9 +218,8 @@ def gradients(
     u_at = place(group, position, c, group_stride, stride, VECTOR, PLANAR)
     u = capped(load_block(scores + u_at, kept, c, classes, True, VECTOR), softcap)
     v_at = place(group, position, c, second_group_stride, second_stride, VECTOR, PLANAR)
-    v = capped(
-        load_block(second + v_at, kept, c, classes if compared is None else compared, True, VECTOR), second_softcap
-    )
+    v = load_block(second + v_at, kept, c, classes if compared is None else compared, True, VECTOR)
+    v = capped(v, second_softcap) if second_table is None else capped(v, softcap)  # One cap takes fewer registers.
     log2_s = log2_softmax(u, line(entry, FIRST_MAXIMUM, count), line(entry, FIRST_LOG_SUM, count), inside, pair_scale)
     log2_t = log2_softmax(v, line(entry, SECOND_MAXIMUM, count), line(entry, SECOND_LOG_SUM, count), inside, pair_scale)
     s, t = tl.exp2(log2_s), tl.exp2(log2_t)
