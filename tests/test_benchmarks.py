@@ -41,6 +41,8 @@ def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
     save("loss 4096x32768", {"stock": 9, "xentw": 9})  # replaced by the next
     save("loss 4096x32768", {"stock": 2, "xentw": 0.5, "limit: a copy": 0.4})
     save("sizes 32x28", {"peer": 0.00003, "xentw": 0.00002})
+    save("fused 8x9x4", {"stock": 4} | dict.fromkeys(script("publish").GAINS, 2) | {"xentw": 1})
+    save("jsd 8x9x4", {"plain torch": 6, "`torch.compile`": 3, "xentw": 2, "limit: 4 bare matmuls": 1})
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")
     save("loss 4096x32768", {"stock": 8, "xentw": 0.5})
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE")
@@ -50,16 +52,18 @@ def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
         output.with_name("gpu.json"), "tests", [{"name": "passed", "n": 7}], columns={"name": "", "n": "tests"}
     )
     markers = ["table library: loss 4096x32768", "sizes library: sizes", "table library: other", "headline", "all gpu"]
+    markers += ["gains", "objectives", "hardware"]
     readme = tmp_path / "README.md"
     readme.write_text("".join(f"prose\n<!-- {marker} -->\nstale\n<!-- end -->\n" for marker in markers))
 
     texts = script("publish").published(tmp_path)
     assert {
         "| xentw | 500 | 4.00 | 16.00 | 50 |",
-        "xentw takes 1.25 times as long as the limit.",
+        "| 8 x 9 x 4 | 4000 | 2.00 | 2.00 | 4.00 | 2.00 | 2.00 | 2.00 | 2.00 | 400 and 100 |",
+        "| the same, Jensen-Shannon | 6000 | 2.00 | 3.00 | 6.00 | 600 and 200 |",
         "From `python scripts/benchmarks/library.py loss` and"
-        " `THP_MEM_ALLOC_ENABLE=0 python scripts/benchmarks/library.py loss`,"
-        " on an abacus, with torch 2.4.",
+        " `THP_MEM_ALLOC_ENABLE=0 python scripts/benchmarks/library.py loss`.",
+        "Measured on an abacus, with torch 2.4.",
         "| 32 x 28 | 0.03 | 1.50 |",
         "Not measured.",
         r"| a peer |  |  |  | Error: a \| b \<c> |",
@@ -68,7 +72,7 @@ def test_results_become_tables_and_a_chart(script, tmp_path, monkeypatch):
         "| passed | 7 |",
         "| the loss, 4096 rows x 32768 classes | 4.0 times (16.0 without huge pages) | 200 and 50 MiB |",
     } <= set(texts[readme].splitlines())
-    assert texts[readme].count("prose") == 5
+    assert texts[readme].count("prose") == len(markers)
     assert "stale" not in texts[readme]
     script("publish").draw_chart(tmp_path)
     assert ">4.0x<" in (tmp_path / "docs/speed.svg").read_text()
@@ -158,7 +162,9 @@ def test_the_benchmark_runs(tmp_path):
             "xentw, not fused",
             "xentw",
             "xentw, `recompute=True`",
+            "xentw, 64 samples",
             "limit: 3 bare matmuls",
+            "limit: one bare matmul",
         ],
         "sampled_flat 16x40x8": ["xentw", "xentw, 64 samples", "limit: one bare matmul"],
         "sampled_confident 16x40x8": ["xentw", "xentw, 64 samples", "limit: one bare matmul"],

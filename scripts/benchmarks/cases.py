@@ -131,10 +131,13 @@ def fused(setting: Setting) -> Case:
         "xentw, not fused": not_fused,
         "xentw": _fused_loss(head, labels, setting),
         "xentw, `recompute=True`": _fused_loss(head, labels, setting, recompute=True),
+        SAMPLED: _fused_loss(head, labels, setting, gradient_samples=SAMPLES),
     }
     steps = with_backward(losses, head.hidden, head.weight)
+    steps |= bare_matmuls(head, labels, forward=1, backward=1)
+    steps |= bare_matmuls(head, labels, forward=1, backward=0)
     return Case(
-        steps=steps | bare_matmuls(head, labels, forward=1, backward=1),
+        steps=steps,
         reference=lambda: torch.autograd.grad(plain(), (head.hidden, head.weight)),
     )
 
@@ -270,11 +273,9 @@ def saved_teacher(setting: Setting) -> Case:
         return _distilled(student, xentw.TopK(classes, log_probs), labels, setting, **options)
 
     leaves = student.hidden, student.weight
-    others = {
-        SAMPLED: lambda: ours(gradient_samples=SAMPLES),
-        "limit: the fused loss with no teacher": _fused_loss(student, labels, setting),
-    }
-    return _beside_plain_torch(plain, ours, setting, *leaves, others=with_backward(others, *leaves))
+    others = with_backward({SAMPLED: lambda: ours(gradient_samples=SAMPLES)}, *leaves)
+    others |= bare_matmuls(student, labels, forward=1, backward=1)
+    return _beside_plain_torch(plain, ours, setting, *leaves, others=others)
 
 
 def token_scores(setting: Setting) -> Case:

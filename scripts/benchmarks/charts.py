@@ -7,11 +7,11 @@ _OTHERS = "#999999"
 
 
 def speed_chart(panels: dict[str, dict[str, float]], caption: str) -> Figure:
-    """A panel for each title, on its own scale, with a bar for each speed-up. Only xentw's are coloured."""
+    """A panel for each title, with a bar for each speed-up. Only xentw's are coloured."""
     most_bars = max(len(speed_ups) for speed_ups in panels.values())
-    figure = Figure(figsize=(4.4 * len(panels), 1 + 0.35 * most_bars), layout="constrained")
+    figure = Figure(figsize=(2 + 2.8 * len(panels), 1 + 0.35 * most_bars), layout="constrained")
     for axes, (title, speed_ups) in zip(
-        figure.subplots(1, len(panels), squeeze=False).flat, panels.items(), strict=True
+        figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False).flat, panels.items(), strict=True
     ):
         colours = [_OURS if name.startswith("xentw") else _OTHERS for name in speed_ups]
         bars = axes.barh(list(speed_ups), list(speed_ups.values()), color=colours)

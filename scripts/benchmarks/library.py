@@ -14,12 +14,12 @@ from results import save, use_huge_pages
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-HEAD = "4096x32768x512"  # rows x classes x width
+HEAD = "2048x18728x256"  # rows x classes x width
 SHAPES = {
     "loss": ["4096x32768"],
-    "sizes": ["32x28", "1024x28", "32x1000", "256x1000", "512x4000", "1024x8192", "32x131072", "4096x32768"],
+    "sizes": ["32x28", "1024x28", "32x1000", "256x1000", "512x4000", "1024x8192", "32x131072"],
     "images": ["8x19x256x512"],
-    "fused": [HEAD],
+    "fused": ["3584x6632x512", HEAD, "4096x32768x512"],
     "capped": [HEAD],
     "focal_and_z_loss": [HEAD],
     "peers": [HEAD],

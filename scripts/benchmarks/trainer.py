@@ -5,8 +5,8 @@
 TEXT has one sentence a line. The cases are:
 
     step       forward and backward on a padded batch, in both trainers. The optimiser, which they share, is left out
-    sampled    a whole update on a packed batch, AdamW included, with the exact gradient and with the sampled one
-    share      the same for new, narrower models of several depths, by the head's share of the matmuls
+    share      a whole update on a packed batch, AdamW included, with the exact gradient and with the sampled one. The
+               models are new and narrower, and of several depths, which changes the head's share of the matmuls
 """
 
 import argparse
@@ -142,7 +142,7 @@ SHARE_COLUMNS = {
     "sampled": f"{SAMPLES} samples, ms",
     "speed_up": "speed-up",
 }
-POSITIONS = {"step": 2048, "sampled": 2048, "share": 1024}
+POSITIONS = {"step": 2048, "share": 1024}
 
 
 def main() -> None:
@@ -171,9 +171,6 @@ def main() -> None:
         }
         if case == "step":
             save(options.output, case, step_rows(model, batch, small, options.rounds), **facts)
-        elif case == "sampled":
-            rows = update_rows(model, batch, small, options.rounds)
-            save(options.output, case, rows, heads_share=round(heads_share(model), 2), **facts)
         else:
             rows = [share_row(model, layers, batch, small, options.rounds) for layers in SHARE_LAYERS]
             save(options.output, case, rows, columns=SHARE_COLUMNS, width=SHARE_WIDTH, **facts)
