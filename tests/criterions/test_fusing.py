@@ -289,10 +289,13 @@ def change(model, name):
         projection.weight = Shard(projection.weight.data)
     elif name == "wrapped":
         return Wrapper(model)
-    elif name == "checkpointed":
+    elif name in ("checkpointed", "checkpointed and capped"):
+        is_plain = name == "checkpointed"
         decoder.forward = lambda tokens, **named: (
             checkpoint(
-                decoder.output_layer, decoder.extract_features(tokens, named["encoder_out"])[0], use_reentrant=True
+                lambda features: decoder.output_layer(features) if is_plain else decoder.output_layer(features).tanh(),
+                decoder.extract_features(tokens, named["encoder_out"])[0],
+                use_reentrant=is_plain,
             ),
             None,
         )
@@ -349,6 +352,7 @@ def test_code_that_needs_no_values_of_the_logits_is_fused(transformer, path_of, 
         (lambda logits: logits.detach() + logits, "logits", "the model uses the logits, in detach"),
         ("sharded", "logits", "not from a plain linear map"),
         ("checkpointed", "logits", "not from a plain linear map"),
+        ("checkpointed and capped", "logits", "not from a plain linear map"),
         ("wrapped", "logits", "inside a Wrapper"),
         (SharpModel, "log-probabilities", "not a plain softmax"),
         (TimeSoftmaxModel, "log-probabilities", "not a plain softmax"),
@@ -387,6 +391,13 @@ def test_a_step_leaves_no_hidden_states_for_the_garbage_collector(transformer, r
     request.addfinalizer(gc.enable)
     step(criterion, model, transformer.sample)
     assert states[-1]() is None
+
+
+def test_reading_the_memory_as_an_extension_does_raises():
+    logits = defer(torch.randn(4, 4, 3), torch.randn(7, 3), None)
+    for deferred in (logits, logits[1:]):
+        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+            torch.Tensor.data_ptr(deferred)
 
 
 def test_reshaping_the_logits_in_place_names_the_flag():

@@ -153,7 +153,7 @@ def test_bad_settings(runs, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="label/other"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="other"), task)
     monkeypatch.setattr(task, "cfg", Namespace(data=task.cfg.data, num_classes=1))
-    with pytest.raises(FileNotFoundError, match="has no class, since --num-classes is 1"):
+    with pytest.raises(ValueError, match="has no class, since --num-classes is 1"):
         Criterion(Config(class_weight_scheme="inverse", train_subset="train"), task)
 
 

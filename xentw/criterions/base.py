@@ -10,6 +10,7 @@ from fairseq.tasks import FairseqTask
 from torch import Tensor, nn
 
 from xentw import CrossEntropyLoss, LossOutput, TopK
+from xentw.corpora.settings import Flags
 from xentw.criterions.config import LossConfig
 from xentw.criterions.flags import check_choices, loss_options
 from xentw.criterions.reports.sums import LoggingOutput
@@ -39,7 +40,7 @@ class WeightedLoss(nn.Module):
         pad: The class that marks a position without a target, or None for a classifier's labels.
     """
 
-    def __init__(self, cfg: LossConfig, config_class: type[LossConfig], task: FairseqTask, *, pad: int | None) -> None:
+    def __init__(self, cfg: Flags, config_class: type[LossConfig], task: FairseqTask, *, pad: int | None) -> None:
         super().__init__()
         check_choices(config_class, cfg)
         options = loss_options(config_class, cfg)

@@ -53,6 +53,8 @@ class DeferredLogits(Tensor):
             device=product.projection.hidden.device,
         )
         logits.product = product
+        # It has no memory. A C++ extension that asks for that gets an error, and not a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(logits)
         return logits
 
     @property
@@ -83,13 +85,13 @@ class DeferredLogits(Tensor):
         return super().grad_fn
 
     def data_ptr(self) -> int:
-        return self._values("data_ptr").data_ptr()
+        return self._real("data_ptr").data_ptr()
 
     def tolist(self) -> list[Any]:
-        return self._values("tolist").tolist()
+        return self._real("tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.view_as(self._values("numpy")).numpy(force=force)
+        return self.view_as(self._real("numpy")).numpy(force=force)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -107,11 +109,11 @@ class DeferredLogits(Tensor):
         def real(value: object) -> object:
             if isinstance(value, list | tuple):
                 return [real(item) for item in value]
-            return value._values(name) if isinstance(value, DeferredLogits) else value
+            return value._real(name) if isinstance(value, DeferredLogits) else value
 
         return func(*map(real, args), **{key: real(value) for key, value in kwargs.items()})
 
-    def _values(self, use: str) -> Tensor:
+    def _real(self, use: str) -> Tensor:
         return self.product.computed(use).as_strided(self.shape, self.stride(), self.storage_offset())
 
     def _deferred_view(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "DeferredLogits | None":

@@ -58,18 +58,18 @@ def call_deferring(
         The model's output, and the reason if that does not start with logits that are still deferred.
     """
     model, bare = layers[0], layers[-1]
-    owner = bare.decoder if hasattr(bare, "decoder") else getattr(bare, "encoder", None)
+    owner: Any = bare.decoder if hasattr(bare, "decoder") else getattr(bare, "encoder", None)
     output_layer = getattr(owner, "output_layer", None)
     if output_layer is None:
         return model(**net_input), "the model has no output_layer"
     holder, name = (output_layer, "forward") if isinstance(output_layer, nn.Module) else (owner, "output_layer")
     original = getattr(holder, name)
     deferring = _Deferring(len(getattr(owner, "dictionary", None) or ()))
-    outside = (torch.is_grad_enabled(), autocast_dtype(device))
+    outside = _autograd_state(device)
 
     def deferred_output_layer(*arguments: object, **keywords: object) -> object:
         # The loss must be able to do later what the layer would do now. Within a checkpoint, for one, it could not.
-        if (torch.is_grad_enabled(), autocast_dtype(device)) != outside:
+        if _autograd_state(device) != outside:
             return original(*arguments, **keywords)
         with deferring:
             return original(*arguments, **keywords)
@@ -116,6 +116,16 @@ class _Deferring(TorchFunctionMode):
             return False
         has_plain_bias = bias is None or (type(bias) in _PLAIN and bias.shape == weight.shape[:1])
         return has_plain_bias and len(weight) >= self._classes
+
+
+def _autograd_state(device: torch.device) -> tuple[bool, torch.dtype | None, bool]:
+    """Whether gradients are on, autocast's dtype, and whether hooks take the saved tensors, as a checkpoint's do."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("It raises if there are any."):
+            has_hooks = False
+    except RuntimeError:
+        has_hooks = True
+    return torch.is_grad_enabled(), autocast_dtype(device), has_hooks
 
 
 def _with_bias(logits: object, bias: object) -> Projection | None:
