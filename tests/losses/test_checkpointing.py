@@ -1,4 +1,4 @@
-"""What a loss leaves in memory, and how its draws meet checkpoints, compilers and other users of the generator."""
+"""What a loss leaves in memory, and how its draws meet checkpoints and other users of the generator."""
 
 import threading
 
@@ -84,14 +84,6 @@ def test_a_checkpoint_draws_as_a_plain_call_does(reentrant):
     first, second, *checkpointed = results
     assert not torch.equal(first, second)
     assert all(map(torch.equal, (first, second), checkpointed))
-
-
-@pytest.mark.host
-def test_two_equal_calls_in_one_graph_draw_apart():
-    torch.compiler.reset()
-    hidden, weight = head()
-    difference = torch.compile(lambda *leaves: sampled(*leaves) - sampled(*leaves), fullgraph=True, backend="aot_eager")
-    assert gradient_of(difference(hidden, weight), weight).any()
 
 
 def test_another_threads_numbers_do_not_repeat():

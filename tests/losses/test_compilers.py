@@ -52,6 +52,16 @@ def test_inductor(device):
     check(lambda t: sum(FAMILY[name](t).sum() for name in ("every option", "spatial", "fused")), "inductor", 6, device)
 
 
+@pytest.mark.host
+def test_two_equal_calls_in_one_graph_draw_apart():
+    def difference(t):
+        first, second = (xentw.linear_cross_entropy(t.logits, t.matrix, t.target, gradient_samples=1) for _ in range(2))
+        return first - second
+
+    _, _, of_weight = results(torch.compile(difference, fullgraph=True, backend="aot_eager"), inputs(6))
+    assert of_weight.abs().max() > 1e-3
+
+
 def test_a_compiled_loss_still_checks_its_targets():
     loss = torch.compile(xentw.cross_entropy, fullgraph=True, backend="aot_eager")
     with pytest.raises(ValueError, match="target 7 "):
