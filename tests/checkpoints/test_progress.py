@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
+import torch
 
-from tests.support.comparing import assert_same_parameters
+from tests.support.comparing import assert_same_parameters, load_checkpoint
 from tests.support.training import STOCK, binarise, train, write_corpus
 
 # No gain is large enough for the schedule, and at this rate validation soon gets worse.
@@ -71,12 +72,16 @@ def test_a_second_stage_with_no_update_left_stops(spent, data, tmp_path):
     assert "raise --max-update, or add --reset-optimizer" in result.output
 
 
-def test_a_run_without_its_optimizer_keeps_its_count_and_ends_once(data, tmp_path):
+def test_a_run_without_its_optimizer_keeps_its_count_gains_an_average_and_ends_once(data, tmp_path):
     flags = "--no-save-optimizer-state --lr-scheduler inverse_sqrt --warmup-updates 10 --warmup-init-lr 0".split()
     train(data, tmp_path, *flags, "--max-update", 2)
+    start = load_checkpoint(tmp_path)["model"]["decoder.embed_tokens.weight"]
+
+    flags += "--store-ema --ema-decay 1 --ema-fp32".split()
     resumed = train(data, tmp_path, *flags, "--max-update", 4)
     assert resumed.series("num_updates") == [3, 4]
     assert resumed.series("lr") == [0.003, 0.004]
+    assert torch.equal(load_checkpoint(tmp_path)["extra_state"]["ema"]["decoder.embed_tokens.weight"], start)
 
     finished = (tmp_path / "checkpoint_last.pt").read_bytes()
     assert train(data, tmp_path, *flags, "--max-update", 4).series("num_updates") == []

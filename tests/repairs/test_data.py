@@ -4,7 +4,11 @@ import re
 import shutil
 
 import pytest
+import torch
+from fairseq.data import AddTargetDataset, Dictionary, FairseqDataset
+from fairseq.models.wav2vec.wav2vec2_asr import TransformerDecoder, Wav2Vec2Seq2SeqConfig
 from fairseq.tasks.masked_lm import MaskedLMConfig, MaskedLMTask
+from omegaconf import OmegaConf
 
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters, logged
@@ -106,3 +110,36 @@ def test_a_second_corpus_is_read(data, tmp_path):
         file.rename(folder / file.name.replace("test", "train1"))
     result = train(folder, tmp_path, "--batch-size", 80, "--max-epoch", 1, "--no-save", criterion=STOCK)
     assert sum(result.series("bsz")) == 64 + 20
+
+
+class Audio(FairseqDataset):
+    def __getitem__(self, index):
+        return {"id": index}
+
+    def collater(self, samples):
+        return {"id": torch.tensor([sample["id"] for sample in samples]), "net_input": {}}
+
+
+@pytest.mark.host
+def test_wav2vecs_decoder_takes_the_batch_of_its_task():
+    letters = Dictionary()
+    for letter in "abc":
+        letters.add_symbol(letter)
+    dataset = AddTargetDataset(
+        Audio(),
+        [b"a b c", b"b"],
+        pad=letters.pad(),
+        eos=letters.eos(),
+        batch_targets=True,
+        process_label=lambda line: letters.encode_line(line, append_eos=False).long(),
+        add_to_input=True,
+    )
+    batch = dataset.collater([dataset[0], dataset[1]])
+    assert batch["net_input"]["prev_output_tokens"].tolist() == [[2, 4, 5, 6], [2, 5, 1, 1]]
+
+    small = Wav2Vec2Seq2SeqConfig(w2v_path="", decoder_layers=1, decoder_embed_dim=8, decoder_ffn_embed_dim=8)
+    cfg = OmegaConf.structured(small)
+    cfg.data, cfg.normalize, cfg.autoregressive = "", False, True
+    decoder = TransformerDecoder(cfg, letters, torch.nn.Embedding(len(letters), 8, letters.pad()), no_encoder_attn=True)
+    logits, _ = decoder(**batch["net_input"])
+    assert logits.shape == (*batch["target"].shape, len(letters))

@@ -1,5 +1,6 @@
 """The steps of saving and resuming by which a resumed run goes on as the unbroken one would have."""
 
+import logging
 import sys
 from types import ModuleType
 
@@ -11,6 +12,8 @@ from xentw.checkpoints.format import PATIENCE_KEY, State
 from xentw.checkpoints.runs import Run
 from xentw.repairs.patching import Call, Patches, around, repair, step
 
+logger = logging.getLogger("xentw")
+
 
 def save_counts(state: State, trainer: Trainer) -> None:
     """Add what fairseq does not save: the bad epochs and the rate of `reduce_lr_on_plateau`, and the patience."""
@@ -21,6 +24,14 @@ def save_counts(state: State, trainer: Trainer) -> None:
     patience = _patience()
     if trainer.cfg.checkpoint.patience > 0 and patience.get("best") is not None:
         state["extra_state"][PATIENCE_KEY] = {"best": patience["best"], "num_runs": patience["num_runs"]}
+
+
+@step
+def first_ema(state: State, trainer: Trainer) -> None:
+    """Start `--store-ema` from the model of a checkpoint that has no average, where fairseq ends in a KeyError."""
+    if trainer.cfg.ema.store_ema and "ema" not in state["extra_state"]:
+        logger.info("the checkpoint has no moving average, so that starts from its model")
+        state["extra_state"]["ema"] = state["model"]
 
 
 @step

@@ -63,6 +63,7 @@ def _load(
     def prepare(path: str, state: State) -> None:
         if path == filename:
             state["extra_state"][_SAVED_RUN] = Run.of_checkpoint(state)
+            progress.first_ema(state, self)
             if not reset_optimizer:
                 _accept_criterion(state, now, self.get_criterion())
                 hosts.fit_optimizer(state, self)

@@ -11,7 +11,7 @@ import numpy as np
 from xentw.repairs.patching import Call, Patch, Patches, around, every_run, repair, swapped
 
 if TYPE_CHECKING:
-    from fairseq.data import FairseqDataset
+    from fairseq.data import AddTargetDataset, FairseqDataset
     from fairseq.data.iterators import CountingIterator, EpochBatchIterator
     from fairseq.tasks import FairseqTask
     from fairseq.tasks.translation import TranslationTask
@@ -97,6 +97,20 @@ def epoch_noise(data: ModuleType) -> Patches:
         return call()
 
     yield around(data.iterators.EpochBatchIterator, "next_epoch_itr", forget_the_last_epoch)
+
+
+@repair("fairseq.data")
+def wav2vec_targets(data: ModuleType) -> Patches:
+    """Pad the decoder's input of `wav2vec_seq2seq` into a tensor, where fairseq leaves a list of sentences."""
+
+    def pad_decoder_input(call: Call, self: "AddTargetDataset") -> dict[str, object]:
+        batch = call()
+        sentences = batch.get("net_input", {}).get("prev_output_tokens")
+        if self.batch_targets and isinstance(sentences, list):
+            batch["net_input"]["prev_output_tokens"] = data.data_utils.collate_tokens(sentences, self.pad)
+        return batch
+
+    yield around(data.AddTargetDataset, "collater", pad_decoder_input)
 
 
 class _OldNumpy:
