@@ -189,9 +189,9 @@ def test_bad_arguments(arguments, error, message):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"linear_weight": torch.zeros(4, 5)}, ValueError, r"hidden \(3, 4\), linear_weight \(4, 5\)"),
-        ({"linear_bias": torch.zeros(4)}, ValueError, r"linear_bias \(4,\)"),
-        ({"hidden": X.half()}, TypeError, "hidden is torch.float16, linear_weight is torch.float32"),
+        ({"linear_weight": torch.zeros(4, 5)}, ValueError, r"hidden \(3, 4\), head weight \(4, 5\)"),
+        ({"linear_bias": torch.zeros(4)}, ValueError, r"head bias \(4,\)"),
+        ({"hidden": X.half()}, TypeError, "hidden is torch.float16, head weight is torch.float32"),
         ({"target": Y[:2]}, ValueError, r"\(3,\) .* \(2,\)"),
     ],
 )

@@ -175,7 +175,7 @@ def test_an_upstream_zero_without_memory_is_zero(backend):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_lean_form_as_xla_runs_it(seed, monkeypatch):
-    monkeypatch.setattr(lean, "is_compiled", lambda scores: True)
+    monkeypatch.setattr(lean, "is_on_xla", lambda scores: True)
     target, options = random_problem(seed, (2, 3), 9)
     x = torch.randn(2, 3, 9, requires_grad=True)
     found, expected = (

@@ -288,9 +288,9 @@ def _arrange_top_k(call: Call, teacher: TopK, temperature: float) -> None:
 
 def _extent_of_projection(source: Projection, dim: int | None, input_kind: str) -> tuple[torch.Size, int, torch.dtype]:
     hidden, weight, bias = source.hidden, source.weight, source.bias
-    tensors = {"hidden": hidden, "linear_weight": weight}
+    tensors = {"hidden": hidden, "head weight": weight}
     if bias is not None:
-        tensors["linear_bias"] = bias
+        tensors["head bias"] = bias
     dtypes = []
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
@@ -298,9 +298,7 @@ def _extent_of_projection(source: Projection, dim: int | None, input_kind: str) 
     weight_fits = weight.dim() == 2 and hidden.dim() > 0 and hidden.shape[-1] == weight.shape[1]
     if not weight_fits or (bias is not None and bias.shape != weight.shape[:1]):
         found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
-        raise ValueError(
-            f"expected hidden (..., width), linear_weight (classes, width), linear_bias (classes,): {found}"
-        )
+        raise ValueError(f"expected hidden (..., width), head weight (classes, width), head bias (classes,): {found}")
     axis = hidden.dim() - 1
     if dim not in (None, -1, axis) or input_kind != "logits":
         raise ValueError(f"a Projection gives logits with the classes last, not {input_kind} with dim={dim}")

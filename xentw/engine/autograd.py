@@ -2,6 +2,7 @@
 
 Logits are one block of scores, which the call's objective measures and later differentiates. A `Projection` has its
 blocks made by `projection/passes.py`, which also carries their gradient back to the hidden states and the weight.
+Under the plan "accumulate" it does so at once, in the forward pass.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from xentw.engine import reference
 from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives import objective_class
 from xentw.engine.objectives.objective import Block, Objective, Statistics, row_formula
-from xentw.engine.projection import passes as projection
+from xentw.engine.projection import passes
 from xentw.engine.values import check_values
 from xentw.kernels.interface import GradOutput
 
@@ -31,7 +32,7 @@ class KernelLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, sides: list[Side], *tensors: Tensor | None) -> tuple[Tensor, Statistics]:
-        objective = readable_objective(call)
+        objective = make_objective(call)
         result, statistics, reciprocal, carried = forward_pass(objective, sides)
         if call.wants_gradients:
             _save(ctx, objective, sides, statistics, reciprocal, carried)
@@ -61,7 +62,7 @@ def forward_pass(
     call = objective.call
     carried: FlatTensors = ()
     if call.is_fused:
-        statistics, carried = projection.forward(objective, sides)
+        statistics, carried = passes.forward(objective, sides)
     else:
         statistics = objective.measure(whole_block(call, sides))
 
@@ -90,7 +91,7 @@ def backward_pass(
     call = objective.call
     grad_output = GradOutput(values=in_memory(upstream).contiguous(), factor=reciprocal)
     if call.is_fused:
-        return projection.backward(objective, sides, statistics, carried, grad_output)
+        return passes.backward(objective, sides, statistics, carried, grad_output)
 
     gradients: list[Tensor | None] = [None] * (3 * len(sides))
     for number, gradient in enumerate(objective.gradients(whole_block(call, sides), statistics, grad_output)):
@@ -100,7 +101,7 @@ def backward_pass(
     return gradients
 
 
-def readable_objective(call: Call) -> Objective:
+def make_objective(call: Call) -> Objective:
     """The call's objective, once a kernel can read each of the call's tensors at its address."""
     for name in _CALL_TENSORS:
         if (tensor := getattr(call, name)) is not None:
@@ -116,7 +117,7 @@ def whole_block(call: Call, sides: list[Side], *, is_real: bool = True) -> Block
         if rows.dim() != 2 or rows.stride(1) != 1:
             rows = _laid_out(call, rows, is_paired=len(sides) > 1)
         scores.append(in_memory(rows) if is_real else rows)
-    return Block(*scores)
+    return Block(scores[0], scores[1] if len(scores) > 1 else None)
 
 
 def sides_from(tensors: FlatTensors, dtypes: Sequence[torch.dtype], wanted: Sequence[bool]) -> list[Side]:
@@ -151,7 +152,7 @@ def _save(
 ) -> None:
     """Hand every tensor to autograd, so that `backward`, checkpoints and offloading free it. `ctx` keeps the rest.
 
-    Autograd refuses a saved tensor that was changed in place, but not its `.data`.
+    What may be changed in place meanwhile is saved as its `.data`, which escapes autograd's check for that.
     """
     call, formula = objective.call, objective.formula
     named = statistics.buffers()
@@ -214,7 +215,7 @@ def _check_unchanged(call: Call) -> None:
 
 
 def _is_plainly_sound(objective: Objective, result: Tensor) -> bool:
-    """A quick look by the CPU's kernels, which spares the common call all of `check_values`."""
+    """A quick look by the CPU's kernels, which spares most calls `check_values`. A bad target makes the loss NaN."""
     call = objective.call
     if call.backend != "cpu" or call.smoothing_prior is not None:
         return False

@@ -73,7 +73,7 @@ class Call(Options):
     top_classes: Tensor | None = None  # positions x K, of a teacher that is a `TopK`
     top_log_probs: Tensor | None = None
     top_log_rest: Tensor | None = None  # one a position, if it is known
-    is_fused: bool = False  # some scores have yet to be computed
+    is_fused: bool = False  # a side is a projection, or an ensemble is to be mixed
     is_spread: bool = False  # other ranks have other classes
     shares_head: bool = False  # both sides have one weight and bias, and the first gets their whole gradient
     wants_gradients: bool = False
@@ -81,10 +81,11 @@ class Call(Options):
     # Set by `choose_route`, which also resolves the backend "auto".
     may_read_values: bool = False  # at no cost: to raise for a bad one, and to skip ignored rows
     may_wait: bool = False  # a large call may sync once, to find the ignored rows
-    may_keep: bool = False  # logits may be kept for the backward pass to overwrite
+    may_keep_logits: bool = False  # logits may be kept for the backward pass to overwrite
 
-    # Set for a fused call only.
-    uniforms: Tensor | None = None  # the random numbers of a sampled gradient
+    uniforms: Tensor | None = None  # the random numbers of a sampled gradient, which `entry.py` draws
+
+    # Set by `plans.choose`, for a fused call only.
     plan: Plan = "measure"
     kept: Tensor | None = None  # the positions that are projected; None for all
     projected: int = 0  # how many they are

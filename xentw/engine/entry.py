@@ -29,7 +29,7 @@ def evaluate(call: Call, input: Source, second: Second | None = None) -> tuple[T
         on_mesh = torch.compiler.disable(dtensors.evaluate) if torch.compiler.is_compiling() else dtensors.evaluate
         return on_mesh(call, input, second, run)
     result = run(call, arrange(call, input, second))
-    if position_weight is not None and call.may_read_values:
+    if position_weight is not None and call.may_read_values:  # which is known only once the call is routed
         check_range("position_weight", position_weight, call.loss_dtype)
     return result
 
@@ -39,10 +39,12 @@ def run(call: Call, sides: list[Side]) -> tuple[Tensor, LossOutput | None]:
     route = choose_route(call, sides)
     learns_weights = call.position_weight is not None and call.position_weight.requires_grad
     learns_divisor = call.divisor is not None and call.divisor.requires_grad
+    output: LossOutput | None
     if route is Route.REFERENCE or learns_weights or learns_divisor:
-        output = (
-            reference.evaluate(call, sides) if route is Route.REFERENCE else _weighted_by_autograd(call, sides, route)
-        )
+        if route is Route.REFERENCE:
+            output = reference.evaluate(call, sides)
+        else:
+            output = _weighted_by_autograd(call, sides, route)
         loss = output.loss
         if call.details:
             output = with_details(output, loss, detached)

@@ -110,7 +110,7 @@ def _loss(*arguments: object) -> tuple[Tensor, ...]:
     call, sides = unflatten(dict(zip(_ARGUMENT_NAMES, arguments, strict=True)))
     _check_again(call, sides)
     choose_kernels(call, sides)
-    result, statistics, reciprocal, carried = autograd.forward_pass(autograd.readable_objective(call), sides)
+    result, statistics, reciprocal, carried = autograd.forward_pass(autograd.make_objective(call), sides)
     if isinstance(reciprocal, float):
         reciprocal = result.new_full((), reciprocal)
     results = {"result": result, "reciprocal": reciprocal, **statistics.buffers()}
@@ -162,7 +162,7 @@ def _gradients(*arguments: object) -> tuple[Tensor, ...]:
         plans.choose(call, sides)
     if call.plan == "accumulate" or (call.plan == "sample" and not carried):  # traced for other gradients than these
         call.plan = "recompute"
-    objective, statistics = autograd.readable_objective(call), Statistics.from_buffers(known)
+    objective, statistics = autograd.make_objective(call), Statistics.from_buffers(known)
     with torch.no_grad():
         made = autograd.backward_pass(objective, sides, statistics, carried, flat["upstream"], known.get("reciprocal"))
         promised = list(_gradients_shapes(*arguments))

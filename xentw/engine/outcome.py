@@ -54,7 +54,7 @@ class LossOutput(_LossFields):
         output.second_nll = second_nll
         return output
 
-    def _replace(self, **changes: Tensor | None) -> "LossOutput":  # type: ignore[override]
+    def _replace(self, **changes: Tensor | None) -> "LossOutput":
         """A copy with some other fields. The tuple's own method would drop all but four."""
         return LossOutput(**{**self._asdict(), **vars(self), **changes})
 

@@ -28,11 +28,12 @@ def choose_route(call: Call, sides: list[Side]) -> Route:
     for side in sides:
         tensors += [side.rows, side.weight, side.bias]
 
+    # With shards, a mode that only watches should see the collectives, which an operator would hide.
+    is_watched = is_traced(*tensors) if call.shard is None else is_recorded()
     route = Route.REFERENCE
     if needs_plain_torch():
-        pass
-    # With shards, a mode that only watches should see the collectives, which an operator would hide.
-    elif is_traced(*tensors) if call.shard is None else is_recorded():
+        call.backend = "reference"
+    elif is_watched:
         has_kernels = call.dtype != torch.float64 and device.type in ("cpu", "cuda")
         # A compiler fuses plain torch by itself, but would keep a projection's logits.
         if not has_soft_targets and (call.is_fused or (has_kernels and call.backend not in ("reference", "lean"))):
@@ -42,7 +43,7 @@ def choose_route(call: Call, sides: list[Side]) -> Route:
         call.may_read_values = call.shard is None and device.type == "cpu"
     else:
         choose_kernels(call, sides)
-        call.may_keep = True
+        call.may_keep_logits = True
         call.may_wait = call.is_fused and not call.may_read_values and can_wait_for(device)
         if call.backend != "reference" or call.is_fused or call.is_spread:
             route = Route.KERNELS

@@ -14,7 +14,8 @@ from xentw.kernels.interface import Backend
 
 BackendName = Literal["auto", "reference", "cpu", "triton", "lean"]
 BACKENDS: tuple[str, ...] = get_args(BackendName)
-_MODULES = {"reference": "lean", "lean": "lean", "cpu": "cpu", "triton": "cuda"}  # a Projection always needs kernels
+# With a Projection, "reference" runs the lean kernels on each block.
+_MODULES = {"reference": "lean", "lean": "lean", "cpu": "cpu", "triton": "cuda"}
 _CPU = torch.device("cpu")
 _USUAL_CLASSES = 32768
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

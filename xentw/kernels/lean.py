@@ -35,7 +35,7 @@ from xentw.kernels.tables import (
 )
 
 
-def is_compiled(scores: Tensor) -> bool:
+def is_on_xla(scores: Tensor) -> bool:
     """Under XLA, element-wise work is free and indexing blocks a fusion. Run one by one, the opposite holds."""
     return scores.device.type == "xla"
 
@@ -215,7 +215,7 @@ def _below_maximum(scores: Tensor, softcap: float, scale: float) -> tuple[Tensor
 
 def _at_target(shifted: Tensor, checked_target: Tensor) -> Tensor:
     """0 where the target is not among the classes."""
-    if is_compiled(shifted):
+    if is_on_xla(shifted):
         return shifted.masked_fill(~_is_target(shifted, checked_target), 0).sum(-1).flatten()
     classes = shifted.shape[-1]
     picked = shifted.gather(-1, _column(checked_target.clamp(max=classes - 1), shifted)).flatten()
@@ -225,7 +225,7 @@ def _at_target(shifted: Tensor, checked_target: Tensor) -> Tensor:
 def _sum_by_mass(shifted: Tensor, mass: Tensor, formula: RowFormula, zeros: Tensor) -> Tensor:
     if not formula.share:
         return zeros
-    if is_compiled(shifted) or formula.prior is not None:
+    if is_on_xla(shifted) or formula.prior is not None:
         return shifted.masked_fill(mass == 0, 0).mul_(mass).sum(-1).flatten()
     parts = [shifted[..., : formula.pad], shifted[..., formula.pad + 1 :]] if formula.pad >= 0 else [shifted]
     return sum((part.sum(-1).flatten() for part in parts), zeros) * formula.share
@@ -254,13 +254,13 @@ def _own_gradient(
     log_sum = _column(table.log_sum, scores)
     if not formula.normalize:
         result = scores.new_zeros(scores.shape, dtype=a.dtype)
-    elif is_compiled(scores):  # with the forward pass's own exponential, the compiler would keep that in memory
+    elif is_on_xla(scores):  # with the forward pass's own exponential, the compiler would keep that in memory
         result = (_shifted(scores, table.maximum, formula.softcap, formula.scale) - log_sum).exp()
     else:
         result = _shifted(scores, table.maximum, formula.softcap, formula.scale).exp_()
         k = k * (-log_sum).exp()
 
-    if is_compiled(scores):
+    if is_on_xla(scores):
         result = result * k - b * class_mass(formula, classes, a) if formula.share else result * k
         return torch.where(_is_target(scores, checked_target), result - a, result)
     if formula.prior is not None:

@@ -37,7 +37,8 @@ def cross_entropy(
     `weight[y] * ((1 - e) * nll[y] + e * mean of nll over the classes other than ignore_index)`.
 
     Args:
-        input: scores, with the classes on axis `dim`; or a `Projection`, which stands for logits.
+        input: scores, with the classes on axis `dim`; or a `Projection`, which stands for logits. With many rows,
+            its gradients may be made during the forward pass, so evaluate under `torch.no_grad()`.
         target: integers in `input`'s shape less the class axis, or floating-point distributions in `input`'s shape.
         weight: (classes,), each at least 0.
         position_weight: multiplies each position's loss, and is at least 0; it broadcasts to the positions.

@@ -20,7 +20,7 @@ from xentw.engine.objectives.teaching import Teaching
 from xentw.engine.terms.protocols import Distribution
 from xentw.kernels.arithmetic import cap_slope, capped, poison
 from xentw.kernels.interface import GradOutput, RowFormula, RowStatistics
-from xentw.kernels.lean import is_compiled
+from xentw.kernels.lean import is_on_xla
 from xentw.kernels.memory import allocate
 from xentw.kernels.tables import ComparisonTable, Line, RowTable
 
@@ -170,7 +170,7 @@ def _along_scores(slopes: Tensor, s: Distribution, slope_sum: Tensor) -> Tensor:
 def _slabs(scores: Tensor) -> Iterator[slice]:
     count, classes = scores.shape
     step = max(1, (_CPU_SLAB if scores.is_cpu else _DEVICE_SLAB) // max(classes, 1))
-    if is_compiled(scores):
+    if is_on_xla(scores):
         step = max(count, 1)
     for start in range(0, max(count, 1), step):
         yield slice(start, start + step)

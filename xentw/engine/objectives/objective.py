@@ -29,13 +29,13 @@ class Block:
 
     first: Tensor
     second: Tensor | None = None
-    rows: Rows | None = None  # which of the call's positions; None for all
+    positions: Rows | None = None  # which of the call's; None for all
     first_class: int = 0
     is_ours: bool = False  # the scores are in the engine's buffer, which their gradient may overwrite
 
     def own(self, by_position: Tensor) -> Tensor:
         """This block's part of a tensor whose first axis is the call's positions."""
-        return by_position if self.rows is None else by_position[self.rows]
+        return by_position if self.positions is None else by_position[self.positions]
 
 
 @dataclass(kw_only=True)
@@ -93,7 +93,7 @@ class Shapes:
 
 
 class Objective:
-    """Measures a block of scores, and later differentiates it. As it stands: the cross entropy, with its row terms."""
+    """Measures a block of scores, and differentiates it. This base class is the cross entropy, with its row terms."""
 
     most_axes: ClassVar[int] = 3  # of the scores: 3 admits groups
     takes_planes: ClassVar[bool] = True  # whether the classes may lie apart in memory
@@ -108,7 +108,7 @@ class Objective:
         return Shapes()
 
     def measure(self, block: Block) -> Statistics:
-        """The statistics of a block of whole rows. Its scores are as they were afterwards."""
+        """The statistics of a block of whole rows. It leaves the scores unchanged."""
         if self.call.is_spread:
             rows = statistics_over_ranks(self, block, None).rows
         else:
@@ -118,7 +118,10 @@ class Objective:
         return Statistics(rows=rows, entropy=self.entropy(block, rows) if self.call.entropy else None)
 
     def differentiate(self, block: Block, statistics: Statistics, grad_output: GradOutput) -> list[Tensor]:
-        """The gradient of the block's first scores, and under R-Drop that of its second, from their statistics."""
+        """The gradient of the block's first scores, and under R-Drop that of its second, from their statistics.
+
+        It may overwrite the scores if `block.is_ours`. A subclass overrides this, and the passes call `gradients`.
+        """
         formula, rows = self.as_seen_by(block, statistics.rows)
         return [self.kernels.row_gradient(block.first, rows, formula, grad_output, overwrite=block.is_ours)]
 
@@ -139,8 +142,8 @@ class Objective:
 
     def row_statistics(self, block: Block, scores: Tensor, *, predict: bool) -> RowStatistics:
         target, weight = self.call.target, self.call.position_weight
-        if block.rows is not None:
-            target, weight = target[block.rows], None if weight is None else weight[block.rows]
+        if block.positions is not None:
+            target, weight = target[block.positions], None if weight is None else weight[block.positions]
         return self.kernels.row_statistics(scores, target, weight, self.formula, predict=predict)
 
     def with_row_terms(self, table: RowTable, terms: list[RowTerm]) -> RowTable:
@@ -192,8 +195,8 @@ class Objective:
 def row_formula(call: Call) -> RowFormula:
     """The options as the kernels take them, over all ranks' classes. A convention is a choice of `a`, `b` and `mass`.
 
-    It computes nothing on the device, since the kernels sum the mass as they go. So it is made for each call, and
-    cannot go stale when a module's weights are changed in place.
+    `kernels/interface.py` defines those three. This computes nothing on the device, since the kernels sum the mass as
+    they go. So it is made for each call, and cannot go stale when a module's weights are changed in place.
     """
     classes = call.all_classes
     smoothing = float(call.label_smoothing)

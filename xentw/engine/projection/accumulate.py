@@ -8,7 +8,7 @@ from torch import Tensor
 from xentw.engine.call import Call, FlatTensors, Rows, Side, SideGradients
 from xentw.engine.projection.products import hidden_states, into_hidden, into_weight
 from xentw.kernels.interface import GradOutput
-from xentw.kernels.lean import is_compiled
+from xentw.kernels.lean import is_on_xla
 from xentw.kernels.memory import allocate
 
 
@@ -43,25 +43,25 @@ def add_chunk(
     *,
     is_first: bool,
 ) -> None:
-    """Carry the `gradients` of a chunk's scores back into the sums. The sides are `with_head`."""
+    """Carry the `gradients` of a chunk's scores back into the sums. The sides' weights are cast already."""
     for side, gradient, totals in zip(sides, gradients, sums, strict=False):
         if totals.rows is not None:
             _write_rows(totals.rows, rows, side, gradient)
-        head = sums[0] if call.shares_head else totals
-        add = not is_first or head is not totals
-        if head.weight is not None:
-            into_weight(gradient, hidden_states(side, rows, ignored), head.weight, add=add)
-        if head.bias is not None and add:
-            head.bias.add_(gradient.sum(0, dtype=head.bias.dtype))
-        elif head.bias is not None:
-            head.bias.copy_(gradient.sum(0, dtype=head.bias.dtype))
+        of_head = sums[0] if call.shares_head else totals
+        add = not is_first or of_head is not totals
+        if of_head.weight is not None:
+            into_weight(gradient, hidden_states(side, rows, ignored), of_head.weight, add=add)
+        if of_head.bias is not None and add:
+            of_head.bias.add_(gradient.sum(0, dtype=of_head.bias.dtype))
+        elif of_head.bias is not None:
+            of_head.bias.copy_(gradient.sum(0, dtype=of_head.bias.dtype))
 
 
 def scaled(sums: FlatTensors, sides: list[Side], grad_output: GradOutput, *, in_place: bool) -> FlatTensors:
     """Apply one upstream number, and only then round to each tensor's dtype."""
-    factor = grad_output.values
-    if factor is not None and grad_output.factor is not None:
-        factor = factor * grad_output.factor
+    factor: Tensor | float | None = grad_output.factor
+    if grad_output.values is not None:
+        factor = grad_output.values if factor is None else grad_output.values * factor
     tensors = [tensor for side in sides for tensor in (side.rows, side.weight, side.bias)]
     gradients: list[Tensor | None] = []
     for total, like in zip(sums, tensors, strict=False):
@@ -69,7 +69,7 @@ def scaled(sums: FlatTensors, sides: list[Side], grad_output: GradOutput, *, in_
             gradients.append(None)
         elif factor is None:
             gradients.append(total.to(like.dtype))
-        elif not in_place or is_compiled(total):
+        elif not in_place or is_on_xla(total):
             gradients.append((total * factor).to(like.dtype))
         else:
             out = total if total.dtype == like.dtype else torch.empty_like(total, dtype=like.dtype)

@@ -1,7 +1,8 @@
 """The forward and the backward pass of a fused call: making blocks of scores, and carrying their gradient back.
 
-The forward pass goes by chunks of whole rows. The plans "keep" and "recompute" then go back by blocks of classes: a
-block writes its slice of the weight's gradient once, and adds to that of the hidden states. Kept logits are one block.
+The forward pass goes by chunks of whole rows. The plan "accumulate" makes the gradients in that same pass, and its
+backward pass only scales them. "recompute" goes back by blocks of classes: a block writes its slice of the weight's
+gradient once, and adds to that of the hidden states. "keep" does the same with one block, the logits that it saved.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,7 @@ def forward(objective: Objective, sides: list[Side]) -> tuple[Statistics, FlatTe
         block, carried = _all_logits(call, sides)
         statistics = objective.measure(block)
     elif call.plan == "accumulate":
-        statistics, carried = _accumulate(objective, sides, None, GradOutput())
+        statistics, carried = _accumulate(objective, sides, GradOutput(), known=None)
     else:
         statistics, carried = _measure_by_chunks(objective, sides)
     if call.kept is not None:
@@ -54,12 +55,12 @@ def backward(
     call = objective.call
     if call.plan == "accumulate":
         if not carried:
-            _, carried = _accumulate(objective, sides, statistics, GradOutput())
+            _, carried = _accumulate(objective, sides, GradOutput(), known=statistics)
         if call.may_read_values and call.reduction == "sum" and grad_output.values == 1:
             grad_output = GradOutput()  # which saves a pass over the weight's gradient
         return accumulate.scaled(carried, sides, grad_output, in_place=True)
     if call.plan == "recompute" and len(sides) > 2:  # An ensemble is mixed from whole rows.
-        _, sums = _accumulate(objective, sides, statistics, grad_output)
+        _, sums = _accumulate(objective, sides, grad_output, known=statistics)
         return accumulate.scaled(sums, sides, GradOutput(), in_place=True)
 
     if call.kept is not None:
@@ -94,19 +95,21 @@ def _measure_by_chunks(objective: Objective, sides: list[Side]) -> tuple[Statist
     for span, block in _chunks(call, sides, _with_heads(call, sides)):
         parts.append(objective.measure(block))
         if drawn:
-            sample.draw(objective, block, parts[-1], drawn if block.rows is None else [part[span] for part in drawn])
+            sample.draw(
+                objective, block, parts[-1], drawn if block.positions is None else [part[span] for part in drawn]
+            )
     return _joined(parts), drawn
 
 
 def _accumulate(
-    objective: Objective, sides: list[Side], known: Statistics | None, grad_output: GradOutput
+    objective: Objective, sides: list[Side], grad_output: GradOutput, *, known: Statistics | None
 ) -> tuple[Statistics, FlatTensors]:
-    """The statistics of the kept rows, and the sums of the gradients. A backward pass has the former as `known`."""
+    """The statistics of the kept rows, and the sums of the gradients. Given `known` ones, it makes only the sums."""
     call = objective.call
     sums, heads = accumulate.new_sums(call, sides), _with_heads(call, sides)
     parts = []
     for span, block in _chunks(call, sides, heads):
-        rows = span if block.rows is None else block.rows
+        rows = span if block.positions is None else block.positions
         if known is None:
             statistics, gradients = objective.measure_and_differentiate(block)
         else:
@@ -126,7 +129,7 @@ def _backward_from_logits(
         first, second = logits
         assert first is not None
         second = None if second is None else second[:, : call.compared_classes]
-        block = Block(first[:, : call.classes], second, rows=call.kept, is_ours=True)
+        block = Block(first[:, : call.classes], second, positions=call.kept, is_ours=True)
     else:
         block, _ = _all_logits(call, sides)
     of_scores = objective.gradients(block, statistics, grad_output)
@@ -167,7 +170,8 @@ def _backward_by_blocks(
             scores_of(head, call.kept if head.weight is None else None, buffer)
             for head, buffer in zip(heads, (first, second), strict=False)
         ]
-        block = Block(*scores, rows=call.kept, first_class=start, is_ours=True)
+        block = Block(scores[0], positions=call.kept, first_class=start, is_ours=True)
+        block.second = scores[1] if len(scores) > 1 else None
         of_scores = objective.gradients(block, statistics, grad_output)
         _write_heads(call, gradients, of_scores, hidden, classes)
         for number, totals in enumerate(gradients):
@@ -189,7 +193,7 @@ def _chunks(call: Call, sides: list[Side], heads: list[Side]) -> Iterator[tuple[
 
 def _block(call: Call, heads: list[Side], rows: Rows | None, first: Tensor, second: Tensor | None) -> Block:
     """The scores of some whole rows, in the buffers `first` and `second`."""
-    block = Block(scores_of(heads[0], rows, first), rows=rows, is_ours=True)
+    block = Block(scores_of(heads[0], rows, first), positions=rows, is_ours=True)
     if len(heads) == 2:
         block.second = scores_of(heads[1], rows, second)
     elif call.comparison is not None and len(heads) > 2:
@@ -200,7 +204,7 @@ def _block(call: Call, heads: list[Side], rows: Rows | None, first: Tensor, seco
 
 
 def _with_heads(call: Call, sides: list[Side], classes: slice | None = None) -> list[Side]:
-    """Each side `with_head`. Under autocast, a shared head is copied once."""
+    """Each side, with its weight and bias cast to the scores' dtype. Under autocast, a shared head is copied once."""
     first = with_head(sides[0], classes)
     if call.shares_head:
         return [first, Side(sides[1].rows, first.weight, first.bias, first.dtype)]

@@ -9,7 +9,8 @@ With N rows, V classes and width H in 16 bits, beyond the gradients' `2VH + 2NH`
     sample      1        a chunk, and the classes that were drawn
     measure     1        a chunk: no gradient is wanted
 
-Other dtypes and frozen tensors change these sums, so they are computed.
+Unless an option asks for another, a call takes "keep" or "accumulate", whichever has the lower peak. Where the latter
+cannot serve, "recompute" stands in. Other dtypes and frozen tensors change these sums, so they are computed.
 """
 
 from dataclasses import dataclass
@@ -49,8 +50,8 @@ class _GradientBytes:
 
 def choose(call: Call, sides: list[Side]) -> None:
     """Set the call's kept rows and its plan. Ranks with shards of the same rows choose alike."""
-    is_free = call.may_read_values or (call.backend == "lean" and call.target.is_cpu and not call.is_spread)
-    if is_free or (call.may_wait and _operations(call, sides) > WORTH_A_WAIT):
+    needs_no_sync = call.may_read_values or (call.backend == "lean" and call.target.is_cpu and not call.is_spread)
+    if needs_no_sync or (call.may_wait and _operations(call, sides) > WORTH_A_WAIT):
         call.kept = _find_kept_rows(call)
     else:
         call.projects_ignored = call.ignore_index is not None
@@ -65,7 +66,7 @@ def plan_of(call: Call, sides: list[Side]) -> Plan:
         return "sample"
     if call.recompute:
         return "recompute"
-    if call.may_keep and _keeping_takes_less(call, sides):
+    if call.may_keep_logits and _keeping_takes_less(call, sides):
         return "keep"
     # Gradients that are made early are scaled later. That takes one upstream number, which only a sum or a mean has,
     # and a range that holds them before the loss scale is known, which float16 lacks.

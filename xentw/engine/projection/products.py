@@ -8,20 +8,20 @@ from torch import Tensor
 from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, Rows, Side
 from xentw.kernels import trial
-from xentw.kernels.lean import is_compiled
+from xentw.kernels.lean import is_on_xla
 from xentw.kernels.memory import allocate
 
 _HAS_OUT_DTYPE = not torch.version.hip and "dtype_out" in torch.ops.aten.addmm.overloads()
 _MULTIPLE = 8  # A GPU's fast matmuls need every extent that lies along memory to be a multiple of this.
 _FEWEST_TO_SPLIT = 1024  # classes
-_ALIGNMENT = 64  # classes: the rows of a buffer start on 128 bytes or more
+_ALIGNMENT = 64  # classes: on a GPU, the rows of a buffer start on multiples of 128 bytes
 _SLAB = 1 << 22  # numbers in a temporary, where a product cannot be written in the result's dtype
 
 
 def new_buffer(side: Side, rows: int, classes: int) -> Tensor:
     """Room for that many of a side's scores. Its rows may be longer, so that each of them is aligned."""
     device = side.rows.device
-    if device.type == "cpu":  # an odd number of cache lines: rows a power of two apart evict each other
+    if device.type == "cpu":  # an odd multiple of 16 classes: rows a power of two apart evict each other
         length = (-(-classes // 16) | 1) * 16
     elif device.type == "xla" or (side.bias is not None and classes % _MULTIPLE == 0):
         length = classes  # Only into a contiguous result does cuBLAS add a bias as it multiplies.
@@ -54,7 +54,7 @@ def with_head(side: Side, classes: slice | None = None) -> Side:
 
 
 def scores_of(side: Side, rows: Rows | None, buffer: Tensor | None) -> Tensor:
-    """The scores of some rows of a side that is `with_head`. Only logits can do without a buffer."""
+    """The scores of some rows of a side whose weight and bias are cast already. Only logits can do without a buffer."""
     hidden = hidden_states(side, rows)
     if buffer is None:
         return in_memory(hidden if hidden.stride(1) == 1 else hidden.clone(memory_format=torch.contiguous_format))
@@ -156,7 +156,7 @@ def _multiply_in_slabs(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -
     # A GPU multiplies float16 on its tensor cores. A CPU is faster in float32, which also cannot overflow.
     dtype = torch.float32 if left.dtype == torch.float16 and left.is_cpu else left.dtype
     count, inner = left.shape
-    row_step = max(count if is_compiled(out) else _SLAB // max(out.shape[1], 1), 1)
+    row_step = max(count if is_on_xla(out) else _SLAB // max(out.shape[1], 1), 1)
     inner_step = max(inner if dtype == left.dtype else _SLAB // min(row_step, count + 1), 1)
     for start in range(0, max(inner, 1), inner_step):
         span = slice(start, start + inner_step)

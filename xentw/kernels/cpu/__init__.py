@@ -1,4 +1,4 @@
-"""The CPU backend: Numba kernels, on a pool of our own threads."""
+"""The CPU backend: Numba kernels, on torch's OpenMP threads or a pool of our own."""
 
 import platform
 
