@@ -151,8 +151,8 @@ def _warn_of_changes(saved: Run, now: Run, filename: str, *, is_fine_tuning: boo
 
 def _loss_still_compares(saved: Run, now: Run) -> bool:
     """Whether `loss` picked the checkpoint's best, and means the same in this run."""
-    by_loss = dataclasses.replace(now, cfg={**now.cfg, "checkpoint": {"best_checkpoint_metric": "loss"}})
-    return not best_checkpoint.changes(saved, by_loss)
+    by_loss = {**(now.cfg or {}), "checkpoint": {"best_checkpoint_metric": "loss"}}
+    return not best_checkpoint.changes(saved, dataclasses.replace(now, cfg=by_loss))
 
 
 def _reads_on_in_its_data(saved: Run, now: Run) -> bool:
