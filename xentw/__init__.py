@@ -15,7 +15,7 @@ from xentw.losses.scores import TokenScores, token_scores, top_k
 from xentw.losses.stand_ins import label_smoothed_nll_loss, spatial_softmax_with_loss
 from xentw.weights.schemes import class_weights
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
