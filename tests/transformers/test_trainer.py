@@ -1,3 +1,4 @@
+import datasets
 import peft
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.transformers.models import (
     tokenizer,
 )
 from tests.transformers.test_unseen_models import SHIFTED, UNSHIFTED, Unseen, flat_loss
-from tests.transformers.training import one_step, trainer_for
+from tests.transformers.training import examples_of, one_step, trainer_for
 from xentw.transformers import Trainer, model_loss
 
 
@@ -340,6 +341,20 @@ def test_an_override_that_would_lose_an_option_stops_before_the_update(lost, tmp
     with pytest.raises(ValueError, match=f"OnlyTheModel.compute_loss does not call .*, so {lost} would be lost"):
         trainer.train()
     assert_same(trainer.model.state_dict(), build("gpt2").state_dict(), 0)
+
+
+def test_the_weights_of_a_span_task_stop(tmp_path):
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**BERT))
+    examples = [{"input_ids": [5, 6], "start_positions": 0, "end_positions": 1, "position_weight": 0.5}] * 2
+    with pytest.raises(ValueError, match="span tasks need the model's own loss"):
+        trainer_for(model, examples, tmp_path).train()
+
+
+def test_a_column_that_does_not_reach_the_batches_stops(tmp_path):
+    data = datasets.Dataset.from_list(examples_of(weighted_batch("gpt2", 4)))
+    data.set_transform(lambda rows: {name: rows[name] for name in ("input_ids", "labels")})
+    with pytest.raises(ValueError, match="has the column position_weight, but its batches do not"):
+        trainer_for(build("gpt2"), data, tmp_path).train()
 
 
 class OnlyLogits(Unseen):

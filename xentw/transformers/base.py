@@ -71,7 +71,7 @@ class LossTrainer(TrainerHooks):
         self._settings.loss.to(self.args.device)
         self._check_options(self._options)
         check = SavedTeacherCheck(self.model, self._tokenizer_of_data())
-        self._check_saved = partial(check, temperature=self._settings.temperature)
+        self._check_saved = partial(check, temperature=self._settings.comparison.temperature)
         if teacher is not None:
             self._prepare_teacher(teacher, teacher_tokenizer)
 
@@ -108,7 +108,7 @@ class LossTrainer(TrainerHooks):
         return [*COLUMNS, *self._teachers_own_columns]
 
     def loader_collator(self, collator: Collator, *, is_training: bool) -> Collator:
-        return ColumnCollator(collate=collator, check_saved=self._check_saved)
+        return ColumnCollator(collate=collator, check_saved=self._check_saved, is_training=is_training)
 
     def model_arguments(self, batch: Batch) -> dict[str, Any]:
         """The batch without what only the loss and the teacher need."""
@@ -143,16 +143,13 @@ class LossTrainer(TrainerHooks):
         if self.obstacle() is not None or not are_classes(batch.get("labels")):
             return not options
         if self._has_plain_loss is None:
-            self._has_plain_loss = self.on_all_ranks(has_plain_loss(model, self.on_device(batch)))
+            failures = torch.tensor(float(not has_plain_loss(model, self.on_device(batch))), device=self.args.device)
+            if self.is_in_train and self.model.training:  # In evaluation, a rank may have no batch.
+                failures = self.accelerator.reduce(failures, "sum")
+            self._has_plain_loss = not failures
             if not self._has_plain_loss:
                 logger.info("%s: its loss is no plain cross entropy, and is left as it is", type(self.model).__name__)
         return not options and not self._has_plain_loss
-
-    def on_all_ranks(self, is_true: bool) -> bool:
-        """Whether it is true on every rank, in training. Evaluation may give a rank no batch, so it asks no other."""
-        if not (self.is_in_train and self.model.training):
-            return is_true
-        return not self.accelerator.reduce(torch.tensor(float(not is_true), device=self.args.device), "sum")
 
     # The loss
 
@@ -182,13 +179,13 @@ class LossTrainer(TrainerHooks):
         self, model: nn.Module, batch: Batch, *, divisor: Divisor | None, wanted: Collection[str], keep_logits: bool
     ) -> BatchResult:
         """Run one batch. With `divisor`, its loss is scaled for the ranks' gradients to be averaged."""
+        self._check_saved(batch)
         result = run_batch(
             model,
             batch,
             self._settings,
             divisor=divisor,
             teacher=self._teacher,
-            check_saved=self._check_saved,
             faults=self._faults,
             wanted=wanted,
             keep_logits=keep_logits,

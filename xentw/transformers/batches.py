@@ -50,6 +50,11 @@ def columns_of(batch: Batch) -> list[str]:
     return [name for name in COLUMNS if batch.get(name) is not None]
 
 
+def is_taught(batch: Batch) -> bool:
+    """Whether the batch or example has any of a saved teacher's columns."""
+    return any(name != POSITION_WEIGHT for name in columns_of(batch))
+
+
 def without_columns(batch: Batch) -> dict[str, Any]:
     return {name: value for name, value in batch.items() if name not in (*COLUMNS, TEACHER_INPUT_IDS, IS_CHECKED)}
 
@@ -85,9 +90,9 @@ def position_weights(batch: Batch) -> Tensor | None:
 
 def saved_teacher(batch: Batch) -> TopK | None:
     """The batch's saved teacher, with a row for each of its flattened labels."""
-    present = [name for name in columns_of(batch) if name != POSITION_WEIGHT]
-    if not present:
+    if not is_taught(batch):
         return None
+    present = columns_of(batch)
     if TEACHER_CLASSES not in present or TEACHER_LOG_PROBS not in present:
         raise ValueError(f"a saved teacher needs both {TEACHER_CLASSES} and {TEACHER_LOG_PROBS}, not only {present}")
     labels = labels_of(batch)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from xentw.transformers.batches import (
     TEACHER_LOG_PROBS,
     TEACHER_LOG_REST,
     Batch,
+    labels_of,
     without_columns,
 )
 from xentw.transformers.labels import IGNORED
@@ -27,6 +28,7 @@ from xentw.transformers.labels import IGNORED
 Example = Mapping[str, Any]  # a row of the user's data set
 LABEL_COLUMNS = ("labels", "label", "label_ids")  # transformers' collators take each for the labels
 _MOST_PROBABILITY = 1.05  # of a label's saved classes together: 1, and what rounding to bfloat16 can add
+_CHECKED_IN_ADVANCE = 100  # examples of a data set. To read all of a saved teacher can take as long as an epoch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +37,25 @@ class ColumnCollator:
 
     collate: Collator
     check_saved: Callable[[Example], None]  # raises if the example's saved teacher was made for another student
+    is_training: bool = False
 
     def __call__(self, examples: list[Any]) -> Any:
         present = {name for row in examples if isinstance(row, Mapping) for name in COLUMNS if name in row}
         if not present:
             return self.collate(examples)
         batch = self._collated(examples)
-        if not isinstance(batch, Mapping) or not isinstance(batch.get("labels"), Tensor):
-            return batch
-        shape = batch["labels"].shape
+        found = batch if isinstance(batch, Mapping) else {}
+        lacks_weights = POSITION_WEIGHT in present and POSITION_WEIGHT not in found
         is_taught = bool(present - {POSITION_WEIGHT})
+        lacks_teacher = is_taught and TEACHER_CLASSES not in found
+        would_lose_columns = self.is_training and (lacks_weights or lacks_teacher)
+        if not isinstance(found.get("labels"), Tensor) and not would_lose_columns:
+            return batch
+        shape = labels_of(found).shape
         added = {}
-        if POSITION_WEIGHT in present and POSITION_WEIGHT not in batch:
+        if lacks_weights:
             added[POSITION_WEIGHT] = self._weights(examples, shape)
-        if is_taught and TEACHER_CLASSES not in batch:
+        if lacks_teacher:
             added |= self._teacher(examples, shape)
         if added and not _runs_library_code(self.collate) and not _keeps_order(examples, batch):
             raise ValueError(
@@ -60,6 +67,17 @@ class ColumnCollator:
                 self.check_saved(example)
             added[IS_CHECKED] = torch.ones(shape[0], dtype=torch.bool)
         return {**batch, **added}
+
+    def check_in_advance(self, dataset: Any) -> None:
+        """Check the columns of some examples from all over the data set, to find a bad part before it is reached."""
+        for example in _spread_examples(dataset):
+            self.check_saved(example)
+            if not _runs_library_code(self.collate):  # The user's own may read the columns in any form.
+                continue
+            if _checked_weight(example).dim():
+                label_weights_of(example)
+            if TEACHER_CLASSES in example:
+                _checked_teacher(example)
 
     def _collated(self, examples: list[Example]) -> Any:
         """Call the collator. The user's own is shown the columns, which those of transformers and TRL cannot pad."""
@@ -74,7 +92,7 @@ class ColumnCollator:
             return self.collate(stripped)
 
     def _weights(self, examples: list[Example], shape: torch.Size) -> Tensor:
-        weights = [checked_weight(example) for example in examples]
+        weights = [_checked_weight(example) for example in examples]
         if len(weights) == shape[0] and all(weight.dim() == 0 for weight in weights):
             return torch.stack(weights)
         return self._laid_out(POSITION_WEIGHT, [label_weights_of(example) for example in examples], shape, blank=0)
@@ -111,7 +129,21 @@ class ColumnCollator:
         return padded
 
 
-def checked_weight(example: Example) -> Tensor:
+def _spread_examples(dataset: Any) -> Iterator[Example]:
+    """Evenly spaced examples of a list or a plain `datasets.Dataset`. To read other data sets may have side effects."""
+    names = getattr(dataset, "column_names", None) or []
+    is_plain = hasattr(dataset, "format") and dataset.format["type"] != "custom"
+    if set(names) & set(COLUMNS) and is_plain:
+        dataset = dataset.with_format(None, [name for name in names if name in (*COLUMNS, *LABEL_COLUMNS, "input_ids")])
+    elif not isinstance(dataset, list):
+        return
+    for index in range(len(dataset) - 1, -1, -max(1, len(dataset) // _CHECKED_IN_ADVANCE)):
+        example = dataset[index]
+        if isinstance(example, Mapping):
+            yield example
+
+
+def _checked_weight(example: Example) -> Tensor:
     """The example's weight or weights. One that has none, as after joining two data sets, weighs 1."""
     value = example.get(POSITION_WEIGHT)
     entries = [1.0] if value is None else as_list(value)
@@ -125,7 +157,7 @@ def checked_weight(example: Example) -> Tensor:
 
 def label_weights_of(example: Example) -> Tensor:
     """A weight for each of the example's flattened labels."""
-    weight, shape = checked_weight(example), label_shape(example)
+    weight, shape = _checked_weight(example), label_shape(example)
     if weight.dim() and weight.shape not in (shape, (shape.numel(),)):
         raise ValueError(
             f"an example has {shape.numel()} labels, but a {POSITION_WEIGHT} of shape {tuple(weight.shape)}"

@@ -117,7 +117,7 @@ class EvaluationLoop(LossTrainer):
         return loss, logits, labels
 
     def predict_batch(
-        self, model: nn.Module, batch: Batch, prediction_loss_only: bool, *arguments: Any, **options: Any
+        self, model: Callable[..., Any], batch: Batch, prediction_loss_only: bool, *arguments: Any, **options: Any
     ) -> Prediction:
         """The base class's `prediction_step`."""
         return super().prediction_step(model, batch, prediction_loss_only, *arguments, **options)

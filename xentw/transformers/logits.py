@@ -31,12 +31,9 @@ class _Operation:
     func: Callable[..., Any]
     others: tuple[Any, ...]
     kwargs: dict[str, Any]
-    logits_come_last: bool
     parent: int  # the index of the logits among the head call's values
 
     def __call__(self, logits: Tensor) -> Any:
-        if self.logits_come_last:
-            return self.func(*self.others, logits)
         return self.func(logits, *self.others, **self.kwargs)
 
     def operand(self) -> object:
@@ -112,7 +109,7 @@ class LogitsStandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` reads this before it says no."""
+        """Record a test of the type: `isinstance` reads this when the real type does not match."""
         self._call.type_was_tested = True
         return type(self)
 
@@ -191,9 +188,7 @@ def _dispatch(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any)
         is_swapped = name in _COMMUTING and not isinstance(args[0], LogitsStandIn)
         logits, *others = reversed(args) if is_swapped else args
         if isinstance(logits, LogitsStandIn) and logits._call.is_pending():
-            operation = _Operation(
-                func=func, others=tuple(others), kwargs=kwargs, logits_come_last=is_swapped, parent=logits._position
-            )
+            operation = _Operation(func=func, others=tuple(others), kwargs=kwargs, parent=logits._position)
             form = _RULES[name](logits, operation)
             if form is not None:
                 call = logits._call

@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from xentw import CrossEntropyLoss, Projection, TopK
+from xentw import CrossEntropyLoss, TopK
 from xentw.checks import check_choice, check_number
 from xentw.engine.call import Comparison
 from xentw.engine.terms import DIVERGENCES
@@ -30,11 +30,8 @@ class LossSettings:
         stated = {name: value for name, value in distillation.items() if value is not None}
         self.loss = CrossEntropyLoss() if loss is None else loss
         self.normalize_by = normalize_by
-        self.alpha = stated.get("alpha", 0.5)
-        self.divergence = stated.get("divergence", "forward_kl")
-        self.temperature = stated.get("temperature", 1.0)
-        self.jsd_beta = stated.get("jsd_beta", 0.5)
-        self.options_for_a_teacher = [f"distillation_{name}=" for name in stated if self.alpha != 0]
+        self.comparison = comparison = Comparison(**stated)
+        self.options_for_a_teacher = [f"distillation_{name}=" for name in stated if comparison.alpha != 0]
         self.is_dynamic = False  # DFT: a position's loss is multiplied by its label's probability, taken as a constant
 
         if not isinstance(self.loss, CrossEntropyLoss):
@@ -43,12 +40,12 @@ class LossSettings:
             if getattr(self.loss, name) != expected:
                 raise ValueError(f"a model's loss needs the {name} {expected!r}, not {getattr(self.loss, name)!r}")
         check_choice("normalize_by", normalize_by, get_args(Normalizer))
-        check_number("distillation_alpha", self.alpha, most=1)
-        check_choice("distillation_divergence", self.divergence, DIVERGENCES)
-        check_number("distillation_temperature", self.temperature, positive=True)
-        check_number("distillation_jsd_beta", self.jsd_beta, most=1)
-        if self.jsd_beta in (0, 1):
-            raise ValueError(f"distillation_jsd_beta must be above 0 and below 1, not {self.jsd_beta}")
+        check_number("distillation_alpha", comparison.alpha, most=1)
+        check_choice("distillation_divergence", comparison.divergence, DIVERGENCES)
+        check_number("distillation_temperature", comparison.temperature, positive=True)
+        check_number("distillation_jsd_beta", comparison.jsd_beta, most=1)
+        if comparison.jsd_beta in (0, 1):
+            raise ValueError(f"distillation_jsd_beta must be above 0 and below 1, not {comparison.jsd_beta}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +62,7 @@ class ScoredLabels:
 
 @dataclass(kw_only=True)
 class Scorer:
-    """Gives the model this batch's weighted mean, so that what the model adds to it keeps its proportion."""
+    """Answers a model's cross entropy with the batch's own weighted mean, so an auxiliary loss keeps its scale."""
 
     settings: LossSettings
     position_weight: Tensor | None  # in the shape of the batch's labels
@@ -98,7 +95,7 @@ class Scorer:
             raise NotFusedError
         teaching: dict[str, Any] = {}
         if self.teacher is not None:
-            teaching = {"second": self._teachers_rows(self.teacher, origin, kept), "comparison": self._comparison()}
+            teaching = self._teaching(self.teacher, origin, kept)
         with scores.autocast():
             if "plan" in self.wanted:
                 self.plan = describe(loss, scores.source, target, **teaching)
@@ -196,24 +193,17 @@ class Scorer:
             loss.reduction = "none"
         return loss
 
-    def _teachers_rows(self, teacher: Lesson | TopK, origin: Tensor, kept: Tensor) -> Tensor | Projection | TopK:
+    def _teaching(self, teacher: Lesson | TopK, origin: Tensor, kept: Tensor) -> dict[str, Any]:
+        """The loss's arguments for a teacher: its row for each position, and how to compare them."""
+        comparison = self.settings.comparison
         if isinstance(teacher, Lesson):
-            return teacher.rows_for(origin, kept, self.faults)
+            comparison = replace(comparison, shared_classes=teacher.has_vocabulary, teacher_softcap=teacher.cap)
+            return {"second": teacher.rows_for(origin, kept, self.faults), "comparison": comparison}
         self._check_are_in_batch(origin, kept, "a saved teacher cannot teach them")
         device = origin.device
         log_rest = None if teacher.log_rest is None else teacher.log_rest.to(device)[origin]
-        return TopK(teacher.classes.to(device)[origin], teacher.log_probs.to(device)[origin], log_rest)
-
-    def _comparison(self) -> Comparison:
-        lesson = self.teacher if isinstance(self.teacher, Lesson) else None
-        return Comparison(
-            alpha=self.settings.alpha,
-            divergence=self.settings.divergence,
-            temperature=self.settings.temperature,
-            jsd_beta=self.settings.jsd_beta,
-            shared_classes=lesson is not None and lesson.has_vocabulary,
-            teacher_softcap=None if lesson is None else lesson.cap,
-        )
+        rows = TopK(teacher.classes.to(device)[origin], teacher.log_probs.to(device)[origin], log_rest)
+        return {"second": rows, "comparison": comparison}
 
 
 def _ratio(total: Any, divisor: Tensor) -> Tensor:

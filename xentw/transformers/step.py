@@ -1,6 +1,6 @@
 """The loss of one batch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from xentw import CrossEntropyLoss, TopK
 from xentw.checks import check_number
 from xentw.transformers.batches import (
-    IS_CHECKED,
     TEACHER_CLASSES,
     TEACHER_LOG_PROBS,
     Batch,
@@ -112,11 +111,9 @@ def model_loss(
     if denominator is not None and not isinstance(denominator, Tensor):
         check_number("denominator", denominator)
     settings.loss.to(labels_of(batch).device)
-
-    def check_saved(columns: Batch) -> None:
-        if model not in _saved_checks:
-            _saved_checks[model] = SavedTeacherCheck(model, None)
-        _saved_checks[model](columns, settings.temperature)
+    if model not in _saved_checks:
+        _saved_checks[model] = SavedTeacherCheck(model, None)
+    _saved_checks[model](batch, settings.comparison.temperature)
 
     faults = Faults()
     result = run_batch(
@@ -125,7 +122,6 @@ def model_loss(
         settings,
         divisor=None if denominator is None else Divisor.fixed(denominator),
         teacher=None if teacher is None else _matched(model, teacher, teacher_tokenizer),
-        check_saved=check_saved,
         faults=faults,
     )
     faults.raise_if_any()
@@ -148,7 +144,6 @@ def run_batch(
     *,
     divisor: Divisor | None,
     teacher: TeacherModel | None,
-    check_saved: Callable[[Batch], None],
     faults: Faults,
     wanted: Collection[str] = (),
     keep_logits: bool = False,
@@ -156,8 +151,6 @@ def run_batch(
     """Call the model once. Without `divisor` the loss is the batch's own mean. The caller reads `faults`."""
     labels = labels_of(batch)
     taught = _teaching(model, batch, settings, teacher)
-    if isinstance(taught, TopK) and IS_CHECKED not in batch:
-        check_saved(batch)
     if teacher is not None:
         batch = without_arguments_of(teacher.model, batch, model)
     if divisor is not None:  # The model would divide by this as well.

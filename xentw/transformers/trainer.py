@@ -3,7 +3,6 @@
 from typing import Any
 
 import transformers
-from torch import nn
 
 from xentw.transformers.batches import Batch
 from xentw.transformers.evaluation import EvaluationLoop, Prediction
@@ -62,28 +61,18 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     label_smoother: Any
 
     def predict_batch(
-        self, model: nn.Module, batch: Batch, prediction_loss_only: bool, *arguments: Any, **options: Any
+        self, model: Any, batch: Batch, prediction_loss_only: bool, *arguments: Any, **options: Any
     ) -> Prediction:
         generates = self.args.predict_with_generate and not prediction_loss_only
         if not generates or batch.get("labels") is None or self.leaves_loss_to_base(model, batch):
             return super().predict_batch(model, batch, prediction_loss_only, *arguments, **options)
 
-        with_our_loss = _LossOfBatch(self, model, batch)
+        # transformers generates with `self.model`. It calls `model` for the loss alone, and skips `compute_loss`.
+        def our_loss(**_arguments: Any) -> ModelOutput:
+            return {"loss": self.compute_loss(model, self.on_device(batch))}
+
         smoother, self.label_smoother = self.label_smoother, None  # Our loss is smoothed already.
         try:
-            return super().predict_batch(with_our_loss, self.model_arguments(batch), False, *arguments, **options)
+            return super().predict_batch(our_loss, self.model_arguments(batch), False, *arguments, **options)
         finally:
             self.label_smoother = smoother
-
-
-class _LossOfBatch(nn.Module):
-    """transformers generates with the trainer's model, and calls this for the loss alone, going round compute_loss."""
-
-    def __init__(self, trainer: Trainer, model: nn.Module, batch: Batch) -> None:
-        super().__init__()
-        self.trainer = trainer
-        self.model = model
-        self.batch = batch
-
-    def forward(self, **_arguments: Any) -> ModelOutput:
-        return {"loss": self.trainer.compute_loss(self.model, self.trainer.on_device(self.batch))}

@@ -1,7 +1,7 @@
 """Training: the mean over all batches and ranks of an update, and the log."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_utils import TrainOutput
 
 from xentw.transformers.base import LossTrainer
-from xentw.transformers.batches import POSITION_WEIGHT, Batch, Divisor, batch_divisor
+from xentw.transformers.batches import POSITION_WEIGHT, TEACHER_CLASSES, Batch, Divisor, batch_divisor
+from xentw.transformers.collating import ColumnCollator
 from xentw.transformers.labels import are_classes
 from xentw.transformers.log import LogSums
 from xentw.transformers.models import void_labels
@@ -27,6 +28,7 @@ class TrainingLoop(LossTrainer):
     _has_logged_plan = False
 
     def train(self, *arguments: Any, **options: Any) -> TrainOutput:
+        self._check_data()
         self._leave_evaluation_wrapping()
         self._trained_sums = LogSums(self.args.device)
         self._updates_begun = 0
@@ -36,6 +38,14 @@ class TrainingLoop(LossTrainer):
             self._trained_sums = None
         self._faults.raise_if_any()
         return output
+
+    def _check_data(self) -> None:
+        collator = ColumnCollator(collate=self.data_collator, check_saved=self._check_saved)
+        collator.check_in_advance(self.train_dataset)
+        if self.args.eval_strategy != "no":
+            evaluated = self.eval_dataset
+            for dataset in evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]:
+                collator.check_in_advance(dataset)
 
     def _leave_evaluation_wrapping(self) -> None:
         """Undo an evaluation's preparation of the model, after which accelerate would train it outside DDP."""
@@ -54,6 +64,7 @@ class TrainingLoop(LossTrainer):
             if self._updates_begun == 1:
                 self._has_plain_loss = None  # The ranks decide it together.
                 self._check_best_metric()
+                self._check_columns_arrive(batches[0])
             self._check_weights_count(batches[0])
             self._divisor = self._update_divisor(batches, device)
         return batches, num_items_in_batch
@@ -66,6 +77,15 @@ class TrainingLoop(LossTrainer):
         losses = [entry["eval_loss"] for entry in self.state.log_history if entry.get("eval_nll_loss") == best]
         if losses and not any(math.isclose(loss, best, rel_tol=1e-4) for loss in losses):
             raise ValueError('this run chose its best checkpoint by nll_loss: set metric_for_best_model="nll_loss"')
+
+    def _check_columns_arrive(self, batch: Batch) -> None:
+        """Raise if a column was dropped on its way, as by the data set's transform or the user's own data loader."""
+        for name in getattr(self.train_dataset, "column_names", None) or []:
+            if name in (POSITION_WEIGHT, TEACHER_CLASSES) and name not in batch:
+                raise ValueError(
+                    f"the data set has the column {name}, but its batches do not: let the data set's format or "
+                    "transform, and your own data loader, pass it on; or remove it"
+                )
 
     def _check_weights_count(self, batch: Batch) -> None:
         """Raise if every update has one weight, by which its loss would be both multiplied and divided."""

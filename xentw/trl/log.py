@@ -11,7 +11,7 @@ _NUMBERS = ("labels", "entropy", "correct", "routers", "aux_loss")
 
 
 class BatchNumbers:
-    """TRL takes a mean within each batch of all ranks, and then the mean of those. So each batch is kept apart."""
+    """Each batch's sums. TRL logs the mean of the batches' means, each of which is over all ranks."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -16,6 +16,8 @@ from tests.transformers.models import (
     build,
     class_weight,
     outcome,
+    padded,
+    ragged_examples,
     scored,
     token_weight,
     with_fixed_logits,
@@ -194,3 +196,10 @@ def test_a_teacher_may_be_given_by_name(tmp_path):
         student, batch, tmp_path, {"teacher": str(tmp_path / "teacher")}, gradient_accumulation_steps=2
     )
     assert_same(one_step(trainer), expected, 1e-4)
+
+
+def test_a_teacher_keeps_the_examples_of_a_flattened_batch_apart(tmp_path):
+    student, teacher, examples = build("llama"), build("llama", seed=1), ragged_examples()
+    expected = outcome(student, model_loss(student, padded(examples), teacher=teacher))
+    options = {"data_collator": transformers.DataCollatorWithFlattening(), "teacher": teacher}
+    assert_same(one_step(trainer_for(student, examples, tmp_path, options, gradient_accumulation_steps=3)), expected)

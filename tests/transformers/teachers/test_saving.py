@@ -160,10 +160,28 @@ def test_two_columns_alone_survive_json_which_has_no_infinity(tmp_path):
     assert evaluated(student, data, tmp_path) == pytest.approx(expected, rel=1e-5)
 
 
-def test_one_part_of_a_joined_data_set_at_another_temperature_stops(tmp_path):
-    parts = [teach(ragged_examples(), build("llama"), 4, temperature=temperature) for temperature in (1, 2)]
-    with pytest.raises(ValueError, match="saved at the temperature 2"):
-        evaluated(build("llama"), datasets.concatenate_datasets(parts), tmp_path)
+def with_logits(example):
+    return {"teacher_log_probs": [[-entry for entry in entries] for entries in example["teacher_log_probs"]]}
+
+
+@pytest.mark.parametrize(
+    ("bad_part", "message"),
+    [
+        (lambda rows: teach(rows, build("llama"), 4, temperature=2), "saved at the temperature 2"),
+        (lambda rows: teach(rows, build("llama"), 4).map(with_logits), "not logits or probabilities"),
+        (lambda rows: teach([{**rows[0], "position_weight": -1}], build("llama"), 4), "at least 0"),
+        (datasets.Dataset.from_list, "needs both .* in every example"),
+    ],
+)
+@pytest.mark.parametrize("split", ["train_dataset", "eval_dataset"])
+def test_a_bad_part_of_a_joined_data_set_stops_before_the_first_update(bad_part, message, split, tmp_path):
+    good, bad = teach(ragged_examples(), build("llama"), 4), bad_part(ragged_examples(1))
+    options = {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer())}
+    trainer = trainer_for(build("llama"), good, tmp_path, options, eval_strategy="steps")
+    setattr(trainer, split, datasets.concatenate_datasets([good] * 40 + [bad]))
+    with pytest.raises(ValueError, match=message):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_a_student_may_have_added_tokens_but_not_another_size(tmp_path):
@@ -217,6 +235,18 @@ def test_teach_takes_a_name_and_splits_of_text(tmp_path):
     assert data[1]["teacher_log_probs"][1] == pytest.approx(expected.values.tolist(), abs=1e-5)
     with pytest.raises(ValueError, match="differs from the student's in 2 ids"):
         teach(splits, teacher, 3, tokenizer=tokenizer(ids=OTHER_IDS))
+
+
+def test_teach_keeps_a_column_that_the_first_example_lacks():
+    examples = [{"input_ids": [5, 6]}, {"input_ids": [7, 8], "position_weight": 0.5}]
+    assert list(teach(examples, build("llama"), 2)["position_weight"]) == [None, 0.5]
+
+
+def test_a_causal_teacher_ignores_the_class_of_a_text():
+    plain, labelled = (
+        teach([{"text": "w5 w6 ", **more}], build("llama"), 2, tokenizer=tokenizer()) for more in ({}, {"label": 1})
+    )
+    assert labelled[0] == plain[0] | {"label": 1}
 
 
 def test_teach_follows_virtual_tokens():

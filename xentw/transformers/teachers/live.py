@@ -12,7 +12,7 @@ from xentw.transformers.batches import Batch, Faults, labels_of, tracked_inputs
 from xentw.transformers.head import run_fused
 from xentw.transformers.labels import NOWHERE, LossCall
 from xentw.transformers.logits import class_scores
-from xentw.transformers.models import head_of, inferring, is_sharded, unwrapped, without_arguments_of
+from xentw.transformers.models import head_of, inferring, is_sharded, named_arguments, unwrapped, without_arguments_of
 from xentw.transformers.teachers.adapters import without_adapters
 
 
@@ -71,6 +71,8 @@ def lesson_of(model: nn.Module, batch: Batch) -> Lesson:
     """Run the model without dropout or gradients, and keep what it passes to its cross entropy."""
     frees_its_weights = any(is_sharded(module) for module in model.modules())
     label_count = labels_of(batch).numel()
+    if "use_cache" in named_arguments(model):  # With a cache, the examples of a packed row would attend to each other.
+        batch = {"use_cache": False, **batch}
 
     def run() -> list[Lesson]:
         lessons = []

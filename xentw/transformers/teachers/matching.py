@@ -10,7 +10,13 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
-from xentw.transformers.batches import TEACHER_LABEL_NAMES, TEACHER_TEMPERATURE, TEACHER_VOCABULARY
+from xentw.transformers.batches import (
+    IS_CHECKED,
+    TEACHER_LABEL_NAMES,
+    TEACHER_TEMPERATURE,
+    TEACHER_VOCABULARY,
+    is_taught,
+)
 from xentw.transformers.collating import as_list
 from xentw.transformers.head import logger
 from xentw.transformers.models import config_of, head_of, pretrained_of, unwrapped
@@ -187,6 +193,8 @@ class SavedTeacherCheck:
 
     def __call__(self, columns: Mapping[str, Any], temperature: float) -> None:
         """Raise unless the columns, of an example or a batch, suit the student at this distillation temperature."""
+        if not is_taught(columns) or IS_CHECKED in columns:
+            return
         for saved in _distinct(columns.get(TEACHER_TEMPERATURE)) or {1.0}:
             if not math.isclose(saved, temperature, rel_tol=1e-6):
                 raise ValueError(

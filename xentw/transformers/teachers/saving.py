@@ -81,7 +81,8 @@ def teach(
     check_count("batch_size", batch_size)
     check_number("temperature", temperature, positive=True)
     if isinstance(dataset, list):
-        dataset = datasets.Dataset.from_list([dict(example) for example in dataset])
+        names = dict.fromkeys(name for example in dataset for name in example)  # `from_list` takes the first's alone.
+        dataset = datasets.Dataset.from_dict({name: [example.get(name) for example in dataset] for name in names})
     splits = dataset if isinstance(dataset, Mapping) else {"": dataset}
     for split in splits.values():
         if not isinstance(split, datasets.Dataset) or split.format["type"] == "custom":
@@ -113,7 +114,9 @@ class _Saver:
         self.arguments = named_arguments(model)
         pretrained = pretrained_of(model)
         self.config = None if pretrained is None else pretrained.config.get_text_config()
-        self.reads_text = pretrained is None or matching.task_of(pretrained) in (matching.CAUSAL, None)
+        task = None if pretrained is None else matching.task_of(pretrained)
+        self.reads_text = task in (matching.CAUSAL, None)
+        self.label_columns = ("labels",) if task == matching.CAUSAL else LABEL_COLUMNS  # "label" is a text's class.
         self.made_with = matching.made_with(model, tokenizer, temperature)
         has_tokens = tokenizer is not None and head_of(model) is not None
         size = len(matching.tokens_of(tokenizer)) if has_tokens else None
@@ -174,7 +177,7 @@ class _Saver:
         sequences = [self._sequences(example) for example in examples]
         batch = self._padded([sequence for of_example in sequences for sequence in of_example])
         lesson = lesson_of(self.model, batch)
-        if not any(name in rows for name in LABEL_COLUMNS) and lesson.sees_its_labels:
+        if not any(name in rows for name in self.label_columns) and lesson.sees_its_labels:
             raise ValueError("the data set has no labels, and the teacher does not predict the next token: add them")
         top = self.top_k(lesson, batch["labels"])
         assert top.log_rest is not None
@@ -201,7 +204,7 @@ class _Saver:
         inputs = {name: torch.as_tensor(example[name]) for name in self.arguments if example.get(name) is not None}
         if "input_ids" in inputs and "position_ids" not in inputs and "attention_mask" in self.arguments:
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-        labels = next((example[name] for name in LABEL_COLUMNS if name in example), None)
+        labels = next((example[name] for name in self.label_columns if name in example), None)
         if labels is not None:
             inputs["labels"] = torch.as_tensor(labels)
         elif "input_ids" in inputs:
@@ -213,12 +216,12 @@ class _Saver:
         pieces = zip(*(values.split(example["seq_lengths"]) for values in inputs.values()), strict=True)
         return [dict(zip(inputs, piece, strict=True)) for piece in pieces]
 
-    def _padded(self, sequences: list[dict[str, Tensor]]) -> dict[str, Any]:
+    def _padded(self, sequences: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """One batch on the teacher's device, padded on the right."""
         device = next(self.model.parameters()).device
         # A causal classifier finds a row's last token by its padding.
         blanks = {"labels": IGNORED, "input_ids": max(getattr(self.config, "pad_token_id", None) or 0, 0)}
-        batch: dict[str, Any] = {"use_cache": False} if "use_cache" in self.arguments else {}
+        batch = {}
         for name, first in sequences[0].items():
             values = [sequence[name] for sequence in sequences]
             stacked = pad_sequence(values, True, blanks.get(name, 0)) if first.dim() else torch.stack(values)
