@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from tests.support.commands import run
 from tests.support.comparing import assert_same_parameters
 from tests.support.sweeps import TINY_SWEEP, launch_folder, validations
-from xentw.repairs.hydra_jobs.inputs import digests
+from xentw.repairs.hydra_jobs.inputs import anchor, digests
 from xentw.repairs.hydra_jobs.settings import changes
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -96,6 +97,7 @@ def test_the_same_contents_under_another_path_resume(folder):
         ("start.pt", "checkpoint.finetune_from_model"),
         ("data/sweep/report.html", None),
         ("saved/resumed.pt", None),
+        ("data/.DS_Store", None),
     ],
 )
 def test_a_digest_follows_each_input_and_no_output(tmp_path, monkeypatch, edited, key):
@@ -112,6 +114,28 @@ def test_a_digest_follows_each_input_and_no_output(tmp_path, monkeypatch, edited
     Path(edited).write_text("edited")
     after = digests(cfg, tmp_path / "data/sweep", tmp_path / "saved")
     assert [name for name in after if after[name] != before[name]] == ([key] if key else [])
+
+
+def test_a_jobs_own_checkpoints_do_not_stand_in_for_those_that_were_typed(tmp_path, monkeypatch):
+    """fairseq's default --save-dir gives both the same name."""
+    for place in (tmp_path, tmp_path / "job"):
+        (place / "checkpoints").mkdir(parents=True)
+        (place / "checkpoints/checkpoint_best.pt").touch()
+    monkeypatch.chdir(tmp_path / "job")
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", OmegaConf.create({"hydra": {"runtime": {"cwd": str(tmp_path)}}}))
+    typed = "checkpoints/checkpoint_best.pt"
+    cfg = OmegaConf.create({"criterion": {"teacher": typed}, "checkpoint": {"restore_file": typed}})
+    anchor(cfg)
+    assert cfg.criterion.teacher == str(tmp_path / typed)
+    assert cfg.checkpoint.restore_file == typed
+
+
+def test_a_run_that_misses_its_data_does_not_forget_the_contents(folder):
+    (folder / "data-bin").rename(folder / "away")
+    assert sweep(folder).returncode == 1
+    (folder / "away").rename(folder / "data-bin")
+    (folder / "data-bin/train1.src-tgt.tgt.bin").touch()
+    assert "task.data has other contents" in sweep(folder).output
 
 
 def test_a_checkpoint_of_another_job_is_not_resumed(folder):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from xentw._compat import hydra as hydra_compat
-from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.hydra_jobs.objective import JobObjective
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
@@ -20,13 +20,13 @@ class TaskFunction:
 
     def __init__(self, job: Callable[["FairseqConfig"], float]) -> None:
         self.job = job
-        self.searched: Objective | None = None  # what a search compares its jobs by
+        self.searched: JobObjective | None = None  # what a search compares its jobs by
         self.__module__ = MODULE  # Hydra finds fairseq's configs, and names the log, after the function's module.
 
     def __call__(self, cfg: "FairseqConfig") -> float:
-        if self.searched is not None and Objective.of(cfg) != self.searched:
+        if self.searched is not None and JobObjective.of(cfg) != self.searched:
             stop(
-                f"the search would {self.searched}, but this job would {Objective.of(cfg)}; "
+                f"the search would {self.searched}, but this job would {JobObjective.of(cfg)}; "
                 "name one checkpoint.best_checkpoint_metric for all"
             )
         return self.job(cfg)

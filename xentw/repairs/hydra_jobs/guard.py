@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 from xentw import files
 from xentw._compat import hydra as hydra_compat
 from xentw.repairs.hydra_jobs import command, inputs, settings
-from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.hydra_jobs.objective import JobObjective
 from xentw.repairs.patching import Call, Patches, around, repair
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import FairseqConfig
     from omegaconf import DictConfig
+
+Digests = dict[str, str]  # of the inputs' contents, by their keys in the config
 
 _CONFIG = "config.yaml"
 _DIGESTS = "xentw-inputs.json"
@@ -36,7 +38,7 @@ def hydra_sweeps(_: ModuleType) -> Patches:
         output_dir.mkdir(parents=True, exist_ok=True)
         if filename == _CONFIG and "checkpoint" in cfg and command.in_a_sweep(cfg):
             try:
-                Objective.of(cfg).write_into(cfg)  # Hydra then gives this `cfg` to the job.
+                JobObjective.of(cfg).write_into(cfg)  # Hydra then gives this `cfg` to the job.
                 _claim_folder(cfg)
             except ValueError as error:
                 command.stop(str(error))
@@ -79,22 +81,29 @@ def _claim_folder(cfg: "FairseqConfig") -> None:
             )
         (notes / _NO_SCORE).touch()
     elif any(save_dir.glob("checkpoint*.pt")) or any(job.rglob("checkpoint*.pt")) or not (notes / _NO_SCORE).exists():
-        _check_same_job(cfg, digests, job, notes)
+        stored_config, stored_digests = _read_notes(notes, job)
+        _check_same_job(cfg, digests, stored_config, stored_digests, job)
+        digests = stored_digests | digests  # An input that is missing now must have its old contents when it is back.
     if not cfg.checkpoint.no_save and not save_dir.is_relative_to(job):
         _claim_save_dir(save_dir, job)
     files.write_text(notes / _DIGESTS, json.dumps(digests))
 
 
-def _check_same_job(cfg: "FairseqConfig", digests: dict[str, str], job: Path, notes: Path) -> None:
+def _read_notes(notes: Path, job: Path) -> tuple["DictConfig", Digests]:
+    """The config and the digests of the job that last ran in the folder `job`."""
     import yaml
     from omegaconf import OmegaConf
 
     try:
-        stored_config = OmegaConf.load(notes / _CONFIG)
-        stored_digests = json.loads((notes / _DIGESTS).read_bytes()) if (notes / _DIGESTS).exists() else {}
+        digests = json.loads((notes / _DIGESTS).read_bytes()) if (notes / _DIGESTS).exists() else {}
+        return OmegaConf.load(notes / _CONFIG), digests
     except (yaml.YAMLError, ValueError):
         raise ValueError(f"{notes} is damaged; delete {job} to train that job anew") from None
 
+
+def _check_same_job(
+    cfg: "FairseqConfig", digests: Digests, stored_config: "DictConfig", stored_digests: Digests, job: Path
+) -> None:
     by_contents = sorted(digests.keys() & stored_digests.keys())
     found = [f"{key} has other contents" for key in by_contents if digests[key] != stored_digests[key]]
     found += settings.changes(stored_config, cfg, apart_from=by_contents)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from xentw import files
 from xentw._compat import hydra as hydra_compat
 from xentw.repairs.hydra_jobs import command, guard, inputs
-from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.hydra_jobs.objective import JobObjective
 from xentw.repairs.patching import Call, Patch, Patches, around, for_new_process, logger, repair, swapped
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def hydra_score(hydra_train: ModuleType) -> Patches:
                 # The words are those of fairseq's own line under `common.suppress_crashes`.
                 logger.error("Crashed! %s: %s", type(error).__name__, error)
                 raise
-            score = Objective.of(cfg).best(float(file.read_text()) for file in folder.glob("*.score"))
+            score = JobObjective.of(cfg).best(float(file.read_text()) for file in folder.glob("*.score"))
         if notes is not None and math.isfinite(score):
             guard.note_score(notes)
         return score
@@ -137,4 +137,4 @@ def _train_and_leave_score(main: Callable[..., None], folder: Path, cfg: "Fairse
     with swapped(train, "validate", record):
         main(cfg, **options)
     scores.append(float(getattr(checkpoint_utils.save_checkpoint, "best", math.nan)))  # From before a resume.
-    files.write_text(folder / f"{os.getpid()}.score", repr(Objective.of(cfg).best(scores)))
+    files.write_text(folder / f"{os.getpid()}.score", repr(JobObjective.of(cfg).best(scores)))

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Objective:
+class JobObjective:
     """A validation metric, and which way is better."""
 
     metric: str
     maximize: bool
 
     @classmethod
-    def of(cls, cfg: "FairseqConfig") -> "Objective":
+    def of(cls, cfg: "FairseqConfig") -> "JobObjective":
         """The objective of a job with `cfg`. Raises a ValueError for a loss that is to be maximised."""
         metric = cfg.checkpoint.best_checkpoint_metric
         if metric == metrics.UNNAMED:
@@ -44,7 +44,7 @@ class Objective:
     def best(self, scores: Iterable[float]) -> float:
         """The best of the finite `scores`.
 
-        >>> Objective("bleu", maximize=True).best([20.0, math.nan, 30.0])
+        >>> JobObjective("bleu", maximize=True).best([20.0, math.nan, 30.0])
         30.0
         """
         choose = max if self.maximize else min
@@ -62,8 +62,9 @@ def _default_metric(cfg: "FairseqConfig") -> str:
     from omegaconf import OmegaConf
 
     name = OmegaConf.select(cfg, "criterion._name") or ""
-    if name not in CRITERION_REGISTRY and cfg.common.user_dir:
-        import_user_module(Namespace(user_dir=inputs.find(cfg.common.user_dir)))
+    if name not in CRITERION_REGISTRY:
+        for folder in inputs.find(cfg, "common.user_dir"):
+            import_user_module(Namespace(user_dir=folder))
     if name.startswith("label_smoothed_cross_entropy"):  # By `loss`, the least smoothing would always win.
         return "nll_loss"
     return getattr(CRITERION_REGISTRY.get(name), "default_metric", "loss")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from xentw._compat import hydra as hydra_compat
 from xentw.repairs.hydra_jobs import command
-from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.hydra_jobs.objective import JobObjective
 from xentw.repairs.patching import Call, Patch, Patches, around, repair
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def search_direction(_: ModuleType) -> Patches:
     yield around(Plugins, "instantiate_sweeper", with_direction)
 
 
-def _settle_direction(config: "DictConfig") -> Objective | None:
+def _settle_direction(config: "DictConfig") -> JobObjective | None:
     """Point the search in a sweep's whole `config` the way of its objective, and return that. None for no search.
 
     Optuna has a direction of its own, which is to minimise unless told otherwise. Raises a ValueError if the user has
@@ -42,7 +42,7 @@ def _settle_direction(config: "DictConfig") -> Objective | None:
     options = hydra_compat.optuna_options(config.hydra.sweeper)
     if options is None:
         return None
-    objective = Objective.of(config)
+    objective = JobObjective.of(config)
     direction = OmegaConf.to_container(options, enum_to_str=True)["direction"]
     if direction == objective.direction:
         return objective
