@@ -318,7 +318,7 @@ def test_mutated_files_never_crash_the_report(tmp_path):
             path.write_bytes(content)
         ranking = rank(read_runs(tmp_path))
         assert "Best run: " in summary.verdict(ranking)
-        assert len(summary.table(ranking).rows) == 2
+        assert len(summary.table(ranking)[1:]) == 2
         if attempt % 30 == 0:  # Drawing takes far longer.
             report_page.write(tmp_path / "report.html", "title", ranking)
 

@@ -73,6 +73,7 @@ SENTENCE_FILES = {
     "title and columns": "Report,\n,\ntext,Weight\na,0.5\n  \nb,2\nc,1\n",
     "the only numbers": "id,text,quality\n1,a b,0.5\n2,c 3,2\n3,d,1\n",
     "a quote in tabbed text": 'text\tweight\n"a" b\t0.5\nc\t2\nd\t1\n',
+    "a quotation over several sentences": 'text\tweight\n"a b\t0.5\nc\t2\nd"\t1\n',
 }
 TOKEN_FILES = {
     "commas": "0.5,2\n3\n4,5,6\n",
@@ -94,6 +95,11 @@ def test_sentence_weights_as_other_programs_write_them(read, form):
 def test_token_weights_as_other_programs_write_them(read, form, caplog):
     assert read(TOKEN_FILES[form], "token") == [[0.5, 2, 1], [3, 1], [4, 5, 6, 1]]
     assert "</s>" not in caplog.text
+
+
+def test_a_plain_column_is_not_read_row_by_row(read, monkeypatch):
+    monkeypatch.delattr(data_file, "_of_table")
+    assert read("\ufeff0.5\r\n1.250\r\n1e-3\r\n\r\n", "sentence") == [[0.5], [1.25], [0.001]]
 
 
 def test_a_header_says_whether_a_comma_is_decimal(read):

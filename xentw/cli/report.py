@@ -28,8 +28,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
 
     ranking = rank(read_runs(options.folder), options.metric, options.maximize)
-    table = summary.table(ranking)
-    print(*aligned([table.header, *table.rows]), sep="\n", end="\n\n")
+    print(*aligned(summary.table(ranking)), sep="\n", end="\n\n")
     for sentence in [*summary.remarks(ranking), summary.verdict(ranking)]:
         print(printable(sentence))
 

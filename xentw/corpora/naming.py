@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -144,11 +144,6 @@ class _MarkedByKey(_Marked):
         return batch
 
 
-class _ItemOfPart(NamedTuple):
-    part: int
-    item: object
-
-
 class _MarkedByItem(_Marked):
     """For parts that each number their own rows. The collater sorts the rows, so the part travels inside the id."""
 
@@ -157,7 +152,7 @@ class _MarkedByItem(_Marked):
         if len(corpora) > 1 and len(getattr(dataset, "datasets", ())) != len(corpora):
             raise ValueError(f"--corpus-weights cannot tell the corpora of a {type(dataset).__name__} apart")
 
-    def __getitem__(self, index: int) -> _ItemOfPart:
+    def __getitem__(self, index: int) -> tuple[int, object]:
         item = self.dataset[index]
         if kind(self.dataset) == "SampledMultiDataset":
             part, _ = item
@@ -165,11 +160,11 @@ class _MarkedByItem(_Marked):
             part, _ = self.dataset._get_dataset_and_sample_index(index)
         else:
             part = 0
-        return _ItemOfPart(part, item)
+        return part, item
 
-    def collater(self, samples: list[_ItemOfPart], **options: object) -> Collated:
+    def collater(self, samples: list[tuple[int, object]], **options: object) -> Collated:
         parts = len(self.corpora)
-        items = [_with_part(sample.item, sample.part, parts) for sample in samples]
+        items = [_with_part(item, part, parts) for part, item in samples]
         if batch := self.dataset.collater(items, **options):
             batch["corpus"] = self.corpora[batch["id"] % parts]
             batch["id"] = batch["id"] // parts

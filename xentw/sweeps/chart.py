@@ -21,7 +21,7 @@ _MAX_MAGNITUDE = 1e30  # Past this a run has diverged, and the axis arithmetic w
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     label: str
     values: dict[float, float]  # by the number of updates
     colour: str = COLOURS[0]
@@ -48,10 +48,10 @@ def save_figure(figure: Figure, path: Path) -> None:
     files.write_bytes(path, figure_bytes(figure, path.suffix))
 
 
-def curves_figure(title: str, lines: list[Line]) -> Figure | None:
+def curves_figure(title: str, lines: list[ChartLine]) -> Figure | None:
     """`lines` against the updates, with earlier ones on top and a dot at each end. None if there is nothing to draw.
 
-    >>> curves_figure("loss", [Line("run 0", {10: float("nan")})]) is None
+    >>> curves_figure("loss", [ChartLine("run 0", {10: float("nan")})]) is None
     True
     """
     figure = Figure(figsize=(5.6, 3.7), facecolor="none")
@@ -79,7 +79,7 @@ def curves_figure(title: str, lines: list[Line]) -> Figure | None:
     return figure
 
 
-def curves_svg(title: str, lines: list[Line]) -> str:
+def curves_svg(title: str, lines: list[ChartLine]) -> str:
     """`curves_figure` as an element for an HTML page, where pointing at a line shows its label. It may be empty."""
     # A user's own style could send the text through TeX.
     with matplotlib.style.context("default"), warnings.catch_warnings():

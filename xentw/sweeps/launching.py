@@ -21,7 +21,7 @@ from hydra.plugins.launcher import Launcher
 import xentw.plugin  # noqa: F401  (also when the start-up hook is off)
 from xentw._compat import hydra as hydra_compat
 from xentw.repairs.hydra_jobs import command
-from xentw.repairs.hydra_jobs.objective import Objective
+from xentw.repairs.hydra_jobs.objective import JobObjective
 from xentw.repairs.patching import swapped
 
 logger = logging.getLogger("xentw.sweep")
@@ -74,7 +74,7 @@ def _check_config_exists(name: str, config_dir: str | None, config_path: str) ->
 
 
 def _score_or_worst(cfg: FairseqConfig) -> float:
-    objective = Objective.of(cfg)
+    objective = JobObjective.of(cfg)
     objective.write_into(cfg)
     try:
         score = command.run_job(cfg)

@@ -1,6 +1,5 @@
 """The report as one HTML page that loads nothing else."""
 
-from dataclasses import dataclass
 from html import escape
 from itertools import chain, repeat
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Literal
 
 from xentw import files
 from xentw.sweeps import summary
-from xentw.sweeps.chart import COLOURS, GREY, Line, curves_svg
-from xentw.sweeps.ranking import Entry, Ranking
+from xentw.sweeps.chart import COLOURS, GREY, ChartLine, curves_svg
+from xentw.sweeps.ranking import Entry, Group, Ranking
 
 # How a page of ours begins, so that no other file is ever replaced.
 _SIGNATURE = (
@@ -29,13 +28,6 @@ th, td { padding: .3rem .7rem; text-align: left; white-space: nowrap; border-bot
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(330px, 100%), 1fr)); gap: 1rem }
 svg { margin-top: 1rem; width: 100%; height: auto; max-width: 600px } svg text { fill: currentColor }
 """
-
-
-@dataclass(frozen=True)
-class _Shown:
-    entry: Entry
-    rank: int | None
-    colour: str
 
 
 def write(path: Path, title: str, ranking: Ranking) -> None:
@@ -78,29 +70,30 @@ def _bands(ranking: Ranking) -> str:
     charts = "".join(_chart(ranking, "validation", key) for key in _BAND_KEYS)
     if not charts:
         return "<p>No run logged them. Train with <code>criterion.report_frequency_bands=true</code>.</p>"
-    rows = []
+    rows = [["run", *_BAND_KEYS]]
     for entry in ranking.entries:
         scores = [f"{entry.best[key]:.2f}" if key in entry.best else "-" for key in _BAND_KEYS]
         rows.append([entry.run.name, *scores])
-    table = _table(ranking, summary.Table(["run", *_BAND_KEYS], rows))
+    table = _table(ranking, rows)
     return (
         "<p>At each run's best validation, by how often a target occurs in training. "
         f'The nll is in bits, and accuracy in percent.</p>{table}<div class="charts">{charts}</div>'
     )
 
 
-def _shown(ranking: Ranking) -> list[_Shown]:
-    """One for each entry. The seeds of a setting share their colour."""
+def _coloured(ranking: Ranking) -> list[tuple[Entry, Group, str]]:
+    """Each entry, with its group and its colour. The seeds of a setting share their colour."""
     coloured = zip(ranking.groups, chain(COLOURS, repeat(GREY)), strict=False)
-    return [_Shown(entry, group.rank, colour) for group, colour in coloured for entry in group.entries]
+    return [(entry, group, colour) for group, colour in coloured for entry in group.entries]
 
 
-def _table(ranking: Ranking, table: summary.Table) -> str:
-    header = "".join(f"<th>{escape(cell)}</th>" for cell in table.header)
+def _table(ranking: Ranking, table: list[list[str]]) -> str:
+    headings, *rows = table
+    header = "".join(f"<th>{escape(cell)}</th>" for cell in headings)
     body = ""
-    for shown, row in zip(_shown(ranking), table.rows, strict=True):
-        kind = "unranked" if shown.rank is None else f"rank-{shown.rank}"
-        key = f'<td><span class="key" style="color:{shown.colour}"></span></td>'
+    for (_, group, colour), row in zip(_coloured(ranking), rows, strict=True):
+        kind = "unranked" if group.rank is None else f"rank-{group.rank}"
+        key = f'<td><span class="key" style="color:{colour}"></span></td>'
         cells = "".join(f"<td>{escape(cell)}</td>" for cell in row)
         body += f'<tr class="{kind}">{key}{cells}</tr>'
     return f'<div class="scroll"><table><thead><tr><td></td>{header}</tr></thead><tbody>{body}</tbody></table></div>'
@@ -108,12 +101,12 @@ def _table(ranking: Ranking, table: summary.Table) -> str:
 
 def _chart(ranking: Ranking, stage: Literal["validation", "training"], key: str) -> str:
     lines = []
-    for shown in _shown(ranking):
-        run = shown.entry.run
+    for entry, group, colour in _coloured(ranking):
+        run = entry.run
         curve = run.validations if stage == "validation" else max(run.intervals, run.epochs, key=len)
         values = {updates: record[key] for updates, record in curve.items() if key in record}
         if values:
             settings = [f"{name}={run.settings.get(name)}" for name in ranking.differing]
             label = "\n".join([f"run {run.name}", *settings])
-            lines.append(Line(label, values, shown.colour, dashed=shown.rank is None))
+            lines.append(ChartLine(label, values, colour, dashed=group.rank is None))
     return curves_svg(f"{stage} {key}", lines) if lines else ""

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from xentw import metrics
 from xentw.sweeps.logs import Record
-from xentw.sweeps.runs import Run
+from xentw.sweeps.runs import SweepRun
 
 _SEED = "common.seed"
 _MAX_SCORE = 1e300  # Past this a run has diverged, and a mean could overflow.
@@ -16,7 +16,7 @@ _MAX_SCORE = 1e300  # Past this a run has diverged, and a mean could overflow.
 class Entry:
     """A run with its best validation. If it logged no finite score, `best` is empty and `score` is None."""
 
-    run: Run
+    run: SweepRun
     best: Record
     score: float | None
 
@@ -60,7 +60,7 @@ class Ranking:
         return [entry for group in self.groups for entry in group.entries]
 
 
-def rank(runs: list[Run], metric: str | None = None, maximize: bool | None = None) -> Ranking:
+def rank(runs: list[SweepRun], metric: str | None = None, maximize: bool | None = None) -> Ranking:
     """Rank the finished `runs` by the mean, over seeds, of their best validation scores.
 
     Args:
@@ -69,7 +69,7 @@ def rank(runs: list[Run], metric: str | None = None, maximize: bool | None = Non
         maximize: whether higher is better. By default the metric's name tells.
 
     >>> def finished(name, bleu):
-    ...     return Run(name, {"lr": name}, "finished", validations={10: {"bleu": bleu}})
+    ...     return SweepRun(name, {"lr": name}, "finished", validations={10: {"bleu": bleu}})
     >>> [entry.run.name for entry in rank([finished("a", 20), finished("b", 30)], "bleu").entries]
     ['b', 'a']
     """
@@ -102,14 +102,14 @@ def rank(runs: list[Run], metric: str | None = None, maximize: bool | None = Non
     return Ranking(metric=metric, maximize=maximize, differing=differing, ranked=ranked, unranked=unranked)
 
 
-def _best_validation(run: Run, metric: str, sign: int) -> Entry:
+def _best_validation(run: SweepRun, metric: str, sign: int) -> Entry:
     finite = [record for record in run.validations.values() if abs(record.get(metric, math.nan)) < _MAX_SCORE]
     # Of equal scores the last, as fairseq's best checkpoint is.
     best = min(reversed(finite), key=lambda record: sign * record[metric], default={})
     return Entry(run, best, best.get(metric))
 
 
-def _differing_keys(runs: list[Run]) -> list[str]:
+def _differing_keys(runs: list[SweepRun]) -> list[str]:
     readable = [run.settings for run in runs if run.settings]
     keys = dict.fromkeys(key for settings in readable for key in settings)
     return [key for key in keys if len({settings.get(key) for settings in readable}) > 1]
@@ -128,7 +128,7 @@ def _group_by_setting(entries: list[Entry], differing: list[str]) -> list[Group]
     return list(groups.values())
 
 
-def _default_metric(runs: list[Run], logged: set[str]) -> str:
+def _default_metric(runs: list[SweepRun], logged: set[str]) -> str:
     """The runs' own objective, unless that is `loss`, whose meaning changes with the weights and smoothing."""
     objectives = {run.objective for run in runs if run.validations}
     if len(objectives) == 1 and objectives != {"loss"} and objectives <= logged:
@@ -138,7 +138,7 @@ def _default_metric(runs: list[Run], logged: set[str]) -> str:
     return "nll_loss"
 
 
-def _is_maximized(runs: list[Run], metric: str) -> bool:
+def _is_maximized(runs: list[SweepRun], metric: str) -> bool:
     """Where the name does not tell, a job that had the metric as its objective does. Else lower is better."""
     by_name = metrics.higher_is_better(metric)
     if by_name is not None:

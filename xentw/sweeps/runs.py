@@ -22,7 +22,7 @@ Curve = dict[float, Record]  # what was logged, by the number of updates
 
 
 @dataclass
-class Run:
+class SweepRun:
     """One job of a sweep. `cause` says why it failed, or could not be read."""
 
     name: str
@@ -42,7 +42,7 @@ class Run:
         return metric
 
 
-def read_runs(root: Path) -> list[Run]:
+def read_runs(root: Path) -> list[SweepRun]:
     """Every job in the folder `root`, at any depth, each named by its path from there."""
     if not root.is_dir():
         raise NotADirectoryError(f"{root} is not a folder")
@@ -71,16 +71,16 @@ def _folders(root: Path) -> list[Path]:
     return folders
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> SweepRun:
     """One damaged job is marked as such, and does not hide the others."""
     try:
-        run = Run(name, _read_settings(folder, CONFIG))
+        run = SweepRun(name, _read_settings(folder, CONFIG))
         for log in sorted(folder.glob(_log_pattern(folder))):
             for line in read_lines(log):
                 _take_measurement(run, line)
                 _take_event(run, line)
     except (ValueError, OSError) as error:
-        return Run(name, status="unreadable", cause=str(error))
+        return SweepRun(name, status="unreadable", cause=str(error))
     return run
 
 
@@ -121,7 +121,7 @@ def _log_pattern(folder: Path) -> str:
     return Path(re.sub(r"(\$\{.*?\}|[*[])+", "*", name)).name
 
 
-def _take_measurement(run: Run, line: LogLine) -> None:
+def _take_measurement(run: SweepRun, line: LogLine) -> None:
     # fairseq tracks its best score on the first validation subset alone.
     subset, _, _ = run.settings.get("dataset.valid_subset", "valid").partition(",")
     curve = {"train_inner": run.intervals, "train": run.epochs, subset: run.validations}.get(line.logger)
@@ -134,7 +134,7 @@ def _take_measurement(run: Run, line: LogLine) -> None:
     curve[updates] = line.record
 
 
-def _take_event(run: Run, line: LogLine) -> None:
+def _take_event(run: SweepRun, line: LogLine) -> None:
     if line.logger == "fairseq.nan_detector" and " detected in " in line.message and run.status != "failed":
         run.status = "failed"
         run.cause = f"{_DIVERGED}: {line.message}"

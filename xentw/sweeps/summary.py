@@ -1,7 +1,6 @@
 """A ranking in words and cells, which the terminal and the page share."""
 
 import re
-from dataclasses import dataclass
 
 from xentw import metrics
 from xentw.sweeps.ranking import Entry, Group, Ranking
@@ -9,21 +8,15 @@ from xentw.sweeps.ranking import Entry, Group, Ranking
 _MAX_CELL_LENGTH = 200
 
 
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]  # one for each of the ranking's entries, in their order
-
-
-def table(ranking: Ranking) -> Table:
-    """Each run's rank, status and score, and the settings in which the runs differ."""
+def table(ranking: Ranking) -> list[list[str]]:
+    """A header, and a row for each entry: its rank, status and score, and the settings in which the runs differ."""
     has_seeds = any(len(group.entries) > 1 for group in ranking.ranked)
     header = ["rank", "run", "status"]
     if has_seeds:
         header.append("mean ± sd")
     header += [ranking.metric, "at update", *_short_names(ranking.differing)]
 
-    rows = []
+    rows = [header]
     for group in ranking.groups:
         for entry in group.entries:
             row = [str(group.rank or "-"), entry.run.name, _status(entry)]
@@ -32,7 +25,7 @@ def table(ranking: Ranking) -> Table:
             row += _score_and_update(entry)
             row += [_shortened(entry.run.settings.get(key, "-")) for key in ranking.differing]
             rows.append(row)
-    return Table(header, rows)
+    return rows
 
 
 def verdict(ranking: Ranking) -> str:

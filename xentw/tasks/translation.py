@@ -18,6 +18,7 @@ from omegaconf import open_dict
 
 from xentw.corpora.settings import Flags, run_config
 from xentw.corpora.shards import load_apart
+from xentw.files import digest
 from xentw.tasks.weighted_dataset import WeightedPairDataset
 from xentw.weights.data_file import KINDS, read_data_weights
 from xentw.weights.store import DataWeights
@@ -98,7 +99,7 @@ class WeightedTranslationTask(TranslationTask):
         logger.info("%s weights for %s: %s", self.kind, split, ", ".join(map(str, files)))
 
         if not is_training:  # They decide what the validation `loss` means, so a resume must notice an edit.
-            self._digests_of_splits[f"weights of {split}"] = _digest(files)
+            self._digests_of_splits[f"weights of {split}"] = digest(files)
         elif not self._has_checked_shards:  # now, so that a fault in one does not stop a later epoch
             for other, folder in enumerate(folders):
                 if other != shard:
@@ -120,7 +121,7 @@ class WeightedTranslationTask(TranslationTask):
         digests = [self.kind]
         for shard in utils.split_paths(self.cfg.data):
             for file in itertools.takewhile(Path.is_file, self._files(shard, self.cfg.train_subset)):
-                digests.append(_digest([file]))
+                digests.append(digest([file]))
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def _files(self, folder: str, split: str) -> Iterator[Path]:
@@ -137,12 +138,3 @@ def _unpadded_targets(dataset: LanguagePairDataset) -> FairseqDataset:
 def _parts(targets: FairseqDataset) -> list[FairseqDataset]:
     """Those of SPLIT, SPLIT1 and so on, each once."""
     return targets.datasets if isinstance(targets, ConcatDataset) else [targets]
-
-
-def _digest(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()

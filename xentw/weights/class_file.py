@@ -17,7 +17,7 @@ import numpy as np
 
 from xentw.weights import mistakes
 from xentw.weights.numbers import decimal_marks, is_array, is_number, parse_weights, read_array, shown
-from xentw.weights.table import TOKEN, WEIGHT, Row, Table, read_table
+from xentw.weights.table import TOKEN, WEIGHT, FileRow, FileTable, read_table
 from xentw.weights.vocabulary import Vocabulary
 
 LARGEST_FILE_BYTES = 64 * 2**20  # about two million tokens
@@ -100,7 +100,7 @@ def _by_index(path: Path, values: np.ndarray, vocabulary: Vocabulary, is_prior: 
     return dict(enumerate(vector))
 
 
-def _entries(table: Table, rows: list[Row], known: Mapping[str, int]) -> tuple[list[_Entry], str]:
+def _entries(table: FileTable, rows: list[FileRow], known: Mapping[str, int]) -> tuple[list[_Entry], str]:
     """Each row's token and weight, and the heading of the weights."""
     if not table.headings:
         return [_pair(table, row, known) for row in rows], ""
@@ -123,7 +123,7 @@ def _entries(table: Table, rows: list[Row], known: Mapping[str, int]) -> tuple[l
     return entries, table.headings[weights]
 
 
-def _token_column(table: Table, known: Container[str]) -> int:
+def _token_column(table: FileTable, known: Container[str]) -> int:
     """The column headed `token` or the like, or else the only one with words of the vocabulary, or the first of two."""
     named = table.named(TOKEN)
     if len(named) == 1:
@@ -136,7 +136,7 @@ def _token_column(table: Table, known: Container[str]) -> int:
     return table.only(sorted(with_words), "token")
 
 
-def _pair(table: Table, row: Row, known: Container[str]) -> _Entry:
+def _pair(table: FileTable, row: FileRow, known: Container[str]) -> _Entry:
     """The entry in a row of two columns."""
     *pieces, weight = row.cells
     if weight == "#fairseq:overwrite" and pieces:  # in a dictionary that serves as a prior
@@ -149,13 +149,13 @@ def _pair(table: Table, row: Row, known: Container[str]) -> _Entry:
     return _Entry(row.number, token, weight)
 
 
-def _values(table: Table, entries: list[_Entry]) -> np.ndarray:
+def _values(table: FileTable, entries: list[_Entry]) -> np.ndarray:
     spellings = [entry.weight for entry in entries]
     lines = np.array([entry.number for entry in entries])
     return parse_weights(spellings, lines, table.where, decimal_marks(spellings) or {table.usual_mark})
 
 
-def _by_token(table: Table, entries: list[_Entry], vocabulary: Vocabulary) -> dict[str, float]:
+def _by_token(table: FileTable, entries: list[_Entry], vocabulary: Vocabulary) -> dict[str, float]:
     """The weights of the tokens that the vocabulary has."""
     known = vocabulary.indices
     has_bare_formulas = any(entry.token.startswith(tuple("=+-@")) for entry in entries)

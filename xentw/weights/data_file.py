@@ -1,5 +1,6 @@
 """Data weights files: a row for each target sentence, with its weight or with a weight for each of its tokens."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from xentw.weights.numbers import decimal_marks, is_array, parse_weights, read_array, shown
+from xentw.weights.numbers import decimal_marks, faults, is_array, parse_weights, read_array, shown
 from xentw.weights.store import DataWeights
-from xentw.weights.table import EMPTY_CELL, MISSING, WEIGHT, Row, Table, numbers_in, read_table
+from xentw.weights.table import EMPTY_CELL, MISSING, WEIGHT, FileRow, FileTable, numbers_in, read_table
 
 KINDS = ("sentence", "token")
 
@@ -20,7 +21,7 @@ _ROWS_AT_ONCE = 256  # A number takes far more memory as a string than as a valu
 
 @dataclass(frozen=True)
 class _Numbers:
-    table: Table
+    table: FileTable
     values: np.ndarray  # float64, of all the rows end to end
     counts: np.ndarray  # of each row
     lines: np.ndarray  # the number of each row's line
@@ -44,20 +45,34 @@ def read_data_weights(path: Path, kind: str, lengths: np.ndarray) -> DataWeights
     tokens, per_token = int(lengths.sum()), kind == "token"
     if path.stat().st_size > _LARGEST_BYTES_PER_TOKEN * tokens + 2**20:
         raise ValueError(f"{path}: {path.stat().st_size} bytes is far too large for the weights of {tokens} tokens")
-    numbers = _of_array(path) if is_array(path) else _of_table(read_table(path), per_token)
+    if is_array(path):
+        numbers = _of_array(path, np.atleast_1d(read_array(path)))
+    else:
+        table = read_table(path)
+        column = None if per_token else _plain_column(table, len(lengths))
+        numbers = _of_table(table, per_token) if column is None else _of_array(path, column)
     numbers = _a_row_for_each(numbers, sentences=len(lengths))
     if per_token:
         return DataWeights(_token_weights(numbers, lengths), lengths)
     return DataWeights(_sentence_weights(numbers))
 
 
-def _of_array(path: Path) -> _Numbers:
-    rows = np.atleast_1d(read_array(path))
-    table = Table(path=path, headings=[], rows=[], sample=[])
+def _plain_column(table: FileTable, sentences: int) -> np.ndarray | None:
+    """The weights, if the file holds a valid one for each sentence and nothing else. NumPy reads that far faster."""
+    if table.sample and not table.headings:
+        with contextlib.suppress(ValueError):
+            column = np.loadtxt(table.path, comments=None, ndmin=2, encoding="utf-8-sig")
+            if column.shape == (sentences, 1) and not len(faults(column)):
+                return column
+    return None
+
+
+def _of_array(path: Path, rows: np.ndarray) -> _Numbers:
+    table = FileTable(path=path, headings=[], rows=[], sample=[])
     return _Numbers(table, rows.reshape(-1), np.full(len(rows), rows[:1].size), np.arange(1, len(rows) + 1))
 
 
-def _of_table(table: Table, per_token: bool) -> _Numbers:
+def _of_table(table: FileTable, per_token: bool) -> _Numbers:
     values, counts, lines = [np.empty(0)], [np.empty(0, np.int32)], [np.empty(0, np.int64)]
     marks: set[str] = set()
     rows = _weight_cells(table, per_token)
@@ -70,7 +85,7 @@ def _of_table(table: Table, per_token: bool) -> _Numbers:
     return _Numbers(table, np.concatenate(values), np.concatenate(counts), np.concatenate(lines))
 
 
-def _weight_cells(table: Table, per_token: bool) -> Iterator[Row]:
+def _weight_cells(table: FileTable, per_token: bool) -> Iterator[FileRow]:
     """The rows with a cell for each weight, and no other."""
     for row in _weight_columns(table, per_token) if table.headings else table.rows:
         cells = row.filled if "" in row.cells else row.cells
@@ -78,10 +93,10 @@ def _weight_cells(table: Table, per_token: bool) -> Iterator[Row]:
             cells = cells[:-1]
         if per_token and len(cells) == 1:
             cells = numbers_in(cells[0])
-        yield row if cells is row.cells else Row(row.number, cells)
+        yield row if cells is row.cells else FileRow(row.number, cells)
 
 
-def _weight_columns(table: Table, per_token: bool) -> Iterator[Row]:
+def _weight_columns(table: FileTable, per_token: bool) -> Iterator[FileRow]:
     """The rows with only their weights. If no column is headed so, token weights may have a column each."""
     indices = table.index_columns
     columns = table.weight_columns(keys=indices)
@@ -101,7 +116,7 @@ def _weight_columns(table: Table, per_token: bool) -> Iterator[Row]:
                 if int(digits) < latest[column]:
                     raise ValueError(f"{table.where(row.number)}: the index is out of order; sort by it, or remove it")
                 latest[column] = int(digits)
-        yield Row(row.number, cells)
+        yield FileRow(row.number, cells)
 
 
 def _a_row_for_each(numbers: _Numbers, sentences: int) -> _Numbers:
@@ -161,7 +176,7 @@ def _token_weights(numbers: _Numbers, lengths: np.ndarray) -> np.ndarray:
     return np.insert(values, ends[lacks_end], 1.0)
 
 
-def _check_not_all_zero(table: Table, values: np.ndarray) -> None:
+def _check_not_all_zero(table: FileTable, values: np.ndarray) -> None:
     if len(values) and not values.any():
         raise ValueError(f"{table.path}: all weights are zero")
 

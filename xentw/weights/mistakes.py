@@ -1,6 +1,5 @@
 """Class weights that can be read, but are not what was meant: misspelt tokens, counts, and labels in another order."""
 
-import itertools
 import logging
 import re
 import statistics
@@ -15,7 +14,6 @@ from xentw.weights.vocabulary import Vocabulary, printable
 
 logger = logging.getLogger(__name__)
 
-_MOST_LINES = 200
 _WHOLE_LABEL = re.compile(r"-?\d{1,9}")
 
 
@@ -109,8 +107,4 @@ def _is_of_a_scheme(vector: Sequence[float], vocabulary: Vocabulary) -> bool:
 
 def _label_lines(weights: Mapping[str, float]) -> str:
     """The lines of a class weights file, for a message."""
-    first = itertools.islice(weights.items(), _MOST_LINES)
-    lines = [f"{printable(label)} {str(weight).removesuffix('.0')}" for label, weight in first]
-    if len(weights) > _MOST_LINES:
-        lines.append(f"and so on, for {len(weights) - _MOST_LINES} more")
-    return "\n".join(lines)
+    return "\n".join(f"{printable(label)} {str(weight).removesuffix('.0')}" for label, weight in weights.items())

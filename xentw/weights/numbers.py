@@ -64,7 +64,7 @@ def parse_weights(
         with_points = [spelling.replace(",", ".") for spelling in spellings] if "," in marks else spellings
         with contextlib.suppress(ValueError):
             values = np.fromiter(map(float, with_points), np.float64, len(spellings))
-    for index in _faults(values):
+    for index in faults(values):
         values[index] = parse_weight(spellings[index], where(lines[index]), marks)
     return values
 
@@ -81,12 +81,12 @@ def read_array(path: Path) -> np.ndarray:
         values = np.lib.format.open_memmap(path, mode="r").astype(np.float64, casting="same_kind", subok=False)
     except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(f"{path}: not a NumPy file of numbers ({error})") from None
-    for index in _faults(values):
+    for index in faults(values):
         parse_weight(str(values.flat[index]), f"{path}, index {index}", {"."})  # raises
     return values
 
 
-def _faults(values: np.ndarray) -> np.ndarray:
+def faults(values: np.ndarray) -> np.ndarray:
     """The flat indices of the values that are no weights."""
     in_range = (values >= SMALLEST_WEIGHT) & (values <= LARGEST_WEIGHT)
     return np.flatnonzero(~in_range & (values != 0))

@@ -53,22 +53,17 @@ class _Parameter:
     expected: str
 
 
-@dataclass(frozen=True)
-class _Scheme:
-    function: Callable[..., Tensor]
-    parameter: _Parameter | None = None
-
-
 _BETA = _Parameter(default=0.999, accepts=lambda beta: 0 <= beta < 1, expected="beta, at least 0 and below 1")
 _DECAY = _Parameter(default=1.75, accepts=lambda decay: 0 < decay < math.inf, expected="T, a finite number above 0")
 
-_SCHEMES = {
-    "inverse": _Scheme(_inverse),
-    "inverse_sqrt": _Scheme(_inverse_sqrt),
-    "effective_number": _Scheme(_effective_number, _BETA),
-    "exponential": _Scheme(_exponential, _DECAY),
-    "chi_square": _Scheme(_chi_square, _DECAY),
+_SCHEMES: dict[str, Callable[..., Tensor]] = {
+    "inverse": _inverse,
+    "inverse_sqrt": _inverse_sqrt,
+    "effective_number": _effective_number,
+    "exponential": _exponential,
+    "chi_square": _chi_square,
 }
+_PARAMETERS = {"effective_number": _BETA, "exponential": _DECAY, "chi_square": _DECAY}
 SCHEMES = tuple(_SCHEMES)
 
 
@@ -76,7 +71,7 @@ def scheme_arguments(scheme: str, param: float | None) -> tuple[float, ...]:
     """Check a scheme's name and parameter, and return what its function takes after the counts."""
     if scheme not in _SCHEMES:
         raise ValueError(f"unknown class weight scheme {scheme!r}; expected one of {', '.join(SCHEMES)}")
-    parameter = _SCHEMES[scheme].parameter
+    parameter = _PARAMETERS.get(scheme)
     if parameter is None:
         if param is not None:
             raise ValueError(f"the class weight scheme {scheme} takes no parameter, got {param}")
@@ -92,7 +87,7 @@ def scheme_weights(counts: Tensor, scheme: str, param: float | None = None) -> T
     """`class_weights` in float64, for counts that have been checked."""
     arguments = scheme_arguments(scheme, param)
     seen = counts > 0
-    weights = _SCHEMES[scheme].function(counts[seen], *arguments)
+    weights = _SCHEMES[scheme](counts[seen], *arguments)
     if not ((weights >= SMALLEST_WEIGHT) & (weights <= LARGEST_WEIGHT)).all():
         counted = f"counts from {counts[seen].min():g} to {counts.max():g}"
         raise ValueError(f"the class weight scheme {scheme} gives weights that fp32 cannot hold, for {counted}")

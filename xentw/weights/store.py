@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
-from typing import IO, Protocol
+from typing import IO, Any
 
 import numpy as np
 
@@ -26,10 +26,6 @@ class DataWeights:
     def __getitem__(self, index: int) -> np.ndarray:
         start, stop = (index, index + 1) if self._starts is None else self._starts.array[index : index + 2]
         return self._values.array[start:stop]
-
-
-class _Descriptor(Protocol):
-    def detach(self) -> int: ...
 
 
 class _SharedArray:
@@ -58,5 +54,5 @@ def _share(values: np.ndarray) -> _SharedArray:
     return _SharedArray(file, values.dtype, len(values))
 
 
-def _adopt(descriptor: _Descriptor, dtype: np.dtype, length: int) -> _SharedArray:
+def _adopt(descriptor: Any, dtype: np.dtype, length: int) -> _SharedArray:
     return _SharedArray(os.fdopen(descriptor.detach(), "rb"), dtype, length)

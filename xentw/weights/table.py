@@ -30,7 +30,7 @@ _BLANKS = " "  # as a separator: any run of spaces and tabs
 _SAMPLE_LINES = 200  # The layout is found from the first lines. Every row is then checked against it.
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     number: int  # of its line, or of its entry in JSON
     cells: list[str]  # without the empty ones at the end
 
@@ -43,11 +43,11 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class FileTable:
     path: Path
     headings: list[str]  # empty if there is no header
-    rows: Iterable[Row]  # all of them, empty ones too. They may be read as they are asked for, and so only once
-    sample: list[Row]  # the first rows that are not empty
+    rows: Iterable[FileRow]  # all of them, empty ones too. They may be read as they are asked for, and so only once
+    sample: list[FileRow]  # the first rows that are not empty
     separator: str = ""  # none in JSON
     title: Sequence[str] = ()  # the cells of the line above the rows, if it is no header
 
@@ -84,7 +84,7 @@ class Table:
             raise ValueError(f"{self.path}: which of the columns {listed} holds the {name}s? Head just one `{name}`")
         return columns[0]
 
-    def misfit(self, row: Row, expected: str) -> ValueError:
+    def misfit(self, row: FileRow, expected: str) -> ValueError:
         """The error for a row that has other cells than `expected`."""
         hint = "; in CSV, quote a cell that holds a comma" if self.separator == "," and len(row.cells) > 2 else ""
         got = shown((self.separator or ", ").join(row.cells))
@@ -96,7 +96,7 @@ def numbers_in(cell: str) -> list[str]:
     return cell.strip("[]").replace(", ", " ").split()
 
 
-def read_table(path: Path, known: Collection[str] = ()) -> Table:
+def read_table(path: Path, known: Collection[str] = ()) -> FileTable:
     """The table in a file. Its separator is the one under which the most lines make sense."""
     lines = list(itertools.islice(_lines(path), _SAMPLE_LINES))
     if "".join(lines).lstrip().startswith(("[", "{")):
@@ -133,11 +133,11 @@ def _lines(path: Path) -> Iterator[str]:
         raise ValueError(f"{path}: not UTF-8 text; save the file as UTF-8 text or CSV") from None
 
 
-def _rows(lines: Iterable[str], separator: str, known: Collection[str], start: int = 0) -> Iterator[Row]:
+def _rows(lines: Iterable[str], separator: str, known: Collection[str], start: int = 0) -> Iterator[FileRow]:
     """The rows after the first `start` lines."""
     numbered = itertools.islice(enumerate(lines, 1), start, None)
-    # A quoted cell may go on in the next line, but not among tokens, where a lone `"` would swallow the rows after it.
-    further = () if known else (line for _, line in numbered)
+    # A quoted cell may go on in the next line. Among tokens, or in text between tabs, a lone `"` would swallow rows.
+    further = () if known or separator == "\t" else (line for _, line in numbered)
     for number, line in numbered:
         if known and separator.isspace() and (token := line.partition(separator)[0]) in known:
             cells = [token, *_plain_cells(line[len(token) + 1 :], separator)]  # with any quotes or blanks that it has
@@ -149,7 +149,7 @@ def _rows(lines: Iterable[str], separator: str, known: Collection[str], start: i
             cells = _plain_cells(line, separator)
         while cells and not cells[-1]:
             cells.pop()
-        yield Row(number, cells)
+        yield FileRow(number, cells)
 
 
 def _plain_cells(line: str, separator: str) -> list[str]:
@@ -166,7 +166,7 @@ def _quoted_cells(line: str, further: Iterable[str], separator: str) -> list[str
         return _plain_cells(line, separator)
 
 
-def _text_table(path: Path, lines: list[str], separator: str, known: Collection[str]) -> Table:
+def _text_table(path: Path, lines: list[str], separator: str, known: Collection[str]) -> FileTable:
     """The table that a file holds if this is its separator, judged by its first `lines`."""
     rows = [row for row in _rows(lines, separator, known) if row.cells]
     above = _count_title_and_header(rows, known)
@@ -174,10 +174,10 @@ def _text_table(path: Path, lines: list[str], separator: str, known: Collection[
     headings = _headings(rows[above - 1], sample, lines, separator) if above and sample else []
     title = rows[above - 1].cells if above and not headings else []
     body = _rows(_lines(path), separator, known, start=rows[above - 1].number if above else 0)
-    return Table(path=path, headings=headings, rows=body, sample=sample, separator=separator, title=title)
+    return FileTable(path=path, headings=headings, rows=body, sample=sample, separator=separator, title=title)
 
 
-def _count_title_and_header(rows: list[Row], known: Collection[str]) -> int:
+def _count_title_and_header(rows: list[FileRow], known: Collection[str]) -> int:
     """They reach to the line that names the columns, and otherwise to the last that cannot be meant as a row."""
     top = list(itertools.takewhile(lambda row: not _is_keyed(row, known) and not _is_all_numbers(row), rows))
     count = 0
@@ -195,7 +195,7 @@ def _count_title_and_header(rows: list[Row], known: Collection[str]) -> int:
     return count
 
 
-def _headings(header: Row, sample: list[Row], lines: list[str], separator: str) -> list[str]:
+def _headings(header: FileRow, sample: list[FileRow], lines: list[str], separator: str) -> list[str]:
     """The cells of the line above the rows, if they are in line with the columns."""
     cells, width = header.cells, len(sample[0].cells)
     header_line, first_line = lines[header.number - 1], lines[sample[0].number - 1]
@@ -208,7 +208,7 @@ def _headings(header: Row, sample: list[Row], lines: list[str], separator: str) 
     return cells if fits else []
 
 
-def _sense(table: Table, known: Collection[str]) -> tuple[int, ...]:
+def _sense(table: FileTable, known: Collection[str]) -> tuple[int, ...]:
     """What speaks for a table's separator, the most telling first."""
     keyed = sum(_is_keyed(row, known) for row in table.sample)
     columns = len(table.headings) if len(table.headings) > 1 else 0
@@ -221,27 +221,27 @@ def _holds_numbers(cell: str) -> bool:
     return bool(words) and all(is_number(word) or word in MISSING for word in words)
 
 
-def _has_number(row: Row) -> bool:
+def _has_number(row: FileRow) -> bool:
     return any(map(_holds_numbers, row.cells))
 
 
-def _is_all_numbers(row: Row) -> bool:
+def _is_all_numbers(row: FileRow) -> bool:
     return all(map(_holds_numbers, row.filled))
 
 
-def _is_keyed(row: Row, known: Collection[str]) -> bool:
+def _is_keyed(row: FileRow, known: Collection[str]) -> bool:
     """Whether it has a token beside a number."""
     return any(token in known and is_number(other) for token, other in itertools.permutations(row.filled[:10], 2))
 
 
-def _may_be_row(row: Row, known: Collection[str]) -> bool:
+def _may_be_row(row: FileRow, known: Collection[str]) -> bool:
     """A mistyped first entry must not pass for a title. In data weights, the count of the lines would show one."""
     if not known:
         return _has_number(row)
     return _has_number(row) or row.filled[0] in known or any(map(str.isdigit, "".join(row.cells)))
 
 
-def _json_table(path: Path) -> Table:
+def _json_table(path: Path) -> FileTable:
     """The table in a list, an object, a list of records, or an object of columns as pandas writes it."""
     data = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=_without_repeats)
     values = list(data.values()) if isinstance(data, dict) else data
@@ -257,13 +257,13 @@ def _json_table(path: Path) -> Table:
     else:
         headings, entries = [], data
     sample = list(_json_rows(entries[:_SAMPLE_LINES]))
-    return Table(path=path, headings=headings, rows=_json_rows(entries), sample=sample)
+    return FileTable(path=path, headings=headings, rows=_json_rows(entries), sample=sample)
 
 
-def _json_rows(entries: list[Any]) -> Iterator[Row]:
+def _json_rows(entries: list[Any]) -> Iterator[FileRow]:
     for number, entry in enumerate(entries, 1):
         cells = entry if isinstance(entry, list) else [entry]
-        yield Row(number, ["null" if cell is None else _json_text(cell) for cell in cells])
+        yield FileRow(number, ["null" if cell is None else _json_text(cell) for cell in cells])
 
 
 def _json_text(cell: object) -> str:
