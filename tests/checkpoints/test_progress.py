@@ -38,6 +38,15 @@ def test_patience_is_counted_through_a_resume_and_stays_spent(spent, data, tmp_p
     assert "already reached its --patience" in again.output
 
 
+def test_patience_follows_data_that_has_moved_but_not_to_a_second_corpus(data, tmp_path):
+    first = shutil.copytree(data, tmp_path / "first")
+    train(first, tmp_path, *PATIENT, criterion=STOCK)
+    moved = first.rename(tmp_path / "moved")
+    assert train(moved, tmp_path, *PATIENT, criterion=STOCK).series("num_updates") == []
+    moved.rename(first)
+    assert train(data, tmp_path, *PATIENT, criterion=STOCK).series("num_updates") == [4, 5, 6]
+
+
 def test_a_second_stage_in_a_new_folder_has_patience_of_its_own(spent, data, tmp_path):
     second = ["--restore-file", spent[1] / "checkpoint_last.pt"]
     assert train(data, tmp_path, *PATIENT, *second, criterion=STOCK).series("num_updates") == [4, 5, 6]

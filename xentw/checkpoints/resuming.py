@@ -8,6 +8,7 @@ dictionary from a noun ("teacher") to a string. A fact is saved, compared on a r
 import dataclasses
 import hashlib
 import logging
+import os
 from pathlib import Path
 from types import ModuleType
 
@@ -156,9 +157,15 @@ def _loss_still_compares(saved: Run, now: Run) -> bool:
 
 
 def _reads_on_in_its_data(saved: Run, now: Run) -> bool:
-    """Whether `now` goes on in the training data of `saved`, and so is no new stage of training."""
-    has_its_data = all(saved.option(key) == now.option(key) for key in ("task.data", "dataset.train_subset"))
-    return has_its_data and not now.option("checkpoint.reset_dataloader")
+    """Whether `now` goes on in the training data of `saved`, and so is no new stage of training.
+
+    Data that is gone from its old place counts as moved.
+    """
+    old, new = (str(run.option("task.data")).split(os.pathsep) for run in (saved, now))
+    if len(old) != len(new) or saved.option("dataset.train_subset") != now.option("dataset.train_subset"):
+        return False
+    left_behind = {os.path.realpath(path) for path in old if os.path.lexists(path)} - set(map(os.path.realpath, new))
+    return not left_behind and not now.option("checkpoint.reset_dataloader")
 
 
 def _start_the_search_again(trainer: Trainer, extra_state: State, saved: Run, changes: list[str]) -> None:
