@@ -1,15 +1,13 @@
 """Repairs of starting a command, and several ranks of it."""
 
-import importlib
 import os
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
 
-from xentw.repairs.patching import REPAIRS, Call, Patches, around, repair, swapped
+from xentw.repairs.patching import Call, Patches, around, repair, swapped, use_the_imported_copy
 
 if TYPE_CHECKING:
     from fairseq.dataclass.configs import DistributedTrainingConfig, FairseqConfig
@@ -19,23 +17,13 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 @repair("fairseq.options", is_feature=True)
 def command_module(options: ModuleType) -> Patches:
-    """Give `python -m fairseq_cli.train`, and so `torchrun -m`, the repairs of `fairseq-train`. Other commands too.
+    """Give `python -m fairseq_cli.train`, and so `torchrun -m`, the repairs of `fairseq-train`. Other commands too."""
 
-    Run as `__main__`, a command's module passes no import hook. So the `main` of an imported copy takes over.
-    """
-
-    def use_the_imported_copy(call: Call) -> object:
-        script = vars(sys.modules["__main__"])
-        file = Path(script.get("__file__") or "")
-        name = f"{file.parent.name}.{file.stem}"
-        is_repaired = name.startswith("fairseq_cli.") and any(listed.target == name for listed in REPAIRS.values())
-        if is_repaired and "main" in script:
-            imported = importlib.import_module(name)
-            if imported.__file__ and file.samefile(imported.__file__):
-                script["main"] = imported.main
+    def before_main(call: Call) -> object:
+        use_the_imported_copy("main")
         return call()
 
-    yield around(options, "get_parser", use_the_imported_copy)  # which each command calls before its `main`
+    yield around(options, "get_parser", before_main)
 
 
 @repair("fairseq.utils", is_feature=True)

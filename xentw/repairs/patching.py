@@ -14,8 +14,10 @@ import importlib
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -226,6 +228,18 @@ def for_new_process(function: Callable[..., object]) -> Callable[..., object]:
 def _import_and_call(module: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     importlib.import_module(module)
     return function(*args, **kwargs)
+
+
+def use_the_imported_copy(function: str) -> None:
+    """In a command run with `python -m`, which passes no import hook, take `function` from a repaired copy."""
+    script = vars(sys.modules["__main__"])
+    file = Path(script.get("__file__") or "")
+    name = f"{file.parent.name}.{file.stem}"
+    is_repaired = name.startswith("fairseq_cli.") and any(listed.target == name for listed in REPAIRS.values())
+    if is_repaired and function in script:
+        imported = importlib.import_module(name)
+        if imported.__file__ and file.samefile(imported.__file__):
+            script[function] = getattr(imported, function)
 
 
 def skipped_names() -> set[str]:

@@ -1,11 +1,8 @@
 """Repairs of a single Hydra job: how it starts, what it inherits, and the score that it returns."""
 
 import functools
-import importlib
-import importlib.util
 import math
 import os
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -15,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from xentw import files
 from xentw._compat import hydra as hydra_compat
+from xentw.repairs import patching
 from xentw.repairs.hydra_jobs import command, guard, inputs
 from xentw.repairs.hydra_jobs.objective import JobObjective
 from xentw.repairs.patching import Call, Patch, Patches, around, for_new_process, logger, repair, swapped
@@ -28,16 +26,11 @@ if TYPE_CHECKING:
 def hydra_module(initialize: ModuleType) -> Patches:
     """Give `python -m fairseq_cli.hydra_train`, and so `torchrun -m`, the repairs of `fairseq-hydra-train`."""
 
-    def use_the_imported_copy(call: Call) -> object:
-        # The command's last step before it calls its `hydra_main`. Run as `__main__`, it has passed no import hook.
-        script = vars(sys.modules["__main__"])
-        if "_hydra_main" in script and "__file__" in script:
-            spec = importlib.util.find_spec(command.MODULE)
-            if spec and spec.origin and Path(spec.origin).resolve() == Path(script["__file__"]).resolve():
-                script["hydra_main"] = importlib.import_module(command.MODULE).hydra_main
+    def before_main(call: Call) -> object:
+        patching.use_the_imported_copy("hydra_main")
         return call()
 
-    yield around(initialize, "hydra_init", use_the_imported_copy)
+    yield around(initialize, "hydra_init", before_main)
 
 
 @repair("fairseq.trainer")
