@@ -1,11 +1,9 @@
 """A check of the Triton kernels against the lean form, on the hardware at hand and before their first use."""
 
 import dataclasses
-import importlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from types import ModuleType
 from typing import Literal, cast
 
 import torch
@@ -145,7 +143,9 @@ def _row_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
         logsumexp = table.maximum * scale + table.log_sum
         yield table.loss * torch.expm1(-table.nll).square() + table.weight * logsumexp.square()
     else:
-        _shortcuts().apply_row_terms(table, scale, focal_gamma=2, z_loss=1)
+        from xentw.kernels.cuda import shortcuts
+
+        shortcuts.apply_row_terms(table, scale, focal_gamma=2, z_loss=1)
         yield table.loss
 
 
@@ -193,7 +193,8 @@ def _entry_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
         yield lean.pair_gradients(pair, rows, None, table, formula, problem.grad_output, overwrite=False).first
         return
 
-    shortcuts = _shortcuts()
+    from xentw.kernels.cuda import shortcuts
+
     chosen = target[:, None].repeat(1, 1 if problem.plain else 2)
     of_target, values, entropy = shortcuts.chosen_statistics(scores, chosen, plain, entropy=True)
     yield values[-1]
@@ -246,10 +247,6 @@ def _sample_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
     sample = SampledGradient(classes=entries, values=ones, by_position=problem.numbers, by_class=problem.numbers[:3])
     yield backend.sample_product(sample, _whole_numbers(3, 264, device).to(scores.dtype))
     yield from backend.transposed_sample_products(sample, 3, [_whole_numbers(_POSITIONS, 264, device).to(scores.dtype)])
-
-
-def _shortcuts() -> ModuleType:
-    return importlib.import_module("xentw.kernels.cuda.shortcuts")
 
 
 _FAMILIES: dict[Family, tuple[Callable[[Backend, _Problem], Iterator[Tensor]], list[_Variant]]] = {

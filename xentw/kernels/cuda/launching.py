@@ -73,10 +73,12 @@ def launch_entries(kernel: KernelInterface, scores: Tensor, entries: int, argume
 
 def run(kernel: KernelInterface, arguments: Arguments, *, beside: Tensor, programs: int, warps: int) -> None:
     """Launch a kernel on the device of `beside`."""
-    in_order = [arguments[name] for name in kernel.arg_names]  # Triton binds them faster than keywords.
-    if programs:
+    if beside.is_cuda and beside.get_device() != torch.cuda.current_device():
         with torch.cuda.device_of(beside):
-            kernel.run(*in_order, grid=(programs,), warmup=False, num_warps=warps, **REGISTER_LIMIT)
+            run(kernel, arguments, beside=beside, programs=programs, warps=warps)
+    elif programs:
+        in_order = map(arguments.__getitem__, kernel.arg_names)  # Triton binds them faster than keywords.
+        kernel.run(*in_order, grid=(programs,), warmup=False, num_warps=warps, **REGISTER_LIMIT)
 
 
 def strides_of(scores: Tensor) -> tuple[int, int]:
@@ -103,8 +105,9 @@ def _cut(tensors: Sequence[Tensor], width: int, load: int, arguments: Arguments)
 
 
 def _widest_vector(scores: Tensor) -> int:
-    """By itself, Triton uses wide loads only for multiples of 16, and fairseq pads its dictionaries to those of 8.
+    """How many scores a thread can load or store at once, given the strides.
 
+    By itself, Triton uses wide loads only for multiples of 16, and fairseq pads its dictionaries to those of 8.
     A row's last vector may run into what follows it, if that lies within the storage. A new gradient is dense, so its
     strides allow that only when the scores are overwritten.
     """
