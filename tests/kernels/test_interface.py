@@ -186,7 +186,7 @@ def test_padded_rows_give_what_dense_ones_do(compiled_backend, classes):
         table = kernels.pair_statistics(pair, rows, second_rows, formula)
         both = kernels.pair_gradients(pair, rows, second_rows, table, formula, GradOutput(), overwrite=overwrite)
         alone = kernels.row_gradient(stored(first), rows, formula, GradOutput(), overwrite=overwrite)
-        return rows.table.loss, table.loss, both.first, both.second, alone
+        return rows.table.loss, table.loss, *both, alone
 
     torch.testing.assert_close(results(padded, overwrite=True), results(torch.clone, overwrite=False))
 

@@ -111,12 +111,6 @@ class Pair:
 
 
 @dataclass(kw_only=True, slots=True)
-class Gradients:
-    first: Tensor
-    second: Tensor | None = None  # of a symmetric pair
-
-
-@dataclass(kw_only=True, slots=True)
 class GradOutput:
     """The gradient is multiplied by both. None stands for 1."""
 
@@ -168,8 +162,11 @@ class Backend(Protocol):
         grad_output: GradOutput,
         *,
         overwrite: bool,
-    ) -> Gradients:
-        """Of the pair's whole loss. Only a symmetric pair's second scores are ever overwritten."""
+    ) -> list[Tensor]:
+        """The whole loss's gradient for the first scores, and for the second too if the pair is symmetric.
+
+        A teacher's scores are never overwritten.
+        """
 
     def softmax_statistics(
         self, scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float

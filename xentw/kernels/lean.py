@@ -11,7 +11,6 @@ from torch import Tensor
 from xentw.kernels import arithmetic
 from xentw.kernels.arithmetic import cap_slope, capped, check_targets, class_mass, finish, finish_pair, poison
 from xentw.kernels.interface import (
-    Gradients,
     GradOutput,
     Mean,
     Pair,
@@ -111,7 +110,7 @@ def pair_gradients(
     grad_output: GradOutput,
     *,
     overwrite: bool,
-) -> Gradients:
+) -> list[Tensor]:
     forward, reverse, scale = pair.formula.forward, pair.formula.reverse, pair.formula.scale
     factor = _factor(rows, grad_output) * poison(table.loss != table.loss, table.buffer.dtype)
     share = _column(factor * rows.table.weight * (pair.formula.alpha * scale), pair.first)
@@ -135,11 +134,11 @@ def pair_gradients(
 
     first = gradient_of(pair.first, rows.table, log_s, log_t, towards=forward, away=reverse, away_kl=table.reverse_kl)
     if second_rows is None:
-        return Gradients(first=first)
+        return [first]
     second = gradient_of(
         pair.second, second_rows, log_t, log_s, towards=reverse, away=forward, away_kl=table.forward_kl
     )
-    return Gradients(first=first, second=second)
+    return [first, second]
 
 
 def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:

@@ -155,12 +155,10 @@ def _pair_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
     pair = Pair(first=problem.scores, second=second, formula=problem.pair_formula)
     second_rows = rows.table if pair.formula.symmetric else None
     table = backend.pair_statistics(pair, rows, second_rows, problem.formula)
-    gradients = backend.pair_gradients(
+    yield table.loss
+    yield from backend.pair_gradients(
         pair, rows, second_rows, table, problem.formula, problem.grad_output, overwrite=problem.overwrite
     )
-    yield from (table.loss, gradients.first)
-    if gradients.second is not None:
-        yield gradients.second
 
 
 def _softmax_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
@@ -190,7 +188,7 @@ def _entry_results(backend: Backend, problem: _Problem) -> Iterator[Tensor]:
         pair = Pair(first=scores, second=teacher, formula=shares)
         table = lean.pair_statistics(pair, rows, None, formula)
         yield table.loss
-        yield lean.pair_gradients(pair, rows, None, table, formula, problem.grad_output, overwrite=False).first
+        yield from lean.pair_gradients(pair, rows, None, table, formula, problem.grad_output, overwrite=False)
         return
 
     from xentw.kernels.cuda import shortcuts

@@ -15,7 +15,7 @@ class KernelSavedTeacher(SavedTeacher):
     def measure(self, block: Block) -> Statistics:
         statistics, teacher = Objective.measure(self, block), self.teacher(block)
         table, statistics.per_entry = load_shortcuts().top_k_statistics(
-            block.first if block.is_ours else block.first.clone(),
+            block.writable(),
             teacher.classes,
             teacher.log_probs,
             teacher.log_rest,

@@ -46,10 +46,9 @@ class KernelDivergence(Objective):
         assert statistics.term is not None
         formula, rows = self.as_seen_by(block, statistics.rows)
         table = PairTable(statistics.term)
-        found = self.kernels.pair_gradients(
+        return self.kernels.pair_gradients(
             self._pair(block), rows, statistics.second_rows, table, formula, grad_output, overwrite=block.is_ours
         )
-        return [found.first] if found.second is None else [found.first, found.second]
 
     def _pair(self, block: Block) -> Pair:
         assert block.second is not None

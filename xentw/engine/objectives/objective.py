@@ -18,6 +18,7 @@ from xentw.engine.terms.z_loss import ZLoss
 from xentw.kernels import load_backend, load_shortcuts
 from xentw.kernels.arithmetic import poison
 from xentw.kernels.interface import NO_INDEX, GradOutput, RowFormula, RowStatistics
+from xentw.kernels.memory import allocate
 from xentw.kernels.tables import ComparisonTable, LossTable, RowTable
 
 BUFFER_NAMES = ("rows", "checked_target", "prediction", "second_rows", "term", "per_entry", "entropy")
@@ -36,6 +37,11 @@ class Block:
     def own(self, by_position: Tensor) -> Tensor:
         """This block's part of a tensor whose first axis is the call's positions."""
         return by_position if self.positions is None else by_position[self.positions]
+
+    def writable(self) -> Tensor:
+        """The first scores, or a copy if they are the caller's. `clone` would get no huge pages on a CPU."""
+        scores = self.first
+        return scores if self.is_ours else allocate(scores.shape, scores.dtype, scores.device).copy_(scores)
 
 
 @dataclass(kw_only=True)

@@ -34,12 +34,13 @@ class SavedTeacher(Teaching):
         rows, teacher = statistics.rows, self.teacher(block)
         entries = self._entries(block)
         scores = entries.read(block.first)
-        of_others = block.first if block.is_ours else block.first.clone()
+        of_others = block.writable()
         entries.write(of_others, torch.full_like(scores, -math.inf))
         others = self.kernels.softmax_statistics(
             of_others, rows.checked_target, softcap=self.formula.softcap, scale=self.pair_scale
         )
-        entries.write(of_others, scores)
+        if block.is_ours:
+            entries.write(of_others, scores)
 
         maximum = rows.table.maximum
         of_entries = log_probs_at(scores, maximum, torch.zeros_like(maximum), self.formula.softcap, self.pair_scale)

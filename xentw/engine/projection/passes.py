@@ -13,7 +13,6 @@ from torch import Tensor
 from xentw.engine.call import Call, FlatTensors, Rows, Side, SideGradients
 from xentw.engine.objectives.objective import Block, Objective, Statistics
 from xentw.engine.projection import accumulate, plans, sample
-from xentw.engine.projection.plans import classes_in_a_block
 from xentw.engine.projection.products import (
     hidden_states,
     in_callers_rows,
@@ -152,7 +151,7 @@ def _backward_by_blocks(
     objective: Objective, sides: list[Side], statistics: Statistics, grad_output: GradOutput
 ) -> list[SideGradients]:
     call = objective.call
-    step = classes_in_a_block(call, sides)
+    step = plans.classes_in_a_block(call, sides)
     first, second = _new_buffers(call, sides, call.projected, step)
     gradients = _new_head_gradients(call, sides)
     for side, totals in zip(sides, gradients, strict=True):

@@ -16,20 +16,20 @@ from xentw._compat.torch import in_memory
 from xentw.engine.call import Call, FlatTensors, Side
 from xentw.engine.objectives.objective import Block, Objective, Statistics
 from xentw.engine.projection.products import in_callers_rows
-from xentw.kernels.interface import GradOutput, RowFormula, arithmetic_dtype
+from xentw.kernels.interface import GradOutput, RowFormula
 from xentw.kernels.sample import CERTAIN, SampledGradient, SoftmaxGradient, TeacherEntries, write_entries
 from xentw.kernels.tables import TopKTable
 
 
 def new_uniforms(call: Call) -> Tensor:
     """One number in [0, 1) a position for each of three draws: the softmax, the smoothing and a teacher."""
-    return torch.rand(3, call.target.shape[0], dtype=arithmetic_dtype(call.dtype), device=call.target.device)
+    return torch.rand(3, call.target.shape[0], dtype=call.loss_dtype, device=call.target.device)
 
 
 def new_sample(call: Call) -> list[Tensor]:
     """Room for the classes and the values of every position."""
     shape, target = (call.target.shape[0], sum(_widths(call))), call.target
-    return [target.new_empty(shape, dtype=torch.int32), target.new_empty(shape, dtype=arithmetic_dtype(call.dtype))]
+    return [target.new_empty(shape, dtype=torch.int32), target.new_empty(shape, dtype=call.loss_dtype)]
 
 
 def draw(objective: Objective, block: Block, statistics: Statistics, drawn: list[Tensor]) -> None:

@@ -19,7 +19,6 @@ from xentw.kernels.cpu.launching import (
     pack_scores,
 )
 from xentw.kernels.interface import (
-    Gradients,
     GradOutput,
     Mean,
     Pair,
@@ -100,7 +99,7 @@ def pair_gradients(
     grad_output: GradOutput,
     *,
     overwrite: bool,
-) -> Gradients:
+) -> list[Tensor]:
     out = pair.first if overwrite else empty_gradient(pair.first, False)
     second_out = None
     if pair.formula.symmetric:
@@ -116,7 +115,7 @@ def pair_gradients(
         pack_pair_shares(pair.formula, formula),
         owners=[pair, rows, second_rows, table, formula, grad_output, out, second_out],
     )
-    return Gradients(first=out, second=second_out)
+    return [out] if second_out is None else [out, second_out]
 
 
 def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:

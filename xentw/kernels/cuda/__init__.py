@@ -11,7 +11,6 @@ from xentw.kernels.cuda.drawing import draw_entries as draw_entries
 from xentw.kernels.cuda.drawing import take_entries as take_entries
 from xentw.kernels.cuda.launching import Arguments, launch_blocks, launch_rows, strides_of
 from xentw.kernels.interface import (
-    Gradients,
     GradOutput,
     Mean,
     Pair,
@@ -78,7 +77,7 @@ def pair_gradients(
     grad_output: GradOutput,
     *,
     overwrite: bool,
-) -> Gradients:
+) -> list[Tensor]:
     out = pair.first if overwrite else empty_gradient(pair.first, False)
     second_out = out  # unless the pair is symmetric, nothing is written through it
     if pair.formula.symmetric:
@@ -96,7 +95,7 @@ def pair_gradients(
         **_pair_arguments(pair, second_rows, formula),
     }
     launch_blocks(tile_pairs.gradients, [pair.first, pair.second, second_out, out], 2, arguments)
-    return Gradients(first=out, second=second_out if pair.formula.symmetric else None)
+    return [out, second_out] if pair.formula.symmetric else [out]
 
 
 def softmax_statistics(scores: Tensor, checked_target: Tensor, *, softcap: float, scale: float) -> SoftmaxTable:
