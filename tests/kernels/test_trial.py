@@ -7,7 +7,7 @@ import torch
 
 import xentw
 from xentw.kernels import trial
-from xentw.kernels.cuda import launching
+from xentw.kernels.cuda import drawing, launching
 
 
 @pytest.fixture
@@ -47,6 +47,26 @@ def test_the_trial_takes_the_tile_that_the_call_will(monkeypatch, triton_device,
     with pytest.raises(RuntimeError, match="enough"):
         xentw.cross_entropy(torch.zeros(1, classes).bfloat16(), torch.tensor([0]), backend="triton")
     of_trial, of_call = tiles
+    assert of_trial == of_call
+
+
+@pytest.mark.parametrize("classes", [6632, 16385, 32768, 32769, 256000])
+def test_the_trial_draws_from_the_blocks_that_the_call_will(monkeypatch, triton_device, classes):
+    blocks = []
+
+    def record(kernel, arguments, *, warps, **_):
+        if kernel is drawing.draw:
+            blocks.append((arguments["BLOCK"], warps))
+            raise RuntimeError("enough")
+
+    monkeypatch.setattr(launching, "run", record)
+    with pytest.warns(RuntimeWarning, match="enough"):
+        trial.failure(triton_device, torch.bfloat16, classes, "sample")
+    hidden, weight = torch.zeros(1, 1, device=triton_device), torch.zeros(classes, 1, device=triton_device)
+    target = torch.tensor([0], device=triton_device)
+    with pytest.raises(RuntimeError, match="enough"):
+        xentw.linear_cross_entropy(hidden.requires_grad_(), weight, target, gradient_samples=4, backend="triton")
+    of_trial, of_call = blocks
     assert of_trial == of_call
 
 

@@ -27,7 +27,8 @@ _failures: dict[Hashable, str | None] = {}
 
 def failure(device: torch.device, dtype: torch.dtype, classes: int, family: Family) -> str | None:
     """What went wrong on a few rows, or None. They take the tiles that rows of `classes` take, and a failure warns."""
-    size = 1 << min(max(classes - 1, 31).bit_length(), 14)
+    most_bits = 17 if family == "sample" else 14  # Longer rows change nothing but the number of tiles.
+    size = 1 << min(max(classes - 1, 31).bit_length(), most_bits)
     key = (device, dtype, size, family)
     if key in _failures:
         return _failures[key]
