@@ -1,6 +1,7 @@
 """Where every public function enters the engine. `evaluate` arranges a call, routes it and runs it."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -39,27 +40,20 @@ def run(call: Call, sides: list[Side]) -> tuple[Tensor, LossOutput | None]:
     route = choose_route(call, sides)
     learns_weights = call.position_weight is not None and call.position_weight.requires_grad
     learns_divisor = call.divisor is not None and call.divisor.requires_grad
-    output: LossOutput | None
-    if route is Route.REFERENCE or learns_weights or learns_divisor:
-        if route is Route.REFERENCE:
-            output = reference.evaluate(call, sides)
-        else:
-            output = _weighted_by_autograd(call, sides, route)
-        loss = output.loss
-        if call.details:
-            output = with_details(output, loss, detached)
-        if call.may_read_values:
-            check_values(call, loss)
-    else:
+    shape = None if len(call.positions) == 1 else call.positions  # None if flat results have it already
+    loss_shape = shape if call.reduction == "none" and not call.gives_scores else None
+    if route is not Route.REFERENCE and not (learns_weights or learns_divisor):
         loss, statistics = _through_kernels(call, sides, route)
-        output = _details(call, loss, statistics) if call.details else None
+        loss = loss if loss_shape is None else loss.view(loss_shape)
+        return loss, _details(call, loss, statistics, shape) if call.details else None
 
-    is_flat = len(call.positions) == 1
-    if call.reduction == "none" and not is_flat and not call.gives_scores:
-        loss = loss.view(call.positions)
-    if output is None or not call.details:
+    output = reference.evaluate(call, sides) if route is Route.REFERENCE else _weighted_by_autograd(call, sides, route)
+    if call.may_read_values:
+        check_values(call, output.loss)
+    loss = output.loss if loss_shape is None else output.loss.view(loss_shape)
+    if not call.details:
         return loss, None
-    return loss, output if is_flat else with_details(output, loss, lambda values: values.view(call.positions))
+    return loss, with_details(output, loss, detached if shape is None else lambda values: detached(values).view(shape))
 
 
 def describe_call(call: Call, input: Source, second: Second | None = None) -> str:
@@ -111,7 +105,8 @@ def _weighted_by_autograd(call: Call, sides: list[Side], route: Route) -> LossOu
     return weighted_and_reduced(_details(call, loss, statistics), call, ignored)
 
 
-def _details(call: Call, loss: Tensor, statistics: Statistics) -> LossOutput:
+def _details(call: Call, loss: Tensor, statistics: Statistics, shape: Sequence[int] | None = None) -> LossOutput:
+    """`loss`, with each position's values: flat, or in `shape`."""
     table, second_table = statistics.rows.table, statistics.second_rows
     cross_entropy = divergence = second_nll = None
     if call.comparison is not None:
@@ -119,7 +114,9 @@ def _details(call: Call, loss: Tensor, statistics: Statistics) -> LossOutput:
         cross_entropy = table.loss if second_table is None else table.loss + second_table.loss
         divergence = ComparisonTable(statistics.term).divergence
         second_nll = None if second_table is None else second_table.nll
-    prediction = statistics.rows.prediction
-    return LossOutput(
-        loss, table.nll, table.weight, prediction, statistics.entropy, cross_entropy, divergence, second_nll
-    )
+    nll, weight = table.nll, table.weight
+    others = [statistics.rows.prediction, statistics.entropy, cross_entropy, divergence, second_nll]
+    if shape is not None:
+        nll, weight = nll.view(shape), weight.view(shape)
+        others = [None if values is None else values.view(shape) for values in others]
+    return LossOutput(loss, nll, weight, *others)
