@@ -7,12 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from fairseq import tasks
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.data import data_utils
 
 from tests.support.building import logged
 from tests.support.commands import run
-from tests.support.corpora import batches, configure, data_of, flags_of, set_up, weighting_of
+from tests.support.corpora import batches, configure, data_of, flags_of, set_up
 from tests.support.ranks import train_on_two_ranks
 from tests.support.training import train
 from xentw.weights.corpora import corpus_weights
@@ -216,7 +217,7 @@ def test_validating_one_pair_without_the_training_data(pieces, tmp_path):
 def test_an_unknown_name_stops_the_start(pieces, name, message):
     cfg = configure(data_of(pieces, name), name, "--corpus-weights", "train2=2")
     with pytest.raises(ValueError, match=message):
-        weighting_of(cfg)
+        tasks.setup_task(cfg.task).build_criterion(cfg.criterion)
 
 
 def test_the_flag_as_people_type_it():
@@ -241,6 +242,6 @@ def test_the_weights_are_a_fact_that_ranks_compare(pieces):
 
     def facts(text):
         cfg.criterion.corpus_weights = text
-        return weighting_of(cfg).checkpoint_facts
+        return tasks.setup_task(cfg.task).build_criterion(cfg.criterion).checkpoint_facts
 
     assert facts("train=2") == facts("train1=1, train=2.0") != facts("train1=2")

@@ -108,7 +108,7 @@ def assert_refused(path_of, built, model, path, reason, **flags):
     line = path_of(built, model, **flags)
     assert line.startswith(f"loss from {path} (not fused: ")
     assert reason in line
-    with pytest.raises(RuntimeError, match=f"--fuse-projection on is not possible: .*{reason}"):
+    with pytest.raises(RuntimeError, match=f"--fuse-projection on needs the fused projection, but .*{reason}"):
         criterion_for(built.task, fuse_projection="on")(model, built.sample)
 
 

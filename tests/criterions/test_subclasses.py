@@ -300,7 +300,11 @@ def test_reduce_metrics_passes_over_what_a_subclass_logs_for_itself(built):
         (OwnForward, {"rdrop_alpha": 1.0}, "has a forward of its own, .*: --rdrop-alpha"),
         (OwnForward, {"normalize_by": "weights"}, "--normalize-by"),
         (EveryThird, {"report_median_ppl": True}, "changes the number of positions"),
-        (SharpenedInPlace, {"fuse_projection": "on"}, "--fuse-projection on is not possible: .* reads the logits"),
+        (
+            SharpenedInPlace,
+            {"fuse_projection": "on"},
+            "--fuse-projection on needs the fused projection, but .* reads the logits",
+        ),
     ],
 )
 def test_a_flag_that_a_subclass_would_bypass_stops_training(built, methods, flags, message):

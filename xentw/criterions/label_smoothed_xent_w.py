@@ -38,6 +38,7 @@ from xentw.criterions import ported
 from xentw.criterions.base import BatchLoss, XentwCriterion, batch_loss, total
 from xentw.criterions.batch import Batch, Scored, Terms
 from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.corpus_weighting import log_corpus_reports
 from xentw.criterions.flags import check_choices
 from xentw.criterions.model_output.running import READ_BY_A_TERM, ModelOutput, NetOutput, Sample, run_model
 from xentw.criterions.reports.sums import LoggingOutput, log_losses, sum_outputs
@@ -45,7 +46,6 @@ from xentw.criterions.reports.tokens import log_token_reports
 from xentw.criterions.teachers import FACT
 from xentw.criterions.terms import rdrop
 from xentw.criterions.token_loss import TERMS, LabelSmoothedXentWWithTermsConfig, TokenLoss
-from xentw.criterions.weighting import Weighting
 
 
 @register_criterion("label_smoothed_xent_w", dataclass=LabelSmoothedXentWWithTermsConfig)
@@ -103,7 +103,11 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
 
         self.xentw = TokenLoss(flags, config_class, task, pad=self.padding_idx, named_term=self.xentw_term)
         self.xentw_port = ported.Port(self, LabelSmoothedXentWCriterion, flags, config_class)
-        self.checkpoint_facts = dict(self.xentw.weighting.checkpoint_facts)
+        if not hasattr(self, "cross_entropy"):  # A subclass may use the name. This is an alias, and no submodule.
+            vars(self)["cross_entropy"] = self.xentw.cross_entropy
+        self.checkpoint_facts = {}
+        if self.xentw.corpora is not None:
+            self.checkpoint_facts["corpus weights"] = self.xentw.corpora.digest
         if self.xentw.distillation is not None:
             self.xentw_teacher = self.xentw.distillation.teacher
             self.checkpoint_facts[FACT] = self.xentw_teacher.digest
@@ -150,12 +154,15 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
             log["loss"] = log["loss"] - ours.alignment.weight * log["alignment_loss"]
         log |= counts
         log["sample_size"] = sample_size
-        log |= ours.reports(scored.target, kept, outcome, accuracy=self.report_accuracy)
-        log |= ours.weighting.logging_outputs(sample, outcome.nll, kept)
+        if self.report_accuracy or ours.has_reports:
+            log |= ours.reports(scored.target, kept, outcome, accuracy=self.report_accuracy)
+        if ours.corpora is not None:
+            log |= ours.corpora.logging_outputs(sample, outcome.nll, kept)
         if self.report_accuracy and port.has_own_accuracy:
             log["n_correct"], log["total"] = self.compute_accuracy(model, output.net_output, seen)
-        if output.logits_were_read:
-            ours.check_fused(output)
+        if output.why_not_fused == READ_BY_A_TERM:
+            if ours.needs_fusing and self.training:
+                output.check_fused(ours.needs_fusing)
             ours.log_once(f"{READ_BY_A_TERM}, so all of them are computed: --fuse-projection off may be faster")
         return batch_loss(outcome.loss, sample_size, log)
 
@@ -169,13 +176,12 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
                 target = target.masked_fill(in_prefix, self.padding_idx)
 
         ours.prepare(self, target.device, reduce=reduce, predict=self.report_accuracy or ours.has_bands)
-        ours.weighting.check_model(model)
         ours.cross_entropy.label_smoothing = self.eps
         ours.cross_entropy.input_kind = output.input_kind
         if ours.gradient_samples is not None:  # Validation, and fairseq's search for a NaN, may not be fused.
             ours.cross_entropy.gradient_samples = ours.gradient_samples if output.why_not_fused is None else None
 
-        weight = ours.weighting.position_weight(sample)
+        weight = sample.get("position_weight") if ours.corpora is None else ours.corpora.position_weight(sample)
         if weight is not None and weight.dim() != target.dim():  # one a sentence, as a row or as a column
             weight = weight.reshape(target.shape[:1] + (1,) * (target.dim() - 1))
         masked = None if output.masked is None else output.masked.nonzero(as_tuple=True)
@@ -185,7 +191,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
         batch = Batch(
             model=model, sample=sample, output=output, target=scored_target, position_weight=weight, reduce=reduce
         )
-        if self.training and not ours.has_trained:  # A checkpoint can be validated whatever flags it has.
+        if model not in ours.checked[ours.training]:
             ours.check_first_batch(batch)
 
         outcome, terms = self.evaluate(batch)
@@ -202,11 +208,12 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
         batch: on its device, with its reduction and its kind of input.
         """
         ours = self.xentw
-        ours.check_fused(batch.output)
+        if ours.needs_fusing and self.training:
+            batch.output.check_fused(ours.needs_fusing)
         scores, path = batch.scores, batch.output.path
         terms: Terms = {}
         if ours.rdrop is not None and batch.model.training:
-            outcome, terms = ours.rdrop.evaluate(batch, ours, ours.distillation)
+            outcome, terms = ours.rdrop.evaluate(batch, ours, ours.distillation, must_fuse=bool(ours.needs_fusing))
         elif ours.distillation and (teacher := ours.distillation.scores(batch, batch.sample, scores)) is not None:
             outcome = ours(scores, batch.target, batch.position_weight, path, teacher, ours.distillation.comparison)
             terms = {"xent_loss": outcome.cross_entropy, "distillation_loss": outcome.divergence}
@@ -245,13 +252,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
         of_our_terms = [name for term in TERMS if issubclass(config_class, term.config) for name in term.logged]
         log_losses(totals, [*of_our_terms, *cls.terms])
         log_token_reports(totals)
-        Weighting.log_metrics(totals)
-
-    def __getattr__(self, name: str) -> Any:
-        """`cross_entropy` is xentw's module, unless a subclass has given the name to something else."""
-        if name == "cross_entropy" and name not in dir(self):
-            return self.xentw.cross_entropy
-        return super().__getattr__(name)
+        log_corpus_reports(totals)
 
 
 def _spread(values: Tensor | None, masked: tuple[Tensor, ...], shape: torch.Size) -> Any:

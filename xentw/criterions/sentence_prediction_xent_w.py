@@ -59,7 +59,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
             raise ValueError("--regression-target has no classes to weigh; use --criterion sentence_prediction")
         super().__init__(task)
         self.xentw = WeightedLoss(cfg, LossConfig, task, pad=None)
-        self.checkpoint_facts = dict(self.xentw.weighting.checkpoint_facts)
+        self.checkpoint_facts = {}
         self.head = cfg.classification_head_name
         dictionary = getattr(task, "label_dictionary", None)
         self.labels: list[str] = [] if dictionary is None else dictionary.symbols[dictionary.nspecial :]
@@ -71,7 +71,7 @@ class SentencePredictionXentWCriterion(XentwCriterion):
         with raw_scores(model):  # a model that is loaded for inference would apply the temperature too
             logits, *_ = model(**sample["net_input"], features_only=True, classification_head_name=self.head)
         target = model.get_targets(sample, [logits]).reshape(-1)
-        weight = self.xentw.weighting.position_weight(sample)
+        weight = sample.get("position_weight")
         self.xentw.prepare(self, target.device, reduce=reduce, predict=True)
         outcome = self.xentw(logits, target, None if weight is None else weight.reshape(-1), "logits")
 

@@ -1,18 +1,19 @@
 """What the flags settle for `label_smoothed_xent_w`, once: its cross entropy, its terms, its reports and its fusing."""
 
 import dataclasses
+import weakref
 from typing import TypeVar
 
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask
+from torch import nn
 
 from xentw.corpora.settings import Flags
 from xentw.criterions.base import WeightedLoss
 from xentw.criterions.batch import Batch
 from xentw.criterions.config import LabelSmoothedXentWConfig
+from xentw.criterions.corpus_weighting import CorpusWeighting
 from xentw.criterions.flags import changed_flags, chosen, flag_name
-from xentw.criterions.model_output.fusing import is_being_diagnosed
-from xentw.criterions.model_output.running import ModelOutput
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.reports.tokens import TokenReports
 from xentw.criterions.terms.alignment import AlignmentConfig, AlignmentTerm
@@ -33,7 +34,7 @@ class LabelSmoothedXentWWithTermsConfig(
 
 
 class TokenLoss(WeightedLoss):
-    """The state of a criterion whose targets are tokens. A term that is off is None.
+    """The state of a criterion whose targets are tokens. A part that is off is None.
 
     Args:
         cfg: The flags.
@@ -61,12 +62,14 @@ class TokenLoss(WeightedLoss):
                 raise ValueError(f"{', '.join(flags)} does nothing without {flag_name(term.switch)}")
             return None
 
-        # The terms come first, since they check their flags faster than the classes are counted.
+        # These come first, since they check their flags faster than the classes are counted.
         self.rdrop = build(RDropTerm)
         self.ctc = build(CtcTerm)
         self.alignment = build(AlignmentTerm)
         self.distillation = build(DistillationTerm)
+        corpora = None if cfg.corpus_weights is None else CorpusWeighting(cfg, task)
         super().__init__(cfg, LabelSmoothedXentWConfig, task, pad=pad)
+        self.corpora = corpora
         self.term_flags = [
             flag_name(term.switch)
             for term in TERMS
@@ -74,18 +77,32 @@ class TokenLoss(WeightedLoss):
         ]
         self.reports = TokenReports(self.weighting.bands, median_ppl=cfg.report_median_ppl, pad=pad)
         self.has_bands = self.weighting.bands is not None
+        self.has_reports = self.has_bands or cfg.report_median_ppl  # beside accuracy, which a subclass may switch
         self.gradient_samples = cfg.gradient_samples
         self.fuse = chosen(cfg.fuse_projection)
         if cfg.recompute_logits and self.fuse == "auto":
             self.fuse = "on"  # on a TPU too
-        self._must_fuse = self.fuse == "on" or cfg.recompute_logits or cfg.gradient_samples is not None
+        self.needs_fusing: str | None = None  # a flag with which training stops if the projection is not fused
+        if cfg.gradient_samples is not None:
+            self.needs_fusing = "--gradient-samples"
+        elif cfg.recompute_logits:
+            self.needs_fusing = "--recompute-logits"
+        elif self.fuse == "on":
+            self.needs_fusing = "--fuse-projection on"
         # CTC spells out a language tag too, so under fairseq's convention the tag counts, as it does there.
         counts_tags = self.ctc is not None and cfg.smoothing_convention == "fairseq"
         self.counts_as_stock = counts_tags or not issubclass(config_class, LabelSmoothedXentWConfig)
-        self.has_trained = False
+        # The models whose first batch has been checked, in training and out of it. A task may have several.
+        self.checked: dict[bool, weakref.WeakSet[nn.Module]] = {True: weakref.WeakSet(), False: weakref.WeakSet()}
 
     def check_first_batch(self, batch: Batch) -> None:
-        """Raise `Refusal` for a flag that this model or data cannot serve."""
+        """Raise for a flag that this model or data cannot serve."""
+        self.weighting.check_model(batch.model)
+        if self.training:  # A checkpoint can be validated whatever other flags it has.
+            self._check_training(batch)
+        self.checked[self.training].add(batch.model)
+
+    def _check_training(self, batch: Batch) -> None:
         module = self.cross_entropy
         if batch.output.input_kind != "logits" and (module.z_loss or module.softcap):
             name = "--z-loss" if module.z_loss else "--loss-softcap"
@@ -95,17 +112,3 @@ class TokenLoss(WeightedLoss):
         for term in (self.rdrop, self.alignment):
             if term is not None:
                 term.check_first_batch(batch)
-        self.has_trained = True
-
-    def check_fused(self, output: ModelOutput) -> None:
-        """Raise `Refusal` if training has a flag that needs the fused projection, and `output` is not that."""
-        if not (self.training and self._must_fuse):
-            return
-        reason = output.why_not_fused
-        if reason is None or is_being_diagnosed(output.model):
-            return
-        if self.gradient_samples is not None:
-            raise Refusal(f"--gradient-samples needs the fused projection, but {reason}. Train without the flag.")
-        if self.cross_entropy.recompute:
-            raise Refusal(f"--recompute-logits needs the fused projection, but {reason}. Train without the flag.")
-        raise Refusal(f"--fuse-projection on is not possible: {reason}. Use auto or off.")

@@ -25,7 +25,7 @@ class _Product:
     dtype: torch.dtype
     tracks_gradient: bool
     values: Tensor | None = None
-    first_use: str | None = None  # the operation that made them real
+    first_use: str | None = None  # the operation that needed the values
 
     def computed(self, use: str) -> Tensor:
         if self.values is None:
@@ -56,11 +56,6 @@ class DeferredLogits(Tensor):
         # It has no memory. A C++ extension that asks for that gets an error, and not a null pointer.
         torch._C._set_throw_on_mutable_data_ptr(logits)
         return logits
-
-    @property
-    def first_use(self) -> str | None:
-        """The operation that needed the values, or None if they have not been computed."""
-        return self.product.first_use
 
     def scores(self) -> Tensor | Projection:
         """A `Projection` while no one has needed the values, and from then on an ordinary tensor."""

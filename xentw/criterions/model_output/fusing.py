@@ -80,8 +80,8 @@ def call_deferring(
                 net_output = _put_together(model(**net_input))
         else:
             net_output = model(**net_input)
-    if deferring.last is not None and deferring.last.first_use is not None:
-        return net_output, f"the model uses the logits, in {deferring.last.first_use}"
+    if deferring.last is not None and deferring.last.product.first_use is not None:
+        return net_output, f"the model uses the logits, in {deferring.last.product.first_use}"
     return net_output, "the model's output is not from a plain linear map in its output_layer"
 
 
@@ -129,7 +129,7 @@ def _autograd_state(device: torch.device) -> tuple[bool, torch.dtype | None, boo
 
 
 def _with_bias(logits: object, bias: object) -> Projection | None:
-    if not isinstance(logits, DeferredLogits) or logits.first_use is not None or not isinstance(bias, Tensor):
+    if not isinstance(logits, DeferredLogits) or logits.product.values is not None or not isinstance(bias, Tensor):
         return None
     projection = logits.scores()
     assert isinstance(projection, Projection)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from xentw import Projection
 from xentw.criterions.model_output.deferred import DeferredLogits
-from xentw.criterions.model_output.fusing import call_deferring, layers_of
+from xentw.criterions.model_output.fusing import call_deferring, is_being_diagnosed, layers_of
+from xentw.criterions.refusing import Refusal
 from xentw.engine.sources import Source
 
 Sample = dict[str, Any]  # a batch, as a fairseq task makes it
@@ -42,18 +43,11 @@ class ModelOutput:
         return logits.scores() if isinstance(logits, DeferredLogits) else logits
 
     @property
-    def masked_only(self) -> bool:
-        return self.masked is not None
-
-    @property
-    def logits_were_read(self) -> bool:
-        """Whether logits that the model left deferred have been computed after all."""
-        return self.obstacle is None and self.net_output[0].first_use is not None
-
-    @property
     def why_not_fused(self) -> str | None:
         """None while the projection is fused."""
-        return READ_BY_A_TERM if self.logits_were_read else self.obstacle
+        if self.obstacle is None and self.net_output[0].product.values is not None:
+            return READ_BY_A_TERM
+        return self.obstacle
 
     @property
     def path(self) -> str:
@@ -62,6 +56,12 @@ class ModelOutput:
         if reason is None:
             return "the fused projection"
         return f"{'logits' if self.input_kind == 'logits' else 'log-probabilities'} (not fused: {reason})"
+
+    def check_fused(self, flag: str) -> None:
+        """Raise `Refusal`, which names `flag`, unless the projection is fused."""
+        reason = self.why_not_fused
+        if reason is not None and not is_being_diagnosed(self.model):
+            raise Refusal(f"{flag} needs the fused projection, but {reason}. Train without the flag.")
 
     @functools.cached_property
     def _log_probabilities(self) -> Tensor:
@@ -123,7 +123,7 @@ def read_output(
             obstacle = "the model uses adaptive softmax"
         return ModelOutput(model=model, net_output=net_output, input_kind="log_probs", obstacle=obstacle, masked=masked)
     logits = net_output[0]
-    if isinstance(logits, DeferredLogits) and logits.first_use is None:
+    if isinstance(logits, DeferredLogits) and logits.product.values is None:
         return ModelOutput(model=model, net_output=net_output, masked=masked)
     return ModelOutput(model=model, net_output=net_output, obstacle=obstacle, masked=masked)
 

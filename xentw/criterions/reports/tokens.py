@@ -51,8 +51,6 @@ class TokenReports(ExactBuffers):
 
     def forward(self, target: Tensor, kept: Tensor, outcome: LossOutput, *, accuracy: bool) -> dict[str, Tensor]:
         """All arguments have one row a sentence. `kept` marks the positions that have a target."""
-        if not accuracy and self.groups is None and self.edges is None:
-            return {}
         sentences, positions = len(target), target.shape[1:].numel()
         nll = outcome.nll.reshape(sentences, positions, 1)
         if self.groups is None:

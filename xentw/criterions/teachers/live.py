@@ -84,7 +84,7 @@ class LiveTeacher(Teacher):
         if fuse and output.obstacle:
             self._not_fused.add(member.path)
             logger.info("the projection of the teacher %s is not fused: %s", member.path, output.obstacle)
-        if masked_only and not output.masked_only:
+        if masked_only and output.masked is None:
             return with_rows(output.scores, rows_of(output.scores)[sample["target"] != self._pad])
         return output.scores
 

@@ -72,4 +72,4 @@ class DistillationTerm:
     def scores(self, batch: Batch, sample: Sample, student: Source) -> Source | Ensemble | TopK | None:
         """The teacher's, for `sample`, fused if `student` is. None for a split that a saved teacher does not hold."""
         fuse = isinstance(student, Projection)
-        return self.teacher.scores(sample, batch.model, fuse=fuse, masked_only=batch.output.masked_only)
+        return self.teacher.scores(sample, batch.model, fuse=fuse, masked_only=batch.output.masked is not None)

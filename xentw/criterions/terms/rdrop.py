@@ -19,7 +19,7 @@ from xentw.checks import check_number
 from xentw.corpora.settings import Flags
 from xentw.criterions.base import WeightedLoss
 from xentw.criterions.batch import Batch, Scored, Terms
-from xentw.criterions.flags import chosen, flag
+from xentw.criterions.flags import flag
 from xentw.criterions.model_output.running import Sample, with_rows
 from xentw.criterions.refusing import Refusal
 from xentw.criterions.terms.distillation import DistillationTerm
@@ -54,7 +54,6 @@ class RDropTerm:
             )
         self._with_cross_entropy = Comparison(symmetric=True, alpha=cfg.rdrop_alpha)
         self._alone = Comparison(symmetric=True, alpha=cfg.rdrop_alpha, with_cross_entropy=False)
-        self._must_fuse = chosen(cfg.fuse_projection) == "on" or cfg.recompute_logits
 
     def check_first_batch(self, batch: Batch) -> None:
         layers = [module for module in batch.model.modules() if isinstance(module, FairseqDropout | nn.Dropout)]
@@ -66,7 +65,7 @@ class RDropTerm:
             raise Refusal("R-Drop would do nothing, since the model has no dropout: set --dropout, or --rdrop-alpha 0")
 
     def evaluate(
-        self, batch: Batch, loss: WeightedLoss, distillation: DistillationTerm | None
+        self, batch: Batch, loss: WeightedLoss, distillation: DistillationTerm | None, *, must_fuse: bool
     ) -> tuple[LossOutput, Terms]:
         """Both passes' cross entropies and teacher's terms, and their divergence. Each copy gets half of that sum."""
         if _ORIGINAL not in batch.sample:
@@ -78,7 +77,7 @@ class RDropTerm:
 
         teacher = None
         if distillation is not None:
-            if isinstance(first, Projection) and isinstance(second, Projection) and not self._must_fuse:
+            if isinstance(first, Projection) and isinstance(second, Projection) and not must_fuse:
                 first, second = first.logits(), second.logits()
                 path = "logits (not fused: the teacher and R-Drop share them)"
             teacher = distillation.scores(batch, batch.sample[_ORIGINAL], first)
