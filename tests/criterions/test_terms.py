@@ -1,24 +1,29 @@
 """The teacher, R-Drop, CTC and guided alignment in every combination, on a model with a `forward` of its own."""
 
 import dataclasses
+import functools
 import itertools
 import math
+import pickle
 import shutil
 from argparse import Namespace
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+from fairseq.models import DistributedFairseqModel
+from fairseq.trainer import Trainer
 
 from tests.support.building import JOINT, OWN_MODELS, assert_same_step, build, logged, numbers, step
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters
 from tests.support.comparing import logged as logged_by
-from tests.support.ranks import train_on_two_ranks
+from tests.support.ranks import call_in_fork, call_on_ranks, train_on_two_ranks
 from tests.support.teachers import WIDER, save_teacher, teach
-from tests.support.training import CRITERION, train, train_arguments
+from tests.support.training import COMMON, CRITERION, train, train_arguments
 from xentw.criterions import LabelSmoothedXentWConfig, LabelSmoothedXentWCriterion, RDropConfig, flag
 
 PAD, SMOOTHING, ALPHA, TEMPERATURE, RDROP, CTC, LAMBDA = 1, 0.1, 0.4, 2.0, 3.0, 0.3, 0.7
@@ -26,14 +31,19 @@ TERMS = ("teacher", "rdrop", "ctc", "alignment")
 COMBINATIONS = [terms for size in range(1, 5) for terms in itertools.combinations(TERMS, size)]
 
 
+def build_joint(data, path, teacher, *flags, seed=0, **options):
+    """A model that serves every term, and a batch with weights that `seed` draws. `teacher` is saved at `path`."""
+    built = build(data, "--dropout", "0.3", *flags, model=JOINT, **options)
+    built.task.load_dataset("train")
+    built.path, built.teacher = path, teacher
+    built.sample["position_weight"] = torch.rand(built.sample["target"].shape, generator=torch.manual_seed(seed))
+    return built
+
+
 @pytest.fixture(scope="module")
 def built(linked, tmp_path_factory):
-    built = build(linked, "--dropout", "0.3", model=JOINT)
-    built.task.load_dataset("train")
-    built.path = tmp_path_factory.mktemp("teacher") / "teacher.pt"
-    built.teacher = save_teacher(built.path, linked, WIDER)
-    built.sample["position_weight"] = torch.rand(built.sample["target"].shape, generator=torch.manual_seed(0))
-    return built
+    path = tmp_path_factory.mktemp("teacher") / "teacher.pt"
+    return build_joint(linked, path, save_teacher(path, linked, WIDER))
 
 
 def flags_of(terms, teacher):
@@ -45,6 +55,11 @@ def flags_of(terms, teacher):
     }
     chosen = {name: value for term in terms for name, value in flags[term].items()}
     return chosen | {"label_smoothing": SMOOTHING, "class_weight_scheme": "inverse_sqrt"}
+
+
+def command_line(terms, teacher):
+    flags = flags_of(terms, teacher)
+    return [word for name, value in flags.items() for word in ("--" + name.replace("_", "-"), str(value))]
 
 
 def criterion_with(built, terms, name=CRITERION, **flags):
@@ -126,6 +141,77 @@ def test_each_combination_matches_float64(built, terms, fuse):
     assert_matches_float64(built, terms, criterion_with(built, terms, fuse_projection=fuse))
 
 
+def flat_gradient(model):
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def check_combinations_on_a_rank(data, path, teacher, rank):
+    """Each rank has its own weights, so its own gradient. Returns the losses that were checked."""
+    built = build_joint(data, path, pickle.loads(teacher), seed=rank)
+    cfg, losses = built.cfg.distributed_training, []
+    cfg.find_unused_parameters = True  # Only CTC uses its head.
+    models = {backend: deepcopy(built.model) for backend in ("pytorch_ddp", "legacy_ddp")}
+    for backend, model in models.items():
+        cfg.ddp_backend = backend
+        models[backend] = DistributedFairseqModel(cfg, model, torch.distributed.group.WORLD, torch.device("cpu"))
+    for terms in COMBINATIONS:
+        criterions = [criterion_with(built, terms, fuse_projection=fuse) for fuse in ("on", "off")]
+        oracle = in_float64(built, terms, criterions[0].xentw.weighting.class_weight)
+        expected = step(oracle, built.model, built.sample)
+        mean = flat_gradient(built.model) / 2
+        torch.distributed.all_reduce(mean)
+        for criterion, (backend, model) in itertools.product(criterions, models.items()):
+            found = step(criterion, model, built.sample)
+            if backend == "legacy_ddp":
+                model.all_reduce_grads()
+            found = found._replace(gradients={"all": flat_gradient(model)})
+            assert_same_step(found, expected._replace(gradients={"all": mean}))
+            losses.append(float(found.loss))
+    return losses
+
+
+@pytest.mark.slow
+def test_each_combination_has_the_mean_of_two_ranks_float64_gradients(built, linked):
+    check = functools.partial(check_combinations_on_a_rank, linked, built.path, pickle.dumps(built.teacher))
+    first, second = call_on_ranks(check)
+    assert len(first) == 4 * len(COMBINATIONS)
+    assert all(ours != theirs for ours, theirs in zip(first, second, strict=True))
+
+
+def check_resumes(data, path, teacher, folder):
+    """A trainer that loads the first update matches float64, and makes the second as the one that saved it does."""
+    built = build_joint(data, path, pickle.loads(teacher), *COMMON, stock=["--criterion", CRITERION])
+
+    def trainer_with(flags):
+        cfg = deepcopy(built.cfg)
+        for name, value in flags.items():
+            cfg.criterion[name] = value
+        return Trainer(cfg, built.task, deepcopy(built.model), built.task.build_criterion(cfg.criterion))
+
+    for terms, fuse in itertools.product(itertools.combinations(TERMS, 2), ["on", "off"]):
+        unbroken, resumed = (trainer_with(flags_of(terms, path) | {"fuse_projection": fuse}) for _ in range(2))
+        checkpoint = str(folder / f"{'+'.join(terms)}-{fuse}.pt")
+        unbroken.train_step([built.sample])
+        unbroken.consolidate_optimizer()
+        unbroken.save_checkpoint(checkpoint, {"train_iterator": {"epoch": 1, "version": 2, "iterations_in_epoch": 1}})
+        unbroken.train_step([built.sample])
+
+        resumed.load_checkpoint(checkpoint)
+        assert resumed.get_num_updates() == 1
+        loaded = SimpleNamespace(**vars(built) | {"model": resumed.get_model()})
+        assert_matches_float64(loaded, terms, resumed.get_criterion())
+        resumed.train_step([built.sample])
+        found, expected = (dict(trainer.get_model().named_parameters()) for trainer in (resumed, unbroken))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_each_pair_matches_float64_across_a_resume(built, linked, tmp_path):
+    call_in_fork(check_resumes, linked, built.path, pickle.dumps(built.teacher), tmp_path)
+    assert len(list(tmp_path.glob("*.pt"))) == 12
+
+
 @pytest.mark.parametrize("alpha", [0.0, ALPHA, 1.0])
 def test_a_teacher_and_r_drop_share_the_logits_and_the_teacher_runs_once(built, log, alpha):
     criterion, runs = criterion_with(built, TERMS, distillation_alpha=alpha), []
@@ -170,6 +256,15 @@ def test_a_criterion_that_is_named_for_one_term_takes_the_others(built, name):
 def test_flags_that_cannot_work_together_are_both_named(built, terms, flags, message):
     with pytest.raises(ValueError, match=message):
         criterion_with(built, terms, **flags)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_each_model_of_a_task_must_have_the_dictionary_of_the_class_weights(built, training):
+    criterion, other = criterion_with(built, []).train(training), deepcopy(built.model)
+    other.decoder.dictionary.symbols.reverse()
+    criterion(built.model, built.sample)
+    with pytest.raises(RuntimeError, match="this decoder has another"):
+        criterion(other, built.sample)
 
 
 @dataclasses.dataclass
@@ -226,8 +321,7 @@ def test_a_subclass_without_a_dataclass_keeps_a_flag_of_its_own(built):
 @pytest.fixture(scope="module")
 def recipe(built, linked, tmp_path_factory):
     """All four terms, and their run on one rank. Each rank draws its own dropout, so there is hardly any."""
-    flags = [text for name, value in flags_of(TERMS, built.path).items() for text in (f"--{name}", value)]
-    flags = [text.replace("_", "-") if str(text).startswith("--") else text for text in flags]
+    flags = command_line(TERMS, built.path)
     flags += "--dropout 1e-12 --optimizer sgd --lr 0.02 --report-accuracy --batch-size 24 --max-epoch 2".split()
     folder = tmp_path_factory.mktemp("one")
     result = train(linked, folder, *flags, "--update-freq", 2, model=JOINT)
