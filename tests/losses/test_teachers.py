@@ -217,6 +217,13 @@ def test_the_reverse_kl_from_a_sure_teacher_uses_its_true_rest(backend, source):
     assert_near(gradient_of(found, student), gradient_of(expected, exact))
 
 
+def test_an_entry_that_is_masked_after_top_k_joins_the_rest(backend):
+    teacher = torch.tensor([[1.0, 0.5, -0.3]])
+    masked = xentw.top_k(teacher, 2)
+    masked.log_probs[:, 1] = -math.inf
+    assert_near(backend.distillation_loss(S, masked), backend.distillation_loss(S, xentw.top_k(teacher, 1)).double())
+
+
 @pytest.mark.parametrize("kind", DIVERGENCES)
 @pytest.mark.parametrize(
     ("classes", "log_probs", "meant"),

@@ -47,7 +47,8 @@ class TopK(_Entries):
         classes: (..., K) integers, which differ within a position.
         log_probs: (..., K), normalised over all classes at the distillation temperature. An entry of -1000 or less is
             padding.
-        log_rest: (...), the log of the probability of all other classes. Without it they share what is left of 1.
+        log_rest: (...), the log of the probability of all other classes. Without it, or where it is too little to
+            complete the entries, they share what is left of 1.
         temperature: that of `log_probs`. If it is given, distilling at another raises.
 
     >>> import torch

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 NO_INDEX = 2**40 - 2**63  # the `ignore_index` that ignores nothing
 MOST_ENTRIES = 1024  # chosen or saved classes a row that Triton's kernels take; each is compared with all the others
+REST_ROUNDING = 2.0**-13  # a saved rest that leaves more than this of 1 unexplained is of other entries
 SAVED_ROUNDING = 2.0**-6  # by so much a teacher's saved probabilities may miss a sum of 1 through rounding alone
 SAVED_EXCESS = 2.0**-4  # a sum that is at most so much over 1 is taken as 1, and a larger one is a fault
 SAVED_PADDING = -1000.0  # a saved log-probability of this or less is padding

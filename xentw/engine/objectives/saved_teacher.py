@@ -17,7 +17,7 @@ from xentw.engine.sources import TopK
 from xentw.engine.terms.protocols import Distribution
 from xentw.engine.values import faults_of
 from xentw.kernels.arithmetic import cap_slope, poison
-from xentw.kernels.interface import SAVED_PADDING, SAVED_ROUNDING, GradOutput
+from xentw.kernels.interface import REST_ROUNDING, SAVED_PADDING, SAVED_ROUNDING, GradOutput
 from xentw.kernels.tables import ExtraGradientTable, TopKTable
 
 
@@ -118,6 +118,7 @@ def with_the_others(teacher: TopK, students_others: Tensor) -> Tensor:
     left, resolution = 1 - total, torch.finfo(total.dtype).eps / 2
     log_rest = left.masked_fill(left < resolution, resolution).log()
     if teacher.log_rest is not None:
-        log_rest = torch.where(teacher.log_rest <= SAVED_PADDING, log_rest, teacher.log_rest)
+        is_known = (teacher.log_rest > SAVED_PADDING) & (left - teacher.log_rest.exp() <= REST_ROUNDING)
+        log_rest = torch.where(is_known, teacher.log_rest, log_rest)
     is_nothing = (students_others == -math.inf) & (left <= SAVED_ROUNDING)
     return torch.cat([log_probs, log_rest.masked_fill(is_nothing, -math.inf)[:, None]], 1)

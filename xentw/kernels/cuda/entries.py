@@ -143,6 +143,7 @@ def compare_with_top_k(
     CLASSES: tl.constexpr,
     PADDING: tl.constexpr,
     ROUNDING: tl.constexpr,
+    REST_ROUNDING: tl.constexpr,
     EXCESS: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -177,7 +178,8 @@ def compare_with_top_k(
     last_log_t = tl.log(tl.maximum(1 - total, 2.0**-24))
     if log_rest is not None:
         known = tl.load(log_rest + position, mask=inside, other=0.0)
-        last_log_t = tl.where(known <= PADDING, last_log_t, known)
+        is_known = (known > PADDING) & (1 - total - tl.exp(known) <= REST_ROUNDING)
+        last_log_t = tl.where(is_known, known, last_log_t)
     last_log_t = tl.where((last_log_s == -float("inf")) & (1 - total <= ROUNDING), -float("inf"), last_log_t)
     is_broken = _any(present & is_wrong) | ~(total <= 1 + EXCESS) | ~_is_finite(log_sum)
 

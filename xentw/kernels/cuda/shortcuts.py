@@ -73,6 +73,7 @@ def top_k_statistics(
         "per_entry": per_entry,
         "softcap": formula.softcap or None,
         "ROUNDING": SAVED_ROUNDING,
+        "REST_ROUNDING": REST_ROUNDING,
         "EXCESS": SAVED_EXCESS,
         **teacher,
         **cuda.divergence_arguments(pair),
