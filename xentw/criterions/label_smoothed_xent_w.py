@@ -104,7 +104,7 @@ class LabelSmoothedXentWCriterion(XentwCriterion, LabelSmoothedCrossEntropyCrite
         self.xentw = TokenLoss(flags, config_class, task, pad=self.padding_idx, named_term=self.xentw_term)
         self.xentw_port = ported.Port(self, LabelSmoothedXentWCriterion, flags, config_class)
         if not hasattr(self, "cross_entropy"):  # A subclass may use the name. This is an alias, and no submodule.
-            vars(self)["cross_entropy"] = self.xentw.cross_entropy
+            object.__setattr__(self, "cross_entropy", self.xentw.cross_entropy)
         self.checkpoint_facts = {}
         if self.xentw.corpora is not None:
             self.checkpoint_facts["corpus weights"] = self.xentw.corpora.digest

@@ -12,6 +12,7 @@ from xentw.kernels import cuda
 from xentw.kernels.cuda import entries, launching, tiles
 from xentw.kernels.cuda.launching import Arguments, launch_entries
 from xentw.kernels.interface import (
+    REST_ROUNDING,
     SAVED_EXCESS,
     SAVED_PADDING,
     SAVED_ROUNDING,
