@@ -1,6 +1,6 @@
 """Saving a teacher's likeliest classes as columns of a data set.
 
-`datasets` is imported only when `teach` is called, since the extra `[transformers]` does not install it.
+`datasets` is imported only when `teach` is called, so that the trainers work without it.
 """
 
 import hashlib
