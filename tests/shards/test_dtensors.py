@@ -19,8 +19,8 @@ SLOW = pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "seeds"),
     [
-        ((2,), range(10)),
-        pytest.param((2,), range(10, 40), marks=SLOW),
+        ((2,), range(12)),
+        pytest.param((2,), range(12, 40), marks=SLOW),
         pytest.param((3,), range(40, 55), marks=SLOW),
         pytest.param((2, 2), range(90, 105), marks=SLOW),
     ],

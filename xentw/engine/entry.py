@@ -53,7 +53,13 @@ def run(call: Call, sides: list[Side]) -> tuple[Tensor, LossOutput | None]:
     loss = output.loss if loss_shape is None else output.loss.view(loss_shape)
     if not call.details:
         return loss, None
-    return loss, with_details(output, loss, detached if shape is None else lambda values: detached(values).view(shape))
+
+    def shaped(values: Tensor) -> Tensor:
+        if call.shard is None:  # Otherwise a mean's divisor is yet to be summed over the ranks, with its gradient.
+            values = detached(values)
+        return values if shape is None else values.view(shape)
+
+    return loss, with_details(output, loss, shaped)
 
 
 def describe_call(call: Call, input: Source, second: Second | None = None) -> str:
