@@ -53,6 +53,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.glob("sweep/*/**/*") if path.is_file()}
 
 
+def test_a_job_that_counted_the_data_is_not_taken_for_one_of_the_first_release(folder):
+    refused = sweep(folder, "+criterion.class_counts=dictionary", "+criterion.report_frequency_bands=true")
+    assert "criterion.class_counts was None, and is now 'dictionary'" in refused.output
+
+
 def test_a_folder_of_other_settings_is_refused_and_left_as_it_was(folder):
     before = contents(folder)
     refused = sweep(folder, "criterion.label_smoothing=0.3,0.4")

@@ -50,6 +50,8 @@ def test_the_report_is_the_same_and_names_the_divergence(version, host, tmp_path
 def test_its_own_command_resumes_it_to_the_releases_losses(version, tmp_path):
     stored = unpack(version, tmp_path)
     arguments = [*stored["arguments"], "dataset.num_workers=0"]
+    if version == "v1":  # its upgrade step
+        arguments.append("+criterion.class_counts=dictionary")
     if version == "v2":  # with today's configs in place of its own
         arguments = [CONFIGS if argument == "configs" else argument for argument in arguments]
     result = run("xentw", "sweep", *arguments, cwd=tmp_path, check=False)

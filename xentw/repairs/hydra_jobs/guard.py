@@ -82,6 +82,7 @@ def _claim_folder(cfg: "FairseqConfig") -> None:
         (notes / _NO_SCORE).touch()
     elif any(save_dir.glob("checkpoint*.pt")) or any(job.rglob("checkpoint*.pt")) or not (notes / _NO_SCORE).exists():
         stored_config, stored_digests = _read_notes(notes, job)
+        settings.state_old_counts(stored_config, cfg, save_dir / "checkpoint_last.pt")
         _check_same_job(cfg, digests, stored_config, stored_digests, job)
         digests = stored_digests | digests  # An input that is missing now must have its old contents when it is back.
     if not cfg.checkpoint.no_save and not save_dir.is_relative_to(job):

@@ -1,6 +1,7 @@
 """Which differences between two configs make them different jobs."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ _HARMLESS = (
     "criterion.loss_backend",
     "criterion.recompute_logits",
 )
+_COUNTS = "criterion.class_counts"
 
 
 def flatten(config: Mapping[str, object], prefix: str = "") -> dict[str, object]:
@@ -52,10 +54,25 @@ def changes(old_config: "DictConfig", new_config: "DictConfig", apart_from: Coll
     return found
 
 
+def state_old_counts(old_config: "DictConfig", new_config: "DictConfig", checkpoint: Path) -> None:
+    """Migrate the config of a job of 0.1.0, which took the dictionary's counts and had no key to say so."""
+    from fairseq.checkpoint_utils import load_checkpoint_to_cpu
+    from omegaconf import OmegaConf
+
+    old = _values(old_config)
+    if _values(new_config).get(_COUNTS) != "dictionary" or old.get(_COUNTS) is not None:
+        return
+    if checkpoint.exists():  # Reading upgrades its config.
+        counts = OmegaConf.select(load_checkpoint_to_cpu(str(checkpoint))["cfg"], _COUNTS)
+    else:
+        counts = old.get(_COUNTS, "dictionary")
+    OmegaConf.update(old_config, _COUNTS, counts, merge=False)
+
+
 def _is_same_job(key: str, before: object, after: object) -> bool:
     if before == after or key.startswith(_HARMLESS):
         return True
-    if key == "criterion.class_counts":  # Unset, the counts are the data's.
+    if key == _COUNTS:  # Unset, the counts are the data's.
         return (before or "data") == (after or "data")
     if key in _LIMITS and isinstance(before, int | float) and isinstance(after, int | float):
         return after <= 0 or 0 < before < after
