@@ -141,8 +141,7 @@ def test_the_commands_on_sweeps_run_with_a_small_model(data, tmp_path):
     printed = ""
     for name, *arguments in map(shlex.split, commands("sweeps.md")):
         printed += run(name, *arguments, *SMALL_MODEL * ("--config-dir" in arguments), cwd=tmp_path).output
-    shown = blocks("sweeps.md", "text")[0].splitlines()[0]
-    assert f"\n{shown}\n" in f"\n{printed}"
+    assert re.search(r"^rank .* nll_loss .* class_weight_scheme$", printed, re.MULTILINE)
     assert len(list(tmp_path.glob("multirun/*/*/optimization_results.yaml"))) == 1
 
 

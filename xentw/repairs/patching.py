@@ -4,6 +4,16 @@ A repair is a generator. It gets its target module, and yields patches, or none 
 are all checked before any is made, so a repair that does not fit a user's own fairseq is skipped whole. That is the
 only failure that is passed over: once a repair is installed, an error in it is an error of the run.
 
+    @repair("fairseq.trainer", protects=every_run)
+    def short_groups(module):
+        "One line for `xentw doctor`."
+
+        def at_most_two(call, samples):  # names only the arguments that it reads
+            short_groups.announce("at most two batches make an update")
+            return call(samples=samples[:2])  # the original, with every other argument as given
+
+        yield around(module.Trainer, "train_step", at_most_two)
+
 A function of fairseq has one wrapper. Where it serves several repairs, each is a `step` that the wrapper calls.
 """
 
