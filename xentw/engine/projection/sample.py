@@ -10,6 +10,7 @@ A row's gradient is `k * p - a * onehot(y) - b * mass`, and only `p` is dense:
 """
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from xentw._compat.torch import in_memory
@@ -20,10 +21,15 @@ from xentw.kernels.interface import GradOutput, RowFormula
 from xentw.kernels.sample import CERTAIN, SampledGradient, SoftmaxGradient, TeacherEntries, write_entries
 from xentw.kernels.tables import TopKTable
 
+_GOLDEN_STEP = (5**0.5 - 1) / 2  # Its multiples spread evenly over [0, 1), however many there are.
+
 
 def new_uniforms(call: Call) -> Tensor:
     """One number in [0, 1) a position for each of three draws: the softmax, the smoothing and a teacher."""
-    return torch.rand(3, call.target.shape[0], dtype=call.loss_dtype, device=call.target.device)
+    uniforms = torch.rand(3, call.target.shape[0], dtype=call.loss_dtype, device=call.target.device)
+    # Trainers seed all ranks alike. With the same numbers, the ranks' errors would add up in place of cancelling.
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return (uniforms + rank * _GOLDEN_STEP % 1).frac() if rank else uniforms
 
 
 def new_sample(call: Call) -> list[Tensor]:
