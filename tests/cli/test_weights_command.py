@@ -79,7 +79,6 @@ def _cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # fairseq's half-built datasets
 @pytest.mark.parametrize(("extension", "size"), [("bin", -2), ("idx", -8), ("idx", 0)])
 def test_damaged_data_is_named(data, tmp_path, capsys, extension, size):
     damaged = shutil.copytree(data, tmp_path / "data") / f"train.src-tgt.tgt.{extension}"

@@ -152,6 +152,7 @@ def test_export_keeps_the_gradient(backend, fused):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")  # the older exporter's
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(backend, fused, dynamo, tmp_path):

@@ -13,8 +13,6 @@ from tests.transformers import examples
 from tests.transformers.models import TOKENS, assert_same, build, padded, ragged_examples, tokenizer
 from tests.transformers.training import one_step, taught_by, trainer_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument is set:UserWarning")
-
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):

@@ -321,7 +321,6 @@ def test_building_a_trainer_reports_nothing_to_the_hub(tmp_path, monkeypatch):
         assert send.call_count == reports
 
 
-@pytest.mark.filterwarnings("ignore:'pin_memory' argument is set:UserWarning")
 def test_the_manuals_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples.save(
