@@ -55,6 +55,7 @@ def promises(lines):
         found.add(name)
         for place, parameter in enumerate(filter(None, positional.split(", "))):
             found.add(f"{name} takes {parameter} in place {place}")
+            found.add(f"{name} takes {parameter.partition('=')[0]} in place {place}")  # It may gain a default.
         for parameter in filter(None, keywords.split(", ")):
             found.add(f"{name} takes {parameter}")
     return found
@@ -62,7 +63,7 @@ def promises(lines):
 
 def test_a_new_option_keeps_the_promises_and_other_changes_break_them():
     released = promises(["f(a, b=1, *, c=2)"])
-    assert released <= promises(["f(a, b=1, d=0, *, e=3, c=2)", "g()"])
+    assert released <= promises(["f(a=0, b=1, d=0, *, e=3, c=2)", "g()"])
     for changed in ("f(a, d=0, b=1, *, c=2)", "f(a, b=1, *, c=3)", "f(a, b=1)", "g(a, b=1, *, c=2)"):
         assert not released <= promises([changed])
 

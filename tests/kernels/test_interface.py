@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, IGNORED, formula_with, padded
+from tests.support.kernel_inputs import DTYPES, IGNORED, formula_with, padded
 from tests.support.oracle import assert_near
 from xentw.kernels import arithmetic, load_backend
 from xentw.kernels.interface import Backend, GradOutput, Pair, PairFormula, RowStatistics, gradient_strides

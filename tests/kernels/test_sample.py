@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, exact_log_softmax, padded
+from tests.support.kernel_inputs import DTYPES, exact_log_softmax, padded
 from tests.support.oracle import TOLERANCE, assert_near
 from xentw.kernels import load_backend
 from xentw.kernels.sample import SampledGradient, SoftmaxGradient

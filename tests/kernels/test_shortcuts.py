@@ -8,7 +8,7 @@ import torch
 
 import xentw
 from tests.support.backends import Backend, gradient_of
-from tests.support.kernels import IGNORED
+from tests.support.kernel_inputs import IGNORED
 
 ROWS, CLASSES, ENTRIES = 48, 11, 3
 

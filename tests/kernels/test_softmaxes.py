@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, IGNORED, exact_log_softmax, formula_with, padded
+from tests.support.kernel_inputs import DTYPES, IGNORED, exact_log_softmax, formula_with, padded
 from tests.support.oracle import assert_near
 from xentw.kernels import load_backend
 from xentw.kernels.tables import ExtraGradientTable, SoftmaxTable

@@ -7,7 +7,7 @@ import torch
 
 import xentw
 from tests.support.backends import gradient_of
-from tests.support.kernels import IGNORED
+from tests.support.kernel_inputs import IGNORED
 from tests.support.oracle import assert_near
 from xentw.engine.call import Comparison
 from xentw.losses.modules import evaluate_terms

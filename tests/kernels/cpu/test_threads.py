@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import xentw
 from tests.support.backends import gradient_of
 from tests.support.commands import run
-from tests.support.kernels import formula_with
+from tests.support.kernel_inputs import formula_with
 from tests.support.oracle import assert_near
 from xentw.kernels import cpu
 from xentw.kernels.cpu import launching
