@@ -205,7 +205,6 @@ def test_bfloat16(name, autocast, said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "bart"])
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor:UserWarning")  # torch.compile reads it.
 def test_a_compiled_model_is_fused_and_not_compiled_again(name, said):
     graphs = []
 

@@ -80,7 +80,6 @@ def test_an_auxiliary_loss_is_averaged(tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing:FutureWarning")
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor:UserWarning")  # torch.compile reads it.
 def test_training_modes_agree(arguments, tolerance, tmp_path, said):
     model, batch = build("gpt2"), weighted_batch("gpt2", 4)
     expected = outcome(model, plain_loss("gpt2", model, batch, class_weight(), 0.1))
