@@ -33,6 +33,8 @@ class _Samples:
     repeats: int | None = None  # of a quick step, in each sample
 
     def take(self, step: Step, device: torch.device) -> None:
+        if self.mib and device.type == "cpu":
+            touch_memory(1.5 * max(self.mib))
         if self.repeats is None:
             observation = observe(step, device)
             if observation.mib is not None:
@@ -46,7 +48,7 @@ class _Samples:
         self.seconds.append(_seconds(step, device, self.repeats))
 
     def row(self, name: str) -> Row:
-        row = {"name": name, "seconds": float(f"{statistics.median(self.seconds):.4g}"), "rounds": len(self.seconds)}
+        row = {"name": name, "seconds": float(f"{min(self.seconds):.4g}"), "rounds": len(self.seconds)}
         if self.mib:
             row["mib"] = round(statistics.median(self.mib))
         return row
@@ -60,7 +62,7 @@ def measure(
     once: Collection[str] = (),
     announce: Callable[[str], None] | None = None,
 ) -> list[Row]:
-    """A row for each step, with its median time and memory.
+    """A row for each step, with its least time and its median memory.
 
     The steps take turns, so that a drift in the machine's speed hits them all. A first call may compile, and does not
     count unless the step is named in `ready`. A slow step named in `once` is timed in the first round only.
@@ -88,6 +90,11 @@ def measure(
     return [
         {"name": name, "failure": failures[name]} if name in failures else samples[name].row(name) for name in steps
     ]
+
+
+def touch_memory(mib: float) -> None:
+    """A virtual machine's host takes idle pages back. Getting them again would slow whichever step needs the most."""
+    torch.ones(int(mib) << 20, dtype=torch.uint8)
 
 
 def warm_up(step: Step, device: torch.device, seconds: float) -> float:

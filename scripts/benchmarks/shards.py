@@ -15,7 +15,7 @@ use_huge_pages()
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
-from measuring import Observation, observe  # noqa: E402
+from measuring import Observation, observe, touch_memory  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 from torch.distributed.tensor.parallel import loss_parallel  # noqa: E402
@@ -23,8 +23,8 @@ from torch.distributed.tensor.parallel import loss_parallel  # noqa: E402
 import xentw  # noqa: E402
 
 
-def median_row(name: str, observations: list[Observation]) -> Row:
-    seconds = statistics.median(observation.seconds for observation in observations)
+def row_of(name: str, observations: list[Observation]) -> Row:
+    seconds = min(observation.seconds for observation in observations)
     mib = statistics.median(observation.mib for observation in observations)
     return {"name": name, "seconds": float(f"{seconds:.4g}"), "mib": round(mib)}
 
@@ -50,13 +50,14 @@ def on_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     samples: dict[str, list[Observation]] = {name: [] for name in steps}
     for _ in range(1 + options.rounds):  # every rank makes the same calls; the first round warms up
         for name, step in steps.items():
+            touch_memory(6 * local.nbytes / 2**20)
             dist.barrier()
             samples[name].append(observe(step, local.device))
     dist.destroy_process_group()
     if rank == 0:
         unsharded, name = local.repeat(1, options.ranks).requires_grad_(), "xentw, unsharded on one rank"
         samples[name] = [observe(lambda: ours(unsharded), local.device) for _ in range(1 + options.rounds)]
-        rows = [median_row(name, found[1:]) for name, found in samples.items()]
+        rows = [row_of(name, found[1:]) for name, found in samples.items()]
         save(options.output, "classes", rows, shape=[options.rows, options.classes], ranks=options.ranks)
 
 

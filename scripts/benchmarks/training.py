@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from measuring import touch_memory
 from results import SAMPLED, SAMPLES, Row, save, use_huge_pages
 
 from xentw.demo import pipeline
@@ -32,6 +33,7 @@ CRITERIONS = {
     SAMPLED: f"label_smoothed_xent_w --smoothing-convention fairseq --gradient-samples {SAMPLES}",
 }
 WARM_UP = 2
+UPDATE_MIB = 3000  # more than any of these runs allocates
 
 
 class Training:
@@ -45,6 +47,7 @@ class Training:
         self.losses: list[float] = []
 
     def update(self) -> None:
+        touch_memory(UPDATE_MIB)
         start, lines = time.perf_counter(), []
         os.kill(self.process.pid, signal.SIGCONT)
         for line in self.process.stdout:
