@@ -8,12 +8,13 @@ import pytest
 import torch
 from fairseq.nan_detector import NanDetector
 
+import xentw
 from tests.criterions.test_rdrop import rdrop
 from tests.criterions.test_subclasses import OwnForward, SharpenedInPlace, Surcharge, WithEntropy, make
 from tests.support.building import MASKED_LM, assert_same_step, build, criterion_for, step
 from tests.support.commands import run
 from tests.support.comparing import assert_same_logs, assert_same_parameters, logged
-from tests.support.ranks import train_on_two_ranks
+from tests.support.ranks import call_on_ranks, train_on_two_ranks
 from tests.support.training import binarise, train, train_arguments
 from xentw.criterions import LabelSmoothedXentWCriterion
 
@@ -127,6 +128,27 @@ def test_a_resumed_sampled_run_equals_the_unbroken_one(data, tmp_path):
     resumed = train(data, tmp_path / "resumed", *flags)
     assert_same_logs(logged(resumed), logged(unbroken)[3:])
     assert_same_parameters(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def sampled_gradients_from_one_seed(_rank):
+    """Eager, and then in one compiled graph."""
+
+    def loss(hidden, weight):
+        return xentw.cross_entropy(xentw.Projection(hidden, weight), torch.arange(16), gradient_samples=2)
+
+    gradients = []
+    for function in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(0)
+        weight = torch.randn(200, 4, requires_grad=True)
+        function(torch.randn(16, 4), weight).backward()
+        gradients.append(weight.grad.tolist())
+    return gradients
+
+
+def test_ranks_that_share_a_seed_draw_other_classes():
+    first, second = call_on_ranks(sampled_gradients_from_one_seed)
+    assert first[0] != second[0]
+    assert first[1] != second[1]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from tests.support.commands import run
 from tests.support.sweeps import CONFIGS, validations
 from xentw._compat.hydra import is_version_1_0
 from xentw.cli.main import main
+from xentw.repairs.hydra_jobs import settings
 from xentw.sweeps.runs import read_runs
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -82,3 +83,15 @@ def test_its_configs_still_load(version, tmp_path):
     for config in with_criterion:
         add_defaults(config)  # It refuses a key that the criterion lacks.
         assert "sentence_avg" in list(config.criterion)
+
+
+def test_only_a_job_of_the_first_release_goes_on_with_the_dictionarys_counts(version, tmp_path):
+    from omegaconf import OmegaConf
+
+    unpack(version, tmp_path)
+    job = tmp_path / "sweep/1"
+    old = OmegaConf.load(job / ".hydra/config.yaml")
+    new = OmegaConf.merge(old, {"criterion": {"class_counts": "dictionary"}})
+    settings.state_old_counts(old, new, job / "checkpoints/checkpoint_last.pt")
+    changed = [change.split()[0] for change in settings.changes(old, new)]
+    assert changed == ([] if version == "v1" else ["criterion.class_counts"])
