@@ -141,7 +141,7 @@ def test_bands_split_the_text_at_a_tenth_and_a_half():
 
 
 @pytest.mark.parametrize("unknown", [0, 3, 500])
-def test_case_67_unk_is_in_no_band_and_moves_no_other(unknown):
+def test_unk_is_in_no_band_and_moves_no_other(unknown):
     vocabulary = Vocabulary.from_dictionary(loaded("the 60\ncat 30\nyak 10\n"), [0, 0, 0, unknown, 60, 30, 10])
     unk, *words = frequency_bands(vocabulary)[3:].tolist()
     assert unk not in range(len(BANDS))
