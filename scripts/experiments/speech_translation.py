@@ -8,10 +8,10 @@ where an interrupted one stopped.
 import argparse
 import csv
 import functools
-import io
 import json
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +59,9 @@ def lines(sentences: list[str]) -> str:
 
 def filter_banks(sentence: str) -> np.ndarray:
     """The normalised log-mel features of the spoken sentence, a frame every 20 ms."""
-    spoken = subprocess.run(["espeak-ng", "--stdout"], input=sentence.encode(), capture_output=True, check=True)
-    rate, samples = wavfile.read(io.BytesIO(spoken.stdout))
+    with tempfile.NamedTemporaryFile(suffix=".wav") as recording:
+        subprocess.run(["espeak-ng", "-w", recording.name], input=sentence.encode(), check=True)
+        rate, samples = wavfile.read(recording.name)
     hertz, _, power = signal.spectrogram(samples, rate, "hann", nperseg=rate // 32, noverlap=rate // 32 - rate // 50)
     mels = np.log1p(hertz / 700)
     centres, width = np.linspace(0, np.log1p(8000 / 700), MEL_BINS + 2, retstep=True)
