@@ -87,10 +87,10 @@ def test_slow_steps_take_turns_and_are_called_no_more_than_needed(script, monkey
         durations = iter(durations)
         return lambda: (calls.append(name), clock.append(clock.pop() + next(durations)))
 
-    steps = {"compiles": step("c", 60, 5), "ours": step("o", 2, 9, 3), "limit": step("l", 2, 2, 2)}
+    steps = {"compiles": step("c", 60, 5), "ours": step("o", 4, 9, 3), "limit": step("l", 2, 2, 2)}
     rows = script("measuring").measure(steps, CPU, 3, ready=["ours", "limit"], once=["compiles"])
     assert "".join(calls) == "c" + "col" + "ol" + "ol"
-    assert [row["seconds"] for row in rows] == [5, 3, 2]
+    assert [row["seconds"] for row in rows] == [5, 3, 2]  # the least of each
 
 
 def test_a_step_that_fails_gets_a_row_and_no_further_turn(script):

@@ -32,6 +32,8 @@ def run_tests(root: Path, arguments: Sequence[str], *, processes: int, last_star
     """Run pytest with these arguments. No test starts after `last_start`, and none runs after `deadline`."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "sharing"]
     command += ["--continue-on-collection-errors", "-o", f"faulthandler_timeout={0.9 * LONGEST_TEST}"]
+    # This machine may lack Numba, and its torch warns of other things. Only a failed trial stops a test.
+    command += ["-o", "filterwarnings=error:(?s).*xentw will use"]
     command += [f"--shares={processes}", f"--deadline={last_start}", *arguments]
     print(f"Running the tests in {processes} processes.", flush=True)
 
